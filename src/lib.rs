@@ -1,0 +1,9 @@
+//! Collective communication on host memory, behind an NCCL-shaped C ABI.
+
+mod error;
+mod types;
+
+mod schedule;
+
+pub use error::{Error, ErrorKind, Fault, Result};
+pub use types::{Bool, DataType, Element, F8E4M3, F8E5M2, ReduceOp};
