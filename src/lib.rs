@@ -3,6 +3,7 @@
 mod error;
 mod types;
 
+mod launcher;
 mod schedule;
 
 pub use error::{Error, ErrorKind, Fault, Result};

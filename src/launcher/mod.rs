@@ -1,0 +1,201 @@
+//! Which job launched this process, and where its ranks meet.
+//!
+//! Launchers speak through environment variables. Two of them leave something out, and are asked:
+//! Hydra for the job's name and rank 0's host ([`pmi`]), Open MPI for rank 0's host ([`pmix`]).
+
+mod address;
+mod pmi;
+mod pmix;
+#[cfg(test)]
+mod tests;
+mod variables;
+
+pub use address::{Meeting, parse_comm_id};
+
+use crate::error::{Error, Result};
+use variables::Variables;
+
+/// This process's place in a job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    /// The launcher's name, for messages.
+    pub launcher: &'static str,
+    pub rank: usize,
+    pub size: usize,
+    /// Equal on all ranks. Differs between jobs and restarts, as far as the launcher allows.
+    pub job: String,
+    pub meeting: Meeting,
+}
+
+const MEET_BY_HAND: &str = "set COLLRS_COMM_ID on every rank to rank 0's host and a free port";
+
+const OWN_VARIABLES: &[&str] = &["COLLRS_RANK", "COLLRS_WORLD_SIZE"];
+const TORCH_VARIABLES: &[&str] = &["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"];
+const OPEN_MPI_VARIABLES: &[&str] = &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
+const PMI_VARIABLES: &[&str] = &["PMI_RANK", "PMI_SIZE"];
+/// Variables that mean "this is one rank of many", without saying which.
+const STRAY_VARIABLES: &[&str] = &["COLLRS_JOB", "COLLRS_COMM_ID", "NCCL_COMM_ID", "PMIX_RANK"];
+
+/// Slurm numbers the batch script, and other steps that `srun` did not start, from here up.
+const SLURM_RESERVED_STEPS: u64 = 0xffff_fff0;
+
+/// Finds the job that launched this process; `var` reads an environment variable. `None` means
+/// that there is no launcher. A half-set or unreadable environment is an error.
+///
+/// Under Hydra across hosts, without `COLLRS_COMM_ID`, this waits until every rank has called it.
+pub fn detect(var: &dyn Fn(&str) -> Option<String>) -> Result<Option<Launch>> {
+    let env = Variables::new(var);
+    // Launchers nest, and the inner one passes the outer one's variables on. So they are tried
+    // from the inside out: a launcher of one host, then an MPI's, then the cluster's scheduler.
+    let launch = if env.has_any(OWN_VARIABLES) {
+        own(&env)
+    } else if env.has_all(&["RANK", "WORLD_SIZE", "LOCAL_RANK"]) || env.has("TORCHELASTIC_RUN_ID") {
+        torch(&env)
+    } else if env.has_any(OPEN_MPI_VARIABLES) {
+        open_mpi(&env)
+    } else if env.has("MPI_LOCALNRANKS") {
+        hydra(&env)
+    } else if env.has_all(TORCH_VARIABLES) {
+        torch(&env)
+    } else if let Some(step) = slurm_step(&env)? {
+        slurm(&env, step)
+    } else if env.has_any(PMI_VARIABLES) {
+        hydra(&env)
+    } else if env.has_any(TORCH_VARIABLES) {
+        torch(&env)
+    } else if let Some(stray) = STRAY_VARIABLES.iter().find(|name| env.has(name)) {
+        Err(Error::argument(format!(
+            "{stray} is set, but COLLRS_RANK and COLLRS_WORLD_SIZE are not"
+        )))
+    } else {
+        return Ok(None);
+    };
+    launch.map(Some)
+}
+
+/// The meeting place that the user chose, if any.
+fn comm_id(env: &Variables) -> Result<Option<Meeting>> {
+    let found = ["COLLRS_COMM_ID", "NCCL_COMM_ID"].into_iter().find_map(|n| Some((n, env.get(n)?)));
+    found.map(|(name, text)| parse_comm_id(&text).map_err(|error| error.context(name))).transpose()
+}
+
+/// The user's meeting place; failing that, this host or ports on `first_host`.
+fn meeting(
+    env: &Variables,
+    job: &str,
+    one_host: bool,
+    first_host: impl FnOnce() -> Result<String>,
+) -> Result<Meeting> {
+    match comm_id(env)? {
+        Some(meeting) => Ok(meeting),
+        None if one_host => Ok(Meeting::Local),
+        None => Ok(Meeting::at(first_host()?, job)),
+    }
+}
+
+/// `collrs run`, or ranks started by hand.
+fn own(env: &Variables) -> Result<Launch> {
+    let (rank, size) = env.place("COLLRS_RANK", "COLLRS_WORLD_SIZE")?;
+    let name = env.get("COLLRS_JOB");
+    let job = format!("collrs/{}", name.as_deref().unwrap_or_default());
+    let meeting = meeting(env, &job, name.is_some() || size == 1, || {
+        Err(Error::argument(format!(
+            "COLLRS_RANK is set, but nothing says where the ranks meet: on one host, set \
+             COLLRS_JOB to a name that is this job's alone; across hosts, {MEET_BY_HAND}"
+        )))
+    })?;
+    Ok(Launch { launcher: "collrs run", rank, size, job, meeting })
+}
+
+/// torchrun, and whatever else sets the variables of `torch.distributed`.
+fn torch(env: &Variables) -> Result<Launch> {
+    let run = env.get("TORCHELASTIC_RUN_ID");
+    if run.is_some() {
+        env.require("RANK", "TORCHELASTIC_RUN_ID")?;
+    } else if !env.has_any(&["RANK", "WORLD_SIZE"]) {
+        env.require("RANK", if env.has("MASTER_ADDR") { "MASTER_ADDR" } else { "MASTER_PORT" })?;
+    }
+    let (rank, size) = env.place("RANK", "WORLD_SIZE")?;
+    let one_host = size == 1 || env.number("LOCAL_WORLD_SIZE")? == Some(size);
+    if size > 1 && comm_id(env)?.is_none() {
+        env.require("MASTER_ADDR", "RANK")?;
+        env.require("MASTER_PORT", "RANK")?;
+    }
+    let port = env.get("MASTER_PORT").map(|text| address::parse_port(&text));
+    let port = port.transpose().map_err(|error| error.context("MASTER_PORT"))?.unwrap_or(0);
+    let address = env.get("MASTER_ADDR").unwrap_or_default();
+    let mut job = format!("torch/{}/{port}", run.as_deref().unwrap_or_default());
+    if one_host {
+        // Each host's agent counts restarts by itself, and may have its own name for the master.
+        let restarts = env.get("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
+        job = format!("{job}/{address}/{restarts}");
+    }
+    let meeting = meeting(env, &job, one_host, || {
+        address::parse_host(&address).map_err(|error| error.context("MASTER_ADDR"))
+    })?;
+    let launcher = if run.is_some() { "torchrun" } else { "RANK and WORLD_SIZE" };
+    Ok(Launch { launcher, rank, size, job, meeting })
+}
+
+/// Open MPI's mpirun.
+fn open_mpi(env: &Variables) -> Result<Launch> {
+    let (rank, size) = env.place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
+    let job = format!("mpirun/{}", env.require("PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK")?);
+    let one_host = size == 1 || env.number("OMPI_COMM_WORLD_LOCAL_SIZE")? == Some(size);
+    let meeting = meeting(env, &job, one_host, || {
+        pmix::first_host(env.get("OMPI_LIBDIR_LOC").as_deref()).map_err(|cause| {
+            Error::argument(format!(
+                "cannot learn rank 0's host from mpirun ({cause}): {MEET_BY_HAND}, as in \
+                 `mpirun -x COLLRS_COMM_ID=host:port`"
+            ))
+        })
+    })?;
+    Ok(Launch { launcher: "mpirun", rank, size, job, meeting })
+}
+
+/// Hydra, the mpiexec of MPICH and Intel MPI, and whatever else speaks PMI-1.
+fn hydra(env: &Variables) -> Result<Launch> {
+    if !env.has_any(PMI_VARIABLES) {
+        env.require("PMI_RANK", "MPI_LOCALNRANKS")?;
+    }
+    let (rank, size) = env.place("PMI_RANK", "PMI_SIZE")?;
+    let launch = |job, meeting| Ok(Launch { launcher: "mpiexec", rank, size, job, meeting });
+    if let Some(meeting) = comm_id(env)?.or((size == 1).then_some(Meeting::Local)) {
+        return launch("mpiexec/".into(), meeting);
+    }
+    let unknown = |cause: String| {
+        Error::argument(format!("cannot ask mpiexec about the job ({cause}): {MEET_BY_HAND}"))
+    };
+    let fd = env.number("PMI_FD")?.ok_or_else(|| unknown("PMI_FD is not set".into()))?;
+    let mut server = pmi::Server::inherited(fd).map_err(unknown)?;
+    let name = server.job_name().map_err(unknown)?;
+    let job = format!("mpiexec/{name}");
+    let meeting = meeting(env, &job, env.number("MPI_LOCALNRANKS")? == Some(size), || {
+        // The launcher's name for this host is one that other hosts have reached it by.
+        let own_host = (rank == 0).then(|| {
+            let given = env.get("PMI_HOSTNAME").or_else(|| env.get("HYDRA_BSTRAP_LOCALHOST"));
+            given.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into())
+        });
+        server.share(&name, "collrs-host", own_host.as_deref()).map_err(unknown)
+    })?;
+    launch(job, meeting)
+}
+
+/// The number of the job step that `srun` started this process in.
+fn slurm_step(env: &Variables) -> Result<Option<u64>> {
+    Ok(env.number("SLURM_STEP_ID")?.filter(|&step| step < SLURM_RESERVED_STEPS))
+}
+
+/// Slurm's srun.
+fn slurm(env: &Variables, step: u64) -> Result<Launch> {
+    env.require("SLURM_PROCID", "SLURM_STEP_ID")?;
+    let (rank, size) = env.place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
+    let id = env.require("SLURM_JOB_ID", "SLURM_STEP_ID")?;
+    let job = format!("srun/{id}.{step}/{}", env.number("SLURM_RESTART_COUNT")?.unwrap_or(0u64));
+    let one_host = size == 1 || env.number("SLURM_STEP_NUM_NODES")? == Some(1usize);
+    let meeting = meeting(env, &job, one_host, || {
+        let nodes = env.require("SLURM_STEP_NODELIST", "SLURM_STEP_ID")?;
+        address::first_of_node_list(&nodes).map_err(|error| error.context("SLURM_STEP_NODELIST"))
+    })?;
+    Ok(Launch { launcher: "srun", rank, size, job, meeting })
+}

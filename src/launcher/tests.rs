@@ -1,0 +1,211 @@
+//! Environments as launchers set them. `tests/launchers.rs` runs the launchers themselves.
+
+use super::*;
+use crate::error::ErrorKind;
+use proptest::prelude::*;
+
+/// Detects from `NAME=value` words. A later word overrides an earlier one.
+fn read(words: &str) -> Result<Option<Launch>> {
+    detect(&|name| {
+        let mut pairs = words.split_whitespace().rev().filter_map(|word| word.split_once('='));
+        pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
+    })
+}
+
+fn launch(words: &str) -> Launch {
+    read(words).unwrap().unwrap()
+}
+
+fn place(words: &str) -> (&'static str, usize, usize) {
+    let launch = launch(words);
+    (launch.launcher, launch.rank, launch.size)
+}
+
+fn tcp(words: &str) -> (String, Vec<u16>) {
+    match launch(words).meeting {
+        Meeting::Tcp { host, ports } => (host, ports),
+        Meeting::Local => panic!("{words} meets locally"),
+    }
+}
+
+const OWN: &str = "COLLRS_RANK=1 COLLRS_WORLD_SIZE=2 COLLRS_JOB=a";
+const PLAIN: &str = "RANK=2 WORLD_SIZE=3 MASTER_ADDR=head MASTER_PORT=29500";
+const TORCHRUN: &str = "RANK=3 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500 LOCAL_RANK=3 \
+    LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=0";
+const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=5 OMPI_COMM_WORLD_LOCAL_SIZE=5 \
+    PMIX_NAMESPACE=prterun-head-7390@1 PMIX_RANK=4";
+const MPIEXEC: &str = "PMI_RANK=5 PMI_SIZE=6 MPI_LOCALNRANKS=6";
+const SBATCH: &str = "SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_NTASKS=32 SLURM_JOB_NODELIST=n[01-04]";
+const SRUN: &str = "SLURM_JOB_ID=77 SLURM_PROCID=6 SLURM_NTASKS=32 SLURM_JOB_NODELIST=n[01-04] \
+    SLURM_STEP_ID=2 SLURM_STEP_NUM_TASKS=7 SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=n[03-04]";
+
+#[test]
+fn no_launcher_is_local_mode() {
+    let interactive = format!("{SRUN} SLURM_STEP_ID=4294967290");
+    for words in ["", "RANK= WORLD_SIZE=", "COLLRS_SECRET=s", SBATCH, &interactive] {
+        assert_eq!(read(words), Ok(None), "{words}");
+    }
+}
+
+#[test]
+fn ranks_on_one_host_meet_locally() {
+    let srun = format!("{SRUN} SLURM_STEP_NUM_NODES=1");
+    let alone =
+        ["COLLRS_RANK=0 COLLRS_WORLD_SIZE=1", "RANK=0 WORLD_SIZE=1", "PMI_RANK=0 PMI_SIZE=1"];
+    for words in [OWN, TORCHRUN, MPIRUN, &srun].into_iter().chain(alone) {
+        assert_eq!(launch(words).meeting, Meeting::Local, "{words}");
+    }
+}
+
+#[test]
+fn ranks_on_many_hosts_meet_at_the_first() {
+    assert_eq!(tcp(SRUN).0, "n03");
+    assert_eq!(tcp(&format!("{PLAIN} MASTER_ADDR=[fd00::1]")).0, "fd00::1");
+    let (host, ports) = tcp(PLAIN);
+    assert_eq!((host.as_str(), ports.len()), ("head", 4));
+    assert!(ports.iter().all(|port| (20_000..27_000).contains(port)), "{ports:?}");
+    assert_ne!(ports, tcp(&format!("{PLAIN} MASTER_PORT=29501")).1);
+}
+
+#[test]
+fn the_innermost_launcher_wins() {
+    let id = "COLLRS_COMM_ID=head:1";
+    assert_eq!(place(&format!("{SRUN} {MPIRUN} {TORCHRUN} {OWN}")), ("collrs run", 1, 2));
+    assert_eq!(place(&format!("{SRUN} {MPIRUN} {TORCHRUN}")), ("torchrun", 3, 4));
+    assert_eq!(place(&format!("{SRUN} {PLAIN} {MPIRUN}")), ("mpirun", 4, 5));
+    assert_eq!(place(&format!("{SRUN} {MPIEXEC} {id}")), ("mpiexec", 5, 6));
+    assert_eq!(place(&format!("{SRUN} {PLAIN}")), ("RANK and WORLD_SIZE", 2, 3));
+    // A batch script that prepares for PyTorch, and `srun --mpi=pmi2`.
+    assert_eq!(place(&format!("MASTER_ADDR=a MASTER_PORT=1 WORLD_SIZE=7 {SRUN}")), ("srun", 6, 7));
+    assert_eq!(place(&format!("{SRUN} PMI_RANK=6 PMI_SIZE=7")), ("srun", 6, 7));
+}
+
+#[test]
+fn a_job_has_one_name_and_shares_it_with_no_other() {
+    let spread = format!("{TORCHRUN} LOCAL_WORLD_SIZE=2");
+    let cases = [
+        (OWN, "COLLRS_RANK=0", "COLLRS_JOB=b"),
+        (TORCHRUN, "RANK=0", "TORCHELASTIC_RESTART_COUNT=1"),
+        (TORCHRUN, "RANK=0", "MASTER_PORT=29501"),
+        (&spread, "RANK=0 TORCHELASTIC_RESTART_COUNT=1 MASTER_ADDR=::1", "TORCHELASTIC_RUN_ID=b"),
+        (MPIRUN, "OMPI_COMM_WORLD_RANK=0", "PMIX_NAMESPACE=prterun-head-7391@1"),
+        (SRUN, "SLURM_PROCID=0", "SLURM_STEP_ID=3"),
+        (SRUN, "SLURM_PROCID=0", "SLURM_JOB_ID=78"),
+        (SRUN, "SLURM_PROCID=0", "SLURM_RESTART_COUNT=1"),
+    ];
+    for (words, same, other) in cases {
+        assert_eq!(launch(words).job, launch(&format!("{words} {same}")).job, "{same}");
+        assert_ne!(launch(words).job, launch(&format!("{words} {other}")).job, "{other}");
+    }
+}
+
+#[test]
+fn comm_id_overrides_every_launcher() {
+    let bare = ["COLLRS_RANK=0 COLLRS_WORLD_SIZE=2", "RANK=0 WORLD_SIZE=2"];
+    for words in [OWN, PLAIN, TORCHRUN, MPIRUN, MPIEXEC, SRUN].into_iter().chain(bare) {
+        assert_eq!(tcp(&format!("{words} NCCL_COMM_ID=a:1")), ("a".into(), vec![1]));
+        assert_eq!(tcp(&format!("{words} NCCL_COMM_ID=a:1 COLLRS_COMM_ID=b:2")).0, "b");
+    }
+}
+
+#[test]
+fn a_bad_environment_names_its_variable() {
+    let cases = [
+        ("", "COLLRS_RANK=0", "COLLRS_WORLD_SIZE is not"),
+        ("", "COLLRS_WORLD_SIZE=2", "COLLRS_RANK is not"),
+        ("", "COLLRS_JOB=a", "COLLRS_JOB is set"),
+        ("", "COLLRS_COMM_ID=a:1", "COLLRS_COMM_ID is set"),
+        ("", "PMIX_RANK=1", "PMIX_RANK is set"),
+        ("", "MASTER_ADDR=a", "MASTER_ADDR is set, but RANK is not"),
+        ("", "WORLD_SIZE=2", "RANK is not"),
+        ("", "TORCHELASTIC_RUN_ID=a", "RANK is not"),
+        ("", "MPI_LOCALNRANKS=2", "PMI_RANK is not"),
+        (OWN, "COLLRS_JOB=", "set COLLRS_JOB"),
+        (OWN, "COLLRS_RANK=2", "COLLRS_RANK is 2, but COLLRS_WORLD_SIZE is 2"),
+        (OWN, "COLLRS_RANK=-1", "COLLRS_RANK must be a whole number"),
+        (OWN, "COLLRS_WORLD_SIZE=0", "COLLRS_WORLD_SIZE must be from 1"),
+        (OWN, "COLLRS_WORLD_SIZE=4294967296", "COLLRS_WORLD_SIZE must be from 1"),
+        (OWN, "NCCL_COMM_ID=a", "NCCL_COMM_ID: \"a\" is not"),
+        (PLAIN, "MASTER_ADDR=", "MASTER_ADDR is not"),
+        (PLAIN, "MASTER_ADDR=a:1", "MASTER_ADDR: "),
+        (PLAIN, "MASTER_PORT=", "MASTER_PORT is not"),
+        (PLAIN, "MASTER_PORT=70000", "MASTER_PORT: "),
+        (MPIRUN, "OMPI_COMM_WORLD_SIZE=", "OMPI_COMM_WORLD_SIZE is not"),
+        (MPIRUN, "PMIX_NAMESPACE=", "PMIX_NAMESPACE is not"),
+        (MPIEXEC, "", "(PMI_FD is not set): set COLLRS_COMM_ID"),
+        (MPIEXEC, "PMI_FD=999999", "descriptor 999999"),
+        (MPIEXEC, "PMI_FD=-1", "descriptor -1"),
+        (SRUN, "SLURM_STEP_NUM_TASKS=", "SLURM_STEP_NUM_TASKS is not"),
+        (SRUN, "SLURM_STEP_NODELIST=", "SLURM_STEP_NODELIST is not"),
+        (SRUN, "SLURM_STEP_NODELIST=n[1", "SLURM_STEP_NODELIST: "),
+    ];
+    for (words, change, expected) in cases {
+        let error = read(&format!("{words} {change}")).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        assert!(error.to_string().contains(expected), "{change}: {error}");
+    }
+}
+
+#[test]
+fn a_reused_pmi_descriptor_is_not_written_to() {
+    use std::{io::Read, os::fd::AsRawFd};
+    let (ours, mut other) = std::os::unix::net::UnixStream::pair().unwrap();
+    let error = read(&format!("{MPIEXEC} PMI_FD={}", ours.as_raw_fd())).unwrap_err();
+    assert!(error.to_string().contains("not the launcher's socket"), "{error}");
+    other.set_nonblocking(true).unwrap();
+    assert_eq!(other.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+}
+
+#[test]
+fn comm_ids() {
+    let good = [
+        ("10.0.0.1:80", "10.0.0.1", 80),
+        (" node-1.example:65535\n", "node-1.example", 65535),
+        ("[::1]:9", "::1", 9),
+        ("[fe80::1%eth0]:9", "fe80::1%eth0", 9),
+    ];
+    for (text, host, port) in good {
+        assert_eq!(parse_comm_id(text), Ok(Meeting::Tcp { host: host.into(), ports: vec![port] }));
+    }
+    let bad =
+        ["", "a", ":1", "a:", "a:0", "a:65536", "::1:9", "[::1]", "[a]:1", "1.2.3.256:1", "a b:1"];
+    for text in bad {
+        assert_eq!(parse_comm_id(text).unwrap_err().kind(), ErrorKind::InvalidArgument, "{text}");
+    }
+}
+
+#[test]
+fn node_lists() {
+    let cases = [
+        ("one", "one"),
+        ("a,b[1-2]", "a"),
+        ("n[008-011,15],m", "n008"),
+        ("n[7,1-3]", "n7"),
+        ("r[1-2]n[08-11]-ib,x", "r1n08-ib"),
+    ];
+    for (list, first) in cases {
+        assert_eq!(address::first_of_node_list(list).unwrap(), first);
+    }
+    for list in [",a", "n[", "n[]", "n[-3]", "n]"] {
+        assert!(address::first_of_node_list(list).is_err(), "{list}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn an_accepted_host_is_plain(text in r"[a0:,%é\[\]. -]{0,12}") {
+        let mut hosts: Vec<_> = address::first_of_node_list(&text).into_iter().collect();
+        if let Ok(Meeting::Tcp { host, .. }) = parse_comm_id(&format!("{text}:1")) {
+            hosts.push(host);
+        }
+        for host in hosts {
+            prop_assert!(!host.is_empty() && !host.contains(['[', ']', ',', ' ', 'é']), "{host}");
+        }
+    }
+}
