@@ -1,0 +1,174 @@
+//! The ranks' parent: starts them, watches them, and ends what is left.
+
+use super::system::{self, Ending, Signals};
+use super::{Args, cores, family};
+use crate::{Outcome, say};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+
+/// The exit statuses by which shells report a program that is absent, or cannot be run.
+const NOT_FOUND: u8 = 127;
+const NOT_RUNNABLE: u8 = 126;
+/// One failure brings on the rest, so only the first few are worth a line.
+const FAILURES_SHOWN: usize = 4;
+
+/// Runs the job to its end. `front` is this process's parent.
+pub fn keep(args: &Args, environment: &[(&str, &str)], front: Pid, signals: &Signals) -> Outcome {
+    process::set_child_subreaper(Some(process::getpid()))?;
+    process::set_parent_process_death_signal(Some(Signal::CHILD))?;
+    let mut job =
+        Job { front, signals, ranks: HashMap::new(), failures: 0, code: 0, stopping: false };
+    let started = job.start(args, environment);
+    // The ranks have inherited the front's process group, and the keeper can leave it.
+    let _ = process::setsid();
+
+    if started.is_ok() && job.code == 0 {
+        job.watch(None, |job| job.ranks.is_empty() || job.failures > 0);
+        // Survivors get time to report the error themselves, and a rank's helpers time to finish.
+        job.watch(Some(Instant::now() + args.grace), |_| false);
+    }
+    job.stopping = true;
+    if !job.orphaned() {
+        job.announce("SIGTERM");
+        for pid in job.everyone() {
+            let _ = process::kill_process(pid, Signal::TERM);
+            let _ = process::kill_process(pid, Signal::CONT);
+        }
+        job.watch(Some(Instant::now() + args.grace), |_| false);
+        job.announce("SIGKILL");
+    }
+    job.signal_ranks(Signal::KILL);
+    family::kill_all(&[]);
+    started.map(|()| ExitCode::from(job.code))
+}
+
+struct Job<'a> {
+    front: Pid,
+    signals: &'a Signals,
+    /// The ranks that have not been reaped.
+    ranks: HashMap<Pid, u32>,
+    failures: usize,
+    /// The command's exit status: the first failure's.
+    code: u8,
+    /// Whether a rank's end is now our own doing.
+    stopping: bool,
+}
+
+impl Job<'_> {
+    fn start(
+        &mut self,
+        args: &Args,
+        environment: &[(&str, &str)],
+    ) -> Result<(), Box<dyn std::error::Error>> {
+        let cores = if args.bind { cores::allowed()? } else { Vec::new() };
+        let name = random_name()?;
+        let secret = std::env::var_os("COLLRS_SECRET").filter(|secret| !secret.is_empty());
+        let secret = secret.unwrap_or(random_name()?.into());
+        let mut cores = cores.into_iter().cycle();
+        for rank in 0..args.ranks {
+            let mut command = Command::new(&args.command[0]);
+            command
+                .args(&args.command[1..])
+                .envs(environment.iter().copied())
+                .env("COLLRS_RANK", rank.to_string())
+                .env("COLLRS_WORLD_SIZE", args.ranks.to_string())
+                .env("COLLRS_JOB", &name)
+                .env("COLLRS_SECRET", &secret)
+                .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+            match system::spawn(command, self.signals, cores.next()) {
+                Ok(pid) => self.ranks.insert(pid, rank),
+                Err(cause) => {
+                    let program = args.command[0].display();
+                    say(format_args!("cannot start {program} as rank {rank}: {cause}"));
+                    let absent = cause.kind() == ErrorKind::NotFound;
+                    self.code = if absent { NOT_FOUND } else { NOT_RUNNABLE };
+                    break;
+                }
+            };
+        }
+        Ok(())
+    }
+
+    /// Reaps processes and passes signals on until `done`, the deadline, the end of the last
+    /// process, or the front's death.
+    fn watch(&mut self, deadline: Option<Instant>, done: impl Fn(&Self) -> bool) {
+        let mut patience = Some(Duration::ZERO);
+        loop {
+            // A stop interrupts the wait, and signals may have come in the meantime.
+            match self.signals.wait(patience).or_else(|| self.signals.wait(Some(Duration::ZERO))) {
+                // Of several deaths, the signal names the earliest; `wait` goes by order of birth.
+                Some(caught) if caught.signal == Signal::CHILD => {
+                    let first =
+                        caught.sender.map(|pid| process::waitpid(Some(pid), WaitOptions::NOHANG));
+                    if let Some(Ok(Some((pid, status)))) = first {
+                        self.ended(pid, status);
+                    }
+                }
+                Some(caught) if !caught.from_keyboard => self.signal_ranks(caught.signal),
+                _ => {}
+            }
+            loop {
+                match process::wait(WaitOptions::NOHANG) {
+                    Ok(Some((pid, status))) => self.ended(pid, status),
+                    Err(Errno::CHILD) => return,
+                    _ => break,
+                }
+            }
+            patience = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if done(self) || self.orphaned() || patience.is_some_and(|left| left.is_zero()) {
+                return;
+            }
+        }
+    }
+
+    fn ended(&mut self, pid: Pid, status: WaitStatus) {
+        let Some(rank) = self.ranks.remove(&pid) else { return };
+        let ending = Ending::from(status);
+        if ending.code() == 0 || self.stopping {
+            return;
+        }
+        self.failures += 1;
+        if self.failures == 1 {
+            self.code = ending.code();
+            say(format_args!("rank {rank} (pid {pid}) failed first: it {ending}"));
+        } else if self.failures <= FAILURES_SHOWN {
+            say(format_args!("then rank {rank} (pid {pid}) {ending}"));
+        }
+    }
+
+    fn orphaned(&self) -> bool {
+        process::getppid() != Some(self.front)
+    }
+
+    fn signal_ranks(&self, signal: Signal) {
+        for &pid in self.ranks.keys() {
+            let _ = process::kill_process(pid, signal);
+        }
+    }
+
+    /// The ranks and all that they started.
+    fn everyone(&self) -> Vec<Pid> {
+        let mut all = family::descendants();
+        all.retain(|pid| !self.ranks.contains_key(pid));
+        all.extend(self.ranks.keys());
+        all
+    }
+
+    fn announce(&self, signal: &str) {
+        match self.ranks.values().collect::<Vec<_>>()[..] {
+            [] => {}
+            [rank] => say(format_args!("stopping rank {rank} with {signal}")),
+            ref ranks => say(format_args!("stopping {} ranks with {signal}", ranks.len())),
+        }
+    }
+}
+
+fn random_name() -> Result<String, String> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|cause| format!("cannot get random bytes: {cause}"))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
