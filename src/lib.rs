@@ -1,6 +1,9 @@
 //! Collective communication on host memory, behind an NCCL-shaped C ABI.
 
+#[doc(hidden)]
+pub mod config;
 mod error;
+mod logging;
 mod types;
 
 mod launcher;

@@ -1,0 +1,266 @@
+//! The environment variables, and the settings read from them.
+
+use crate::error::{Error, Result};
+use log::LevelFilter;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// An environment variable that collrs reads.
+#[derive(Debug)]
+pub struct Variable {
+    /// Its name.
+    pub name: &'static str,
+    /// NCCL's name for the same setting, read when ours is not set.
+    pub fallback: Option<&'static str>,
+    /// What it must hold; completes "expected ...".
+    pub expected: &'static str,
+}
+
+macro_rules! variables {
+    ($($constant:ident, $fallback:expr, $expected:literal;)*) => {
+        $(
+            #[doc = concat!("`COLLRS_", stringify!($constant), "`: ", $expected, ".")]
+            pub const $constant: Variable = Variable {
+                name: concat!("COLLRS_", stringify!($constant)),
+                fallback: $fallback,
+                expected: $expected,
+            };
+        )*
+        /// Every variable.
+        pub const VARIABLES: &[Variable] = &[$($constant),*];
+    };
+}
+
+variables! {
+    TRANSPORT, None, "auto, shm or tcp";
+    ALGO, None, "algorithm names, such as broadcast:ring,allreduce:two-shot";
+    DETERMINISTIC, None, "0 or 1";
+    CHUNK_SIZE, None, "a size from 64 to 1G, such as 128K";
+    STAGING_SIZE, None, "a size from 64K to 1G, such as 4M";
+    PIPELINE_DEPTH, None, "a whole number from 1 to 64";
+    TIMEOUT, None, "seconds, or 0 for none";
+    INIT_TIMEOUT, None, "seconds, or 0 for none";
+    WARN_INTERVAL, None, "seconds, or 0 for no warnings";
+    DEBUG, Some("NCCL_DEBUG"), "off, version, warn, info, debug or trace";
+    SOCKET_IFNAME, Some("NCCL_SOCKET_IFNAME"), "interface prefixes, such as eth,ib or ^docker or =eth0";
+    PORT_RANGE, None, "a range of ports, such as 50000-50100";
+    COMM_ID, Some("NCCL_COMM_ID"), "ipv4:port, [ipv6]:port or host:port";
+    HOSTID, Some("NCCL_HOSTID"), "any text";
+    SECRET, None, "any text";
+    RANK, None, "this process's rank";
+    WORLD_SIZE, None, "the number of ranks";
+    JOB, None, "a name for a job on one host";
+}
+
+/// Looks a variable up.
+pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// The process's environment, as a [`Lookup`].
+pub fn environment(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+impl Variable {
+    /// The name that is set and its trimmed value. An empty value counts as not set.
+    fn find(&self, lookup: Lookup) -> Option<(&'static str, String)> {
+        [Some(self.name), self.fallback].into_iter().flatten().find_map(|name| {
+            let value = lookup(name)?.trim().to_owned();
+            (!value.is_empty()).then_some((name, value))
+        })
+    }
+
+    fn text(&self, lookup: Lookup) -> Option<String> {
+        self.find(lookup).map(|(_, value)| value)
+    }
+
+    fn parse<T>(&self, lookup: Lookup, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+        let Some((name, value)) = self.find(lookup) else { return Ok(None) };
+        let refuse = || Error::argument(format!("{name} is {value:?}; expected {}", self.expected));
+        parse(&value.to_ascii_lowercase()).map(Some).ok_or_else(refuse)
+    }
+}
+
+/// Which transports may carry data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// Shared memory within a host, TCP between hosts.
+    Auto,
+    /// Shared memory; a job on several hosts is an error.
+    Shm,
+    /// TCP, within a host too.
+    Tcp,
+}
+
+/// The variables' values, read anew for each communicator. The launcher's are read apart.
+#[derive(Clone)]
+#[allow(missing_docs, reason = "each field is the variable of the same name")]
+pub struct Settings {
+    pub transport: Transport,
+    pub algo: Option<String>,
+    pub deterministic: bool,
+    pub chunk_size: usize,
+    pub staging_size: usize,
+    pub pipeline_depth: usize,
+    pub timeout: Option<Duration>,
+    pub init_timeout: Option<Duration>,
+    pub warn_interval: Option<Duration>,
+    pub socket_ifname: Option<String>,
+    pub port_range: Option<RangeInclusive<u16>>,
+    pub comm_id: Option<String>,
+    pub hostid: Option<String>,
+    pub secret: Option<String>,
+}
+
+impl Settings {
+    /// Reads the process's environment.
+    pub fn from_env() -> Result<Self> {
+        Self::read(&environment)
+    }
+
+    /// Reads variables from `lookup`. The error names the one that cannot be read.
+    pub fn read(lookup: Lookup) -> Result<Self> {
+        let size = |variable: Variable, least: usize| {
+            variable
+                .parse(lookup, |text| parse_size(text).filter(|n| (least..=1 << 30).contains(n)))
+        };
+        let seconds = |variable: Variable, default: u64| -> Result<Option<Duration>> {
+            let time = variable.parse(lookup, parse_seconds)?;
+            Ok(Some(time.unwrap_or(Duration::from_secs(default))).filter(|time| !time.is_zero()))
+        };
+        let depth = |text: &str| text.parse().ok().filter(|depth| (1..=64).contains(depth));
+        log_level(lookup)?;
+        Ok(Self {
+            transport: TRANSPORT.parse(lookup, parse_transport)?.unwrap_or(Transport::Auto),
+            algo: ALGO.text(lookup),
+            deterministic: DETERMINISTIC.parse(lookup, parse_switch)?.unwrap_or(true),
+            chunk_size: size(CHUNK_SIZE, 64)?.unwrap_or(128 << 10),
+            staging_size: size(STAGING_SIZE, 64 << 10)?.unwrap_or(4 << 20),
+            pipeline_depth: PIPELINE_DEPTH.parse(lookup, depth)?.unwrap_or(2),
+            timeout: seconds(TIMEOUT, 0)?,
+            init_timeout: seconds(INIT_TIMEOUT, 600)?,
+            warn_interval: seconds(WARN_INTERVAL, 60)?,
+            socket_ifname: SOCKET_IFNAME.text(lookup),
+            port_range: PORT_RANGE.parse(lookup, parse_ports)?,
+            comm_id: COMM_ID.text(lookup),
+            hostid: HOSTID.text(lookup),
+            secret: SECRET.text(lookup),
+        })
+    }
+
+    /// The settings that every rank must share, as `NAME=value`.
+    pub fn shared(&self) -> Vec<String> {
+        let pair = |variable: Variable, value: String| format!("{}={value}", variable.name);
+        vec![
+            pair(TRANSPORT, format!("{:?}", self.transport).to_lowercase()),
+            pair(ALGO, self.algo.clone().unwrap_or_default()),
+            pair(DETERMINISTIC, u8::from(self.deterministic).to_string()),
+            pair(CHUNK_SIZE, self.chunk_size.to_string()),
+            pair(STAGING_SIZE, self.staging_size.to_string()),
+            pair(PIPELINE_DEPTH, self.pipeline_depth.to_string()),
+        ]
+    }
+}
+
+/// The level that `COLLRS_DEBUG` asks for. A value of NCCL's that has no meaning here is ignored.
+pub fn log_level(lookup: Lookup) -> Result<LevelFilter> {
+    let level = DEBUG.parse(lookup, |text| match text {
+        "0" | "none" => Some(LevelFilter::Off),
+        "version" | "abort" => Some(LevelFilter::Warn),
+        "1" => Some(LevelFilter::Info),
+        _ => text.parse().ok(),
+    });
+    match level {
+        Err(_) if DEBUG.find(lookup).is_some_and(|(name, _)| name != DEBUG.name) => Ok(None),
+        other => other,
+    }
+    .map(|level| level.unwrap_or(LevelFilter::Warn))
+}
+
+/// A number of bytes, with an optional binary suffix: `4096`, `64K`, `4 MiB`, `1g`.
+pub fn parse_size(text: &str) -> Option<usize> {
+    let text = text.trim().to_ascii_lowercase();
+    let digits = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
+    let shift = match text[digits..].trim_start() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        _ => return None,
+    };
+    text[..digits].parse::<usize>().ok()?.checked_mul(1 << shift)
+}
+
+fn parse_transport(text: &str) -> Option<Transport> {
+    match text {
+        "auto" => Some(Transport::Auto),
+        "shm" => Some(Transport::Shm),
+        "tcp" => Some(Transport::Tcp),
+        _ => None,
+    }
+}
+
+fn parse_switch(text: &str) -> Option<bool> {
+    match text {
+        "1" | "true" | "on" | "yes" => Some(true),
+        "0" | "false" | "off" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+fn parse_seconds(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(text.strip_suffix('s').unwrap_or(text).parse().ok()?).ok()
+}
+
+fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+    (0 < first && first <= last).then_some(first..=last)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(pairs: &[(&str, &str)]) -> Result<Settings> {
+        Settings::read(&|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        let settings = read(&[
+            ("COLLRS_TRANSPORT", " TCP "),
+            ("COLLRS_CHUNK_SIZE", "1 MiB"),
+            ("COLLRS_TIMEOUT", "1.5s"),
+            ("COLLRS_WARN_INTERVAL", "0"),
+            ("COLLRS_PORT_RANGE", "5000 - 5010"),
+            ("COLLRS_HOSTID", ""),
+            ("NCCL_HOSTID", "Left"),
+            ("NCCL_DEBUG", "anything"),
+        ])
+        .unwrap();
+        assert_eq!(settings.transport, Transport::Tcp);
+        assert_eq!(settings.chunk_size, 1 << 20);
+        assert_eq!(settings.timeout, Some(Duration::from_millis(1500)));
+        assert_eq!(settings.warn_interval, None);
+        assert_eq!(settings.port_range, Some(5000..=5010));
+        assert_eq!(settings.hostid.as_deref(), Some("Left"));
+    }
+
+    #[test]
+    fn an_unreadable_value_is_refused_by_name() {
+        for (name, value) in [
+            ("COLLRS_TRANSPORT", "rdma"),
+            ("COLLRS_DETERMINISTIC", "maybe"),
+            ("COLLRS_CHUNK_SIZE", "99999999999999G"),
+            ("COLLRS_STAGING_SIZE", "1K"),
+            ("COLLRS_PIPELINE_DEPTH", "0"),
+            ("COLLRS_TIMEOUT", "-1"),
+            ("COLLRS_INIT_TIMEOUT", "nan"),
+            ("COLLRS_PORT_RANGE", "9-8"),
+            ("COLLRS_DEBUG", "loud"),
+        ] {
+            let message = read(&[(name, value)]).err().expect(name).to_string();
+            assert!(message.contains(name) && message.contains(value), "{message}");
+        }
+    }
+}
