@@ -7,6 +7,7 @@ mod logging;
 mod types;
 
 mod launcher;
+mod reduce;
 mod schedule;
 
 pub use error::{Error, ErrorKind, Fault, Result};

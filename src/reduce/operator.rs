@@ -1,0 +1,79 @@
+//! Operators, and the rule for which goes with which type.
+
+use crate::error::{Error, Result};
+use crate::types::{DataType, ReduceOp};
+use std::sync::Arc;
+
+/// Called with left operands, which it replaces with the results, right operands, and their count.
+type Combine = dyn Fn(*mut u8, *const u8, usize) + Send + Sync;
+
+/// A caller's operator. It need be neither commutative nor associative.
+pub struct CustomOp {
+    pub element_size: usize,
+    /// Gets two buffers that do not overlap, each aligned to 16 bytes.
+    pub combine: Box<Combine>,
+}
+
+#[derive(Clone)]
+pub enum Operator {
+    Builtin(ReduceOp),
+    /// The sum of each rank's input times its own scalar, whose bytes come first in `scalar`.
+    PreMulSum {
+        dtype: DataType,
+        scalar: [u8; 16],
+    },
+    Custom(Arc<CustomOp>),
+}
+
+const PRE_MUL_SUM: u8 = 0x40;
+const CUSTOM: u8 = 0x41;
+
+impl Operator {
+    /// Refuses a type that this operator cannot reduce. A custom operator ignores the type.
+    #[inline]
+    pub fn check(&self, dtype: DataType) -> Result<()> {
+        use DataType::*;
+        use ReduceOp::*;
+        let accepted = match *self {
+            Self::Builtin(Sum | Prod) | Self::Custom(_) => true,
+            Self::Builtin(Avg) => dtype != Bool,
+            Self::Builtin(Max | Min) => !matches!(dtype, Complex32 | Complex64 | Complex128),
+            Self::Builtin(BitAnd | BitOr | BitXor) => {
+                matches!(dtype, I8 | U8 | I16 | U16 | I32 | U32 | I64 | U64 | Bool)
+            }
+            Self::PreMulSum { dtype: made_for, .. } => dtype == made_for && dtype != Bool,
+        };
+        if accepted { Ok(()) } else { Err(self.refusal(dtype)) }
+    }
+
+    #[cold]
+    fn refusal(&self, dtype: DataType) -> Error {
+        let name = Self::name_of(self.code());
+        Error::argument(match *self {
+            Self::PreMulSum { dtype: made_for, .. } if made_for != dtype => {
+                format!("operator {name} was made for type {made_for}, not for type {dtype}")
+            }
+            _ => format!("operator {name} is not defined for type {dtype}"),
+        })
+    }
+
+    /// A nonzero number that is equal on all ranks of a matching call.
+    #[inline]
+    pub fn code(&self) -> u8 {
+        match self {
+            Self::Builtin(op) => *op as u8 + 1,
+            Self::PreMulSum { .. } => PRE_MUL_SUM,
+            Self::Custom(_) => CUSTOM,
+        }
+    }
+
+    /// The name of the operator with this [`code`](Self::code), which may come from a peer.
+    pub fn name_of(code: u8) -> &'static str {
+        match code {
+            0 => "none",
+            PRE_MUL_SUM => "premulsum",
+            CUSTOM => "custom",
+            _ => ReduceOp::ALL.get(usize::from(code) - 1).map_or("unknown", |op| op.name()),
+        }
+    }
+}

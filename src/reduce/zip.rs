@@ -1,0 +1,89 @@
+//! One pass over two operands of the result's width.
+
+use super::Store;
+use super::vector::{Vector, piece};
+
+/// The size of a cache line, and of the widest vector.
+pub const LINE: usize = 64;
+
+/// An instance of [`zip`]: result, left, right, bytes.
+pub type Zip = unsafe fn(*mut u8, *const u8, *const u8, usize, Store);
+
+pub trait Op {
+    /// Bytes in an element; a power of two, up to 16.
+    const SIZE: usize;
+    /// How many times wider the elements get while they are worked on.
+    const GROWTH: usize = 1;
+    /// Whether the right operand is one [`LINE`] of bytes, used again and again.
+    const CONSTANT: bool = false;
+
+    fn apply<V: Vector>(left: V, right: V) -> V;
+}
+
+/// How many bytes of whole elements lie between `address` and the next cache line, if any do.
+#[inline(always)]
+pub fn to_next_line(address: *mut u8, element_size: usize) -> Option<usize> {
+    let bytes = address.addr().wrapping_neg() % LINE;
+    (bytes & (element_size - 1) == 0).then_some(bytes)
+}
+
+/// Writes `O` of `left` and `right` to `into`, which may be either of them.
+///
+/// # Safety
+/// The processor has `V`. The buffers hold `bytes`, in whole elements; but see [`Op::CONSTANT`].
+/// A fence follows streaming stores.
+#[inline(always)]
+pub unsafe fn zip<V: Vector, O: Op>(
+    into: *mut u8,
+    left: *const u8,
+    right: *const u8,
+    bytes: usize,
+    store: Store,
+) {
+    let width = V::BYTES / O::GROWTH;
+    // SAFETY: every access lies in `at..at + length`, which ends at or before `bytes`. Streaming
+    // starts at a line and moves by whole widths, so it is aligned.
+    unsafe {
+        let constant = if O::CONSTANT { Some(V::load(right, V::BYTES)) } else { None };
+        macro_rules! step {
+            ($write:ident, $at:expr, $length:expr) => {{
+                let y = match constant {
+                    Some(constant) => constant,
+                    None => V::load(right.add($at), $length),
+                };
+                O::apply(V::load(left.add($at), $length), y).$write(into.add($at), $length)
+            }};
+        }
+
+        // A long pass goes in pieces up to a line of `into`, in whole lines, then in pieces again.
+        let mut head = None;
+        if bytes >= 2 * LINE {
+            head = Some(to_next_line(into, O::SIZE).unwrap_or(0));
+        }
+        let mut at = 0;
+        loop {
+            let stop = head.unwrap_or(bytes);
+            while at < stop {
+                let length = piece(stop - at, width);
+                std::hint::assert_unchecked(length >= O::SIZE);
+                step!(store, at, length);
+                at += length;
+            }
+            if head.take().is_none() {
+                return;
+            }
+            let end = bytes - (bytes - at) % LINE;
+            if store == Store::Streaming && into.add(at).addr().is_multiple_of(LINE) {
+                while at < end {
+                    step!(stream, at, width);
+                    at += width;
+                }
+            } else {
+                while at < end {
+                    step!(store, at, width);
+                    at += width;
+                }
+            }
+        }
+    }
+}
