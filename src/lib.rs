@@ -10,5 +10,8 @@ mod launcher;
 mod reduce;
 mod schedule;
 
+mod algorithms;
+mod cost;
+
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use types::{Bool, DataType, Element, F8E4M3, F8E5M2, ReduceOp};

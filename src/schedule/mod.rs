@@ -14,9 +14,13 @@
 //!   because the write trails the send.
 //! - The input is never written, nor is the output of a rank that gets no result.
 
+mod builder;
+mod display;
 mod pipeline;
+mod premultiply;
 mod topology;
 
+pub use builder::Builder;
 pub use pipeline::Pipeline;
 pub use topology::Topology;
 
