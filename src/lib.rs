@@ -12,6 +12,8 @@ mod schedule;
 
 mod algorithms;
 mod cost;
+#[cfg(test)]
+mod verify;
 
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use types::{Bool, DataType, Element, F8E4M3, F8E5M2, ReduceOp};
