@@ -13,6 +13,8 @@ mod level;
 mod operator;
 mod ops;
 mod sum;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod vector;
 #[cfg(target_arch = "x86_64")]
