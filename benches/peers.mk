@@ -1,0 +1,50 @@
+# Other people's libraries and launchers, for benchmarks and tests. Each is installed once.
+#
+#   make bench-peers                                   every suite
+#   make bench-peers BENCH='grid --sizes 1K,4M'        see `python3 benches/peers --help`
+#   make launchers                                     what tests/launchers.rs runs
+
+PEERS ?= build/peers
+BENCH ?=
+MICROMAMBA ?= micromamba
+
+PEER_MPIS := openmpi mpich impi
+TIMER := benches/timer/timer.c benches/timer/library.h
+TIMER_CC = $(CC) -std=c11 -O3 -march=native -Wall -Wextra -Werror -o $@ $(filter %.c,$^)
+
+.PHONY: bench-peers bench-peers-build bench-peers-library launchers
+
+bench-peers: bench-peers-build
+	python3 benches/peers --peers $(PEERS) $(BENCH)
+
+bench-peers-build: $(addprefix $(PEERS)/timer-,collrs $(PEER_MPIS)) bench-peers-library
+
+bench-peers-library:
+	cargo build --release
+
+launchers: $(foreach name,openmpi mpich torch,$(PEERS)/$(name)/installed)
+
+PACKAGES_openmpi := 'openmpi=5.*=h*'
+PACKAGES_mpich := 'mpich=5.*=h*'
+PACKAGES_torch := pytorch-cpu 'libblas=*=*openblas'
+
+$(foreach name,openmpi mpich torch,$(PEERS)/$(name)/installed): $(PEERS)/%/installed:
+	@command -v $(MICROMAMBA) >/dev/null || { \
+	  echo "$* comes from conda-forge, which needs micromamba. Install it as" \
+	    "https://mamba.readthedocs.io says, or pass MICROMAMBA=conda." >&2; exit 1; }
+	rm -rf $(@D)
+	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge $(PACKAGES_$*)
+	touch $@
+
+$(PEERS)/impi/installed:
+	python3 -m pip install --quiet --no-deps --ignore-installed --prefix $(@D) impi-rt impi-devel
+	touch $@
+
+$(addprefix $(PEERS)/timer-,$(PEER_MPIS)): $(PEERS)/timer-%: $(TIMER) benches/timer/mpi.c $(PEERS)/%/installed
+	$(TIMER_CC) -isystem $(PEERS)/$*/include -L$(PEERS)/$*/lib -lmpi -lm \
+	  -Wl,-rpath,$(abspath $(PEERS)/$*/lib),--allow-shlib-undefined
+
+# With no run path: the driver chooses the library.
+$(PEERS)/timer-collrs: $(TIMER) benches/timer/collrs.c include/collrs.h | bench-peers-library
+	mkdir -p $(@D)
+	$(TIMER_CC) -Iinclude -Ltarget/release -lcollrs -lm

@@ -1,0 +1,129 @@
+"""Starts one library's timer as a job, on a private network, and reads what it prints."""
+
+import json
+import os
+import shlex
+import subprocess
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+WITH_HOSTS = ROOT / "benches/hosts/with-hosts"
+ON_HOST = ROOT / "benches/hosts/on-host"
+
+LINK_MBIT = 500
+JOB_LIMIT_SECONDS = 300
+
+Record = dict[str, Any]
+
+
+class JobError(Exception):
+    """A job could not start, failed or hung."""
+
+
+class Layout(Enum):
+    """Where the ranks run, and what joins them."""
+
+    PINNED = auto()  # a core each; shared memory
+    PINNED_TCP = auto()  # a core each; TCP on loopback
+    TWO_CORES = auto()  # all on two cores; shared memory
+    HOSTS = auto()  # a host each; TCP on limited links
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A column of a table: a library, with settings."""
+
+    name: str
+    library: str
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Runner:
+    """Runs jobs, and notes the libraries' versions."""
+
+    peers: Path
+    library_dir: Path
+    collrs_environment: dict[str, str]
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def run(self, variant: Variant, layout: Layout, ranks: int, words: list[str]) -> list[Record]:
+        """The records that the timer prints, given `words` as its arguments."""
+        timer = self.peers / f"timer-{variant.library}"
+        if not timer.exists():
+            raise JobError(f"{timer} is missing: run `make bench-peers-build`")
+        launcher, environment = self._launcher(variant.library, layout, ranks)
+        # A setting left in the user's shell would change the figures unseen.
+        inherited = {name: os.environ.get(name, "/") for name in ["PATH", "HOME"]}
+        environment = inherited | environment | variant.environment
+        if layout is Layout.TWO_CORES:
+            cpus = sorted(os.sched_getaffinity(0))[:2]
+            launcher = ["taskset", "-c", ",".join(map(str, cpus)), *launcher]
+        hosts = ranks if layout is Layout.HOSTS else 0
+        command = [str(WITH_HOSTS), str(hosts), *launcher, str(timer), *words]
+        try:
+            done = subprocess.run(
+                command,
+                env=environment | {"RATE": f"{LINK_MBIT}mbit"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=JOB_LIMIT_SECONDS,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise JobError(f"{variant.name} hung: {shlex.join(command)}") from None
+        records = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+        if done.returncode != 0 or not records:
+            output = done.stdout[-1000:] + done.stderr
+            raise JobError(f"{variant.name} failed: {shlex.join(command)}\n{output}")
+        self.versions[variant.library] = " ".join(records.pop()["version"].split())
+        return records
+
+    def _launcher(
+        self, library: str, layout: Layout, ranks: int
+    ) -> tuple[list[str], dict[str, str]]:
+        if library == "collrs":
+            return self._collrs(layout, ranks)
+        prefix = self.peers / library
+        if library == "openmpi":
+            return [str(prefix / "bin/mpirun"), *open_mpi_options(layout, ranks)], {}
+        command = [str(prefix / "bin/mpiexec.hydra"), "-n", str(ranks)]
+        if library == "mpich":
+            return [*command, "-bind-to", "core"], {"UCX_TLS": "sm,self"}
+        return command, {
+            "I_MPI_FABRICS": "shm",
+            "I_MPI_ROOT": str(prefix),
+            "I_MPI_PIN_DOMAIN": "core",
+            "I_MPI_PIN_ORDER": "compact",
+            "PATH": f"{prefix / 'bin'}:{os.environ['PATH']}",
+        }
+
+    def _collrs(self, layout: Layout, ranks: int) -> tuple[list[str], dict[str, str]]:
+        command = [str(self.library_dir / "collrs"), "run", "-n", str(ranks)]
+        environment = {"LD_LIBRARY_PATH": str(self.library_dir)}
+        if layout in (Layout.PINNED, Layout.PINNED_TCP):
+            command.append("--bind")
+        if layout is Layout.PINNED_TCP:
+            environment["COLLRS_TRANSPORT"] = "tcp"
+        if layout is Layout.HOSTS:
+            command += ["sh", "-c", 'exec "$0" --exec h$((COLLRS_RANK + 1)) "$@"', str(ON_HOST)]
+            environment["COLLRS_COMM_ID"] = "h1:20000"
+        return command, environment | self.collrs_environment
+
+
+def open_mpi_options(layout: Layout, ranks: int) -> list[str]:
+    crowded = "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
+    tcp = "--mca btl self,tcp --mca btl_tcp_if_include"
+    hosts = ",".join(f"h{host + 1}" for host in range(ranks))
+    agent = shlex.quote(str(ON_HOST))
+    options = {
+        Layout.PINNED: "--mca btl self,sm --bind-to core",
+        Layout.PINNED_TCP: f"{tcp} lo --bind-to core",
+        Layout.TWO_CORES: f"--mca btl self,sm {crowded}",
+        Layout.HOSTS: f"{tcp} eth0 {crowded} --host {hosts} --mca plm_rsh_agent {agent}",
+    }
+    return shlex.split(f"--allow-run-as-root -n {ranks} --mca pml ob1 {options[layout]}")

@@ -1,0 +1,203 @@
+"""The suites: what each one runs, and what it reports."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+from jobs import LINK_MBIT, JobError, Layout, Record, Runner, Variant
+from scores import Cell, compare, medians
+from tables import number_text, print_table, size_text
+
+KIB, MIB = 1 << 10, 1 << 20
+
+GRID_OPERATIONS = [
+    "allreduce",
+    "allreduce-inplace",
+    "broadcast",
+    "allgather",
+    "reducescatter",
+    "alltoall",
+]
+ALL_OPERATIONS = [*GRID_OPERATIONS, "reduce", "gather", "scatter", "allpairs"]
+GRID_SIZES = [32, KIB, 16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB]
+LINK_SIZES = [64, KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
+
+COLLRS, OPEN_MPI, MPICH, INTEL_MPI = (
+    Variant(name, name) for name in ["collrs", "openmpi", "mpich", "impi"]
+)
+FORCED_ALGORITHMS = {
+    "broadcast": ["flat", "binomial", "ring", "scatter-allgather"],
+    "allreduce": ["ring"],
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The user's filters. `None` leaves a suite's own choice."""
+
+    ops: list[str] | None
+    sizes: list[int] | None
+    libs: list[str] | None
+    ranks: int | None
+    rounds: int | None
+    budget: int | None
+    input: str | None
+    variant: list[Variant]
+
+    def columns(self, usual: list[Variant]) -> list[Variant]:
+        chosen = [v for v in usual if self.libs is None or v.name in self.libs] + self.variant
+        if not chosen:
+            raise JobError(f"--libs names none of {', '.join(v.name for v in usual)}")
+        return chosen
+
+
+def interleave(
+    variants: list[Variant], rounds: int, run: Callable[[Variant], list[Record]]
+) -> list[Record]:
+    """Runs every variant once a round, each round starting one further on."""
+    records = []
+    for index in range(rounds):
+        first = index % len(variants)
+        for variant in variants[first:] + variants[:first]:
+            records += [{"column": variant.name, "round": index, **r} for r in run(variant)]
+    return records
+
+
+def cell_words(operations: list[str], sizes: list[int]) -> list[str]:
+    return [f"{operation}:{size}" for operation in operations for size in sizes]
+
+
+def stream(
+    runner: Runner, options: Options, layout: Layout, usual: list[Variant], sizes: list[int]
+) -> Record:
+    """Back-to-back calls, with the input kept and with it rewritten."""
+    crowded = layout is Layout.TWO_CORES
+    ranks = (options.ranks or 8) if crowded else 2
+    inputs = [options.input] if options.input else ["kept", "rewritten"]
+    words = ["stream", "-b", str((options.budget or (40 if crowded else 15)) / 1000)]
+    words += [{"kept": "-k", "rewritten": "-r"}[way] for way in inputs]
+    words += [] if crowded else ["-p", "/dev/shm/line"]
+    words += cell_words(options.ops or GRID_OPERATIONS, options.sizes or sizes)
+    variants = options.columns(usual)
+    records = interleave(
+        variants, options.rounds or 5, lambda variant: runner.run(variant, layout, ranks, words)
+    )
+    scores = {
+        way: compare(
+            f"{ranks} ranks, input {way}: microseconds a call",
+            [record for record in records if record["rewritten"] == (way == "rewritten")],
+            variants,
+        )
+        for way in inputs
+    }
+    return {"ranks": ranks, "scores": scores, "measurements": records}
+
+
+def grid(runner: Runner, options: Options) -> Record:
+    return stream(runner, options, Layout.PINNED, [COLLRS, OPEN_MPI, MPICH, INTEL_MPI], GRID_SIZES)
+
+
+def crowded(runner: Runner, options: Options) -> Record:
+    return stream(runner, options, Layout.TWO_CORES, [COLLRS, OPEN_MPI], GRID_SIZES[:-1])
+
+
+def tcp(runner: Runner, options: Options) -> Record:
+    return stream(runner, options, Layout.PINNED_TCP, [COLLRS, OPEN_MPI], GRID_SIZES)
+
+
+def startup(runner: Runner, options: Options) -> Record:
+    """The time to join and make one call, and the memory that calls leave resident."""
+    variants = options.columns([COLLRS, OPEN_MPI])
+    counts = [options.ranks] if options.ranks else [8, 64]
+
+    def join(variant: Variant) -> list[Record]:
+        words = ["startup", "allreduce:32"]
+        return [{"ranks": n, **runner.run(variant, Layout.TWO_CORES, n, words)[0]} for n in counts]
+
+    joins = interleave(variants, options.rounds or 3, join)
+    rows = []
+    for ranks in counts:
+        for variant in variants:
+            own = [r for r in joins if (r["ranks"], r["column"]) == (ranks, variant.name)]
+            times = [median(r[key] for r in own) for key in ["from_first_ms", "from_last_ms"]]
+            rows.append([variant.name, str(ranks), *map(number_text, times)])
+    header = ["library", "ranks", "from the first rank's start", "from the last rank's"]
+    print_table("Init and a first allreduce on 2 cores: milliseconds", header, rows)
+
+    memory = []
+    for variant in variants:
+        for size in options.sizes or [MIB, 16 * MIB]:
+            words = ["memory", *cell_words(options.ops or ALL_OPERATIONS, [32, size])]
+            (record,) = runner.run(variant, Layout.TWO_CORES, counts[-1], words)
+            memory.append({"column": variant.name, "ranks": counts[-1], "size": size, **record})
+    keys = ["peak_resident_mib", "proportional_mib"]
+    print_table(
+        f"The largest of {counts[-1]} ranks, beyond its buffers, after every operation: MiB",
+        ["library", "message", "peak resident", "proportional share, at the end"],
+        [[r["column"], size_text(r["size"]), *(number_text(r[k]) for k in keys)] for r in memory],
+    )
+    return {"startup": joins, "memory": memory}
+
+
+def links(runner: Runner, options: Options) -> Record:
+    """One call at a time between hosts with limited links, algorithm beside algorithm."""
+    ranks = options.ranks or 8
+    records = []
+    for operation in options.ops or FORCED_ALGORITHMS:
+        forced = [
+            Variant(name, "collrs", {"COLLRS_ALGO": f"{operation}:{name}"})
+            for name in FORCED_ALGORITHMS.get(operation, [])
+        ]
+        variants = options.columns([*forced, Variant("adaptive", "collrs"), OPEN_MPI])
+        words = ["single", "-b", str((options.budget or 100) / 1000)]
+        words += cell_words([operation], options.sizes or LINK_SIZES)
+
+        def run(variant: Variant, words: list[str] = words) -> list[Record]:
+            return runner.run(variant, Layout.HOSTS, ranks, words)
+
+        own = interleave(variants, options.rounds or 3, run)
+        print_links(operation, ranks, own, variants)
+        records += own
+    return {"ranks": ranks, "link_mbit": LINK_MBIT, "measurements": records}
+
+
+def link_share(cell: Cell, ranks: int, microseconds: float) -> float:
+    """Bus bandwidth as a fraction of a link's rate."""
+    others = (ranks - 1) / ranks
+    factors = {
+        "allreduce": 2 * others,
+        "allreduce-inplace": 2 * others,
+        "broadcast": 1,
+        "reduce": 1,
+    }
+    return factors.get(cell.operation, others) * cell.size * 8 / microseconds / LINK_MBIT
+
+
+def print_links(operation: str, ranks: int, records: list[Record], variants: list[Variant]) -> None:
+    names = [variant.name for variant in variants]
+    forced = [name for name in names if name in FORCED_ALGORITHMS.get(operation, [])]
+    judged = bool(forced) and "adaptive" in names
+    rows = []
+    for cell, row in medians(records).items():
+        texts = [
+            f"{number_text(row[name] / 1000)} ({link_share(cell, ranks, row[name]):4.0%})"
+            for name in names
+        ]
+        if judged:
+            texts.append(f"{row['adaptive'] / min(row[name] for name in forced):.2f}")
+        rows.append([size_text(cell.size), *texts])
+    print_table(
+        f"{operation} on {ranks} hosts at {LINK_MBIT} Mbit/s: "
+        "milliseconds (bus bandwidth over the link's rate)",
+        ["size", *names, *(["adaptive / best forced"] if judged else [])],
+        rows,
+    )
+
+
+SUITES: dict[str, Callable[[Runner, Options], Record]] = {
+    "grid": grid,
+    "crowded": crowded,
+    "tcp": tcp,
+    "startup": startup,
+    "links": links,
+}
