@@ -1,7 +1,7 @@
 //! Number formats: how each is widened to its accumulator, added, divided and rounded back.
 
 use super::vector::Vector;
-use crate::types::{F8E4M3, F8E5M2};
+use crate::types::{DataType, Element, F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 const SIGN: u32 = 1 << 31;
@@ -12,6 +12,8 @@ pub trait Format: Sized {
     /// Bytes in a leaf's lane, and in the accumulator's.
     const SIZE: usize = size_of::<Self>();
     const WIDE_SIZE: usize = Self::SIZE;
+    /// Whether [`Vector::split_bf16`] and [`Vector::join_bf16`] apply.
+    const IS_BF16: bool = false;
 
     /// Converts the leaves at the low end into a whole vector of accumulators.
     #[inline(always)]
@@ -80,6 +82,7 @@ macro_rules! narrow_format {
     ($type:ty, |$leaves:ident| $widen:expr, |$wide:ident| $narrow:expr) => {
         impl Format for $type {
             const WIDE_SIZE: usize = 4;
+            const IS_BF16: bool = matches!(<$type>::TYPE, DataType::Bf16);
 
             #[inline(always)]
             fn widen<V: Vector>($leaves: V) -> V {
@@ -118,7 +121,7 @@ narrow_format!(
 narrow_format!(bf16, |leaves| leaves.extend_u16().shl(16), |wide| {
     let quiet = wide.or(wide.splat(0x0040_0000));
     let magnitude = wide.and(wide.splat(!SIGN));
-    magnitude.if_above(INFINITY, quiet, round_above(wide, 16)).shr(16).pack_u16()
+    magnitude.if_above(INFINITY, quiet, wide.round_above(16)).shr(16).pack_u16()
 });
 narrow_format!(F8E4M3, |leaves| E4M3.widen(leaves.extend_u8()), |wide| E4M3.narrow(wide).pack_u8());
 narrow_format!(
@@ -130,13 +133,6 @@ narrow_format!(
     },
     |wide| E5M2.narrow(wide).pack_u8()
 );
-
-/// Adds what makes dropping the low `bits` round to nearest even.
-#[inline(always)]
-pub fn round_above<V: Vector>(x: V, bits: u32) -> V {
-    let odd = x.shr(bits).and(x.splat(1));
-    x.add(x.splat((1 << (bits - 1)) - 1)).add(odd)
-}
 
 /// A float with fewer exponent bits than f32. Its codes are given without the sign.
 struct Minifloat {
@@ -212,7 +208,7 @@ impl Minifloat {
     fn narrow<V: Vector>(&self, x: V) -> V {
         let magnitude = x.and(x.splat(!SIGN));
         let rebiased = magnitude.add(x.splat(self.rebias().wrapping_neg()));
-        let normal = round_above(rebiased, self.dropped()).shr(self.dropped());
+        let normal = rebiased.round_above(self.dropped()).shr(self.dropped());
         // The last place of `anchor` is the smallest subnormal, so the addition does the rounding.
         let anchor = self.smallest_normal() + (self.dropped() << 23);
         let subnormal = magnitude.add_f32(x.splat(anchor)).add(x.splat(anchor.wrapping_neg()));

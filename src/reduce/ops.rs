@@ -1,6 +1,6 @@
 //! What each operator does to two vectors.
 
-use super::format::{Format, round_above};
+use super::format::Format;
 use super::vector::Vector;
 use super::zip::Op;
 use half::bf16;
@@ -88,6 +88,7 @@ pub struct Sum<F>(PhantomData<F>);
 impl<F: Format> Op for Sum<F> {
     const SIZE: usize = F::SIZE;
     const GROWTH: usize = F::WIDE_SIZE / F::SIZE;
+    const COMMON: bool = true;
 
     #[inline(always)]
     fn apply<V: Vector>(left: V, right: V) -> V {
@@ -98,14 +99,13 @@ impl<F: Format> Op for Sum<F> {
 /// [`Sum`] with no shuffle: the even and the odd elements are summed apart, where they lie.
 impl Op for Add<bf16> {
     const SIZE: usize = 2;
+    const COMMON: bool = true;
 
     #[inline(always)]
     fn apply<V: Vector>(left: V, right: V) -> V {
-        let high = left.splat(0xffff_0000);
-        // A NaN from two bf16 has nothing in its low half, so rounding leaves it a NaN.
-        let even = round_above(left.shl(16).add_f32(right.shl(16)), 16);
-        let odd = round_above(left.and(high).add_f32(right.and(high)), 16);
-        even.shr(16).or(odd.and(high))
+        let ([left_even, left_odd], [right_even, right_odd]) =
+            (left.split_bf16(), right.split_bf16());
+        V::join_bf16(left_even.add_f32(right_even), left_odd.add_f32(right_odd))
     }
 }
 
@@ -156,7 +156,8 @@ macro_rules! divisions {
 // rounds up to a whole number.
 divisions! {
     // SAFETY: the divisor is at least one, so the quotient is finite and fits.
-    i8, u8, i16, u16 => |x, ranks| unsafe { (f32::from(x) / ranks as f32).to_int_unchecked::<i32>() };
+    i8, u8, i16, u16 =>
+        |x, ranks| unsafe { (f32::from(x) / ranks as f32).to_int_unchecked::<i32>() };
     // SAFETY: as above.
     i32 => |x, ranks| unsafe { (f64::from(x) / ranks as f64).to_int_unchecked::<i32>() };
     // SAFETY: as above.

@@ -93,15 +93,42 @@ unsafe fn read_all<V: Vector, F: Format>(source: Source, at: usize) -> [V; UNROL
     }
 }
 
+/// [`read_all`] for bf16 leaves, with the lanes of each pair of vectors split into even and odd.
+#[inline(always)]
+unsafe fn read_split<V: Vector>(source: Source, at: usize) -> [V; UNROLL] {
+    // SAFETY: the caller's source holds these lanes.
+    unsafe {
+        let from = source.data.add(2 * at);
+        let [a, b] = V::load(from, V::BYTES).split_bf16();
+        let [c, d] = V::load(from.add(V::BYTES), V::BYTES).split_bf16();
+        [a, b, c, d]
+    }
+}
+
+/// Finishes an average, if `output` is one.
+#[inline(always)]
+fn divide_all<V: Vector, F: Format>(total: [V; UNROLL], output: &Output) -> [V; UNROLL] {
+    if output.divisor == 1 { total } else { unrolled!(|i| F::divide(total[i], output.divisor)) }
+}
+
 /// Writes the low `bytes` of each vector, one after another.
 #[inline(always)]
-unsafe fn write_all<V: Vector>(values: [V; UNROLL], to: *mut u8, bytes: usize, streaming: bool) {
+unsafe fn write_all<V: Vector, const N: usize>(
+    values: [V; N],
+    to: *mut u8,
+    bytes: usize,
+    streaming: bool,
+) {
     // SAFETY: the caller's buffer holds them, and is aligned if `streaming`.
     unsafe {
         if streaming {
-            unrolled!(|i| values[i].stream(to.add(i * bytes), bytes));
+            for (i, value) in values.iter().enumerate() {
+                value.stream(to.add(i * bytes), bytes);
+            }
         } else {
-            unrolled!(|i| values[i].store(to.add(i * bytes), bytes));
+            for (i, value) in values.iter().enumerate() {
+                value.store(to.add(i * bytes), bytes);
+            }
         }
     }
 }
@@ -165,13 +192,22 @@ pub unsafe fn sum<V: Vector, F: Format>(output: &Output, sources: &[Source], cou
             }
             let streaming = output.store == Store::Streaming
                 && output.data.add(at * size).addr().is_multiple_of(LINE);
+            if F::IS_BF16 && !wide && sources.iter().all(|source| !source.partial) {
+                while at + UNROLL * lanes <= count {
+                    let total = tree!(sources.len(), add_all::<V, F>, |i| {
+                        read_split::<V>(*sources.get_unchecked(i), at)
+                    });
+                    let [a, b, c, d] = divide_all::<V, F>(total, &output);
+                    let joined = [V::join_bf16(a, b), V::join_bf16(c, d)];
+                    write_all(joined, output.data.add(at * size), V::BYTES, streaming);
+                    at += UNROLL * lanes;
+                }
+            }
             while at + UNROLL * lanes <= count {
-                let mut total = tree!(sources.len(), add_all::<V, F>, |i| {
+                let total = tree!(sources.len(), add_all::<V, F>, |i| {
                     read_all::<V, F>(*sources.get_unchecked(i), at)
                 });
-                if output.divisor != 1 {
-                    total = unrolled!(|i| F::divide(total[i], output.divisor));
-                }
+                let total = divide_all::<V, F>(total, &output);
                 let to = output.data.add(at * size);
                 if wide {
                     write_all(total, to, V::BYTES, streaming);

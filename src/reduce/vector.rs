@@ -95,8 +95,8 @@ pub trait Vector: Copy {
     #[inline(always)]
     fn if_above(self, limit: u32, then: Self, otherwise: Self) -> Self {
         self.with_lanes(Self::BYTES / 4, |index| {
-            let (then, otherwise) = (then.lane::<u32>(index), otherwise.lane(index));
-            if self.lane::<i32>(index) > limit as i32 { then } else { otherwise }
+            let mask = u32::from(self.lane::<i32>(index) > limit as i32).wrapping_neg();
+            (then.lane::<u32>(index) & mask) | (otherwise.lane::<u32>(index) & !mask)
         })
     }
 
@@ -142,6 +142,26 @@ pub trait Vector: Copy {
     #[inline(always)]
     fn pack_u16(self) -> Self {
         self.with_lanes(Self::BYTES / 4, |index| self.lane::<u32>(index) as u16)
+    }
+
+    /// Adds what makes dropping the low `bits` round to nearest even.
+    #[inline(always)]
+    fn round_above(self, bits: u32) -> Self {
+        let odd = self.shr(bits).and(self.splat(1));
+        self.add(self.splat((1 << (bits - 1)) - 1)).add(odd)
+    }
+
+    /// The even and the odd bf16 lanes, as f32. It needs no shuffle.
+    #[inline(always)]
+    fn split_bf16(self) -> [Self; 2] {
+        [self.shl(16), self.and(self.splat(0xffff_0000))]
+    }
+
+    /// The reverse, rounding to nearest even. A NaN must have nothing in its low half, as holds for
+    /// any that comes from bf16 arithmetic.
+    #[inline(always)]
+    fn join_bf16(even: Self, odd: Self) -> Self {
+        even.round_above(16).shr(16).or(odd.round_above(16).and(odd.splat(0xffff_0000)))
     }
 
     /// Converts the low half from f16 to f32, if the processor can.

@@ -16,7 +16,7 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($parameter:tt)*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
         fn $name($($parameter)*) -> $result {
-            // SAFETY: `self` exists, so the processor has the instructions.
+            // SAFETY: a vector exists, so the processor has the instructions.
             unsafe { $body }
         }
     )*};
@@ -168,6 +168,16 @@ impl Vector for Avx512 {
         fn extend_u16(self) -> Self { Self(_mm512_cvtepu16_epi32(_mm512_castsi512_si256(self.0))) }
         fn pack_u8(self) -> Self { Self(_mm512_zextsi128_si512(_mm512_cvtepi32_epi8(self.0))) }
         fn pack_u16(self) -> Self { Self(_mm512_zextsi256_si512(_mm512_cvtepi32_epi16(self.0))) }
+        fn join_bf16(even: Self, odd: Self) -> Self {
+            // Gathers the high halves and the low halves, then rounds all 32 at once.
+            let swap = _mm512_set4_epi32(0x0d0c_0f0e, 0x0908_0b0a, 0x0504_0706, 0x0100_0302);
+            let high = _mm512_mask_shuffle_epi8(odd.0, 0x3333_3333_3333_3333, even.0, swap);
+            let low = _mm512_mask_shuffle_epi8(even.0, 0xcccc_cccc_cccc_cccc, odd.0, swap);
+            let one = _mm512_set1_epi16(1);
+            let tie_broken = _mm512_or_si512(low, _mm512_and_si512(high, one));
+            let up = _mm512_cmpgt_epu16_mask(tie_broken, _mm512_set1_epi16(i16::MIN));
+            Self(_mm512_mask_add_epi16(high, up, high, one))
+        }
         fn widen_f16(self) -> Option<Self> {
             Some(Self(_mm512_castps_si512(_mm512_cvtph_ps(_mm512_castsi512_si256(self.0)))))
         }

@@ -6,6 +6,10 @@ use super::vector::{Vector, piece};
 /// The size of a cache line, and of the widest vector.
 pub const LINE: usize = 64;
 
+/// How far ahead sources are prefetched. Without that, an operator of many instructions keeps too
+/// few lines on their way from another core.
+const AHEAD: usize = 512;
+
 /// An instance of [`zip`]: result, left, right, bytes.
 pub type Zip = unsafe fn(*mut u8, *const u8, *const u8, usize, Store);
 
@@ -16,8 +20,21 @@ pub trait Op {
     const GROWTH: usize = 1;
     /// Whether the right operand is one [`LINE`] of bytes, used again and again.
     const CONSTANT: bool = false;
+    /// Whether it is common enough to earn a shortcut in short calls and prefetching in long ones.
+    const COMMON: bool = false;
 
     fn apply<V: Vector>(left: V, right: V) -> V;
+}
+
+#[inline(always)]
+fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }
 
 /// How many bytes of whole elements lie between `address` and the next cache line, if any do.
@@ -55,6 +72,11 @@ pub unsafe fn zip<V: Vector, O: Op>(
             }};
         }
 
+        if O::COMMON && bytes <= width && bytes.is_power_of_two() {
+            std::hint::assert_unchecked(bytes >= O::SIZE);
+            return step!(store, 0, bytes);
+        }
+
         // A long pass goes in pieces up to a line of `into`, in whole lines, then in pieces again.
         let mut head = None;
         if bytes >= 2 * LINE {
@@ -73,16 +95,27 @@ pub unsafe fn zip<V: Vector, O: Op>(
                 return;
             }
             let end = bytes - (bytes - at) % LINE;
+            let stride = if O::COMMON { LINE } else { width };
+            macro_rules! lines {
+                ($write:ident) => {
+                    while at < end {
+                        if O::COMMON {
+                            // Not past the end: another core may be writing there.
+                            let ahead = (at + AHEAD).min(bytes - 1);
+                            prefetch(left.add(ahead));
+                            prefetch(right.add(ahead));
+                        }
+                        for part in 0..stride / width {
+                            step!($write, at + part * width, width);
+                        }
+                        at += stride;
+                    }
+                };
+            }
             if store == Store::Streaming && into.add(at).addr().is_multiple_of(LINE) {
-                while at < end {
-                    step!(stream, at, width);
-                    at += width;
-                }
+                lines!(stream);
             } else {
-                while at < end {
-                    step!(store, at, width);
-                    at += width;
-                }
+                lines!(store);
             }
         }
     }

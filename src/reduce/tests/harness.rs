@@ -85,7 +85,8 @@ impl Guarded {
 
     /// Fails if a guard byte has changed.
     pub fn contents(&self) -> &[u8] {
-        let mut guards = self.memory[..self.range.start].iter().chain(&self.memory[self.range.end..]);
+        let mut guards =
+            self.memory[..self.range.start].iter().chain(&self.memory[self.range.end..]);
         assert!(guards.all(|byte| *byte == GUARD), "a write outside the buffer");
         &self.memory[self.range.clone()]
     }

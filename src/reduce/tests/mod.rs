@@ -128,17 +128,26 @@ fn no_read_strays_past_the_end() {
     const HALF: usize = 64 << 10;
     // SAFETY: the mapping is this test's own, and each fold lies within its readable half.
     unsafe {
-        let map = mmap_anonymous(std::ptr::null_mut(), 2 * HALF, ProtFlags::READ, MapFlags::PRIVATE);
+        let map =
+            mmap_anonymous(std::ptr::null_mut(), 2 * HALF, ProtFlags::READ, MapFlags::PRIVATE);
         let map = map.unwrap();
         mprotect(map.byte_add(HALF), HALF, MprotectFlags::empty()).unwrap();
         let end = map.cast::<u8>().add(HALF);
         each_kernel(|_, op, dtype| {
             for level in Level::available() {
                 let reducer = super::Reducer::at_level(level, op, dtype, 3);
-                for (sources, count) in (1..=3).flat_map(|n| (0..200).map(move |count| (n, count))) {
-                    let zeros = super::Source { data: end.sub(count * dtype.size()), partial: false };
+                for (sources, count) in (1..=3).flat_map(|n| (0..200).map(move |count| (n, count)))
+                {
+                    let zeros =
+                        super::Source { data: end.sub(count * dtype.size()), partial: false };
                     let mut out = vec![1; count * dtype.size()];
-                    reducer.fold(out.as_mut_ptr(), false, &[zeros; 3][..sources], count, Store::Cached);
+                    reducer.fold(
+                        out.as_mut_ptr(),
+                        false,
+                        &[zeros; 3][..sources],
+                        count,
+                        Store::Cached,
+                    );
                     // A negative scalar leaves sign bits.
                     assert!(out.iter().all(|byte| byte & 0x7f == 0));
                 }

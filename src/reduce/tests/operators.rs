@@ -24,7 +24,10 @@ fn refusals_name_the_operator_and_the_type() {
             if let Err(error) = op.check(dtype) {
                 let name = Operator::name_of(op.code());
                 assert_eq!(error.kind(), ErrorKind::InvalidArgument);
-                assert_eq!(error.to_string(), format!("operator {name} is not defined for type {dtype}"));
+                assert_eq!(
+                    error.to_string(),
+                    format!("operator {name} is not defined for type {dtype}")
+                );
                 refused.push(name);
             }
         }
@@ -71,8 +74,9 @@ fn custom(element_size: usize, combine: fn(&mut [u8], &[u8])) -> Operator {
         assert!(left.addr().is_multiple_of(16) && right.addr().is_multiple_of(16));
         assert!(count > 0 && left.addr().abs_diff(right.addr()) >= bytes);
         // SAFETY: a fold passes `count` elements on each side.
-        let (left, right) =
-            unsafe { (slice::from_raw_parts_mut(left, bytes), slice::from_raw_parts(right, bytes)) };
+        let (left, right) = unsafe {
+            (slice::from_raw_parts_mut(left, bytes), slice::from_raw_parts(right, bytes))
+        };
         let pairs = left.chunks_mut(element_size).zip(right.chunks(element_size));
         pairs.for_each(|(x, y)| combine(x, y));
     });

@@ -155,7 +155,9 @@ fn the_callers_float_mode_is_ignored_and_kept() {
         each_kernel(|random, op, dtype| {
             for sources in [2, 3] {
                 let mut case = leaves(random, op, dtype, sources, 0);
-                case.sources.iter_mut().for_each(|source| source.0 = random.elements(dtype, 200, 1));
+                case.sources
+                    .iter_mut()
+                    .for_each(|source| source.0 = random.elements(dtype, 200, 1));
                 let expected = case.expected();
                 for (number, level) in Level::available().enumerate() {
                     register::write(mode);
