@@ -15,5 +15,8 @@ mod cost;
 #[cfg(test)]
 mod verify;
 
+#[doc(hidden)]
+pub mod explain;
+
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use types::{Bool, DataType, Element, F8E4M3, F8E5M2, ReduceOp};

@@ -59,7 +59,7 @@ pub fn spread(b: &mut Builder, group: &[usize], source: Span) {
         let Some(position) = position else { continue };
         if position % (2 * distance) == distance {
             b.receive(Span::output(0), group[position - distance]);
-        } else if position % (2 * distance) == 0 && position + distance < group.len() {
+        } else if position.is_multiple_of(2 * distance) && position + distance < group.len() {
             b.send(
                 if position == 0 { source } else { Span::output(0) },
                 group[position + distance],
@@ -68,8 +68,8 @@ pub fn spread(b: &mut Builder, group: &[usize], source: Span) {
     }
 }
 
-/// Reduces up the tree `into` the root, starting above the nodes that are `done`. `value` is that of
-/// the largest such node that this rank holds. Takes one accumulator, unless `value` is one.
+/// Reduces up the tree `into` the root, starting above the nodes that are `done`. `value` is that
+/// of the largest such node that this rank holds. Takes one accumulator, unless `value` is one.
 pub fn fold_up(b: &mut Builder, mut value: Span, into: Span, done: impl Fn(&Node) -> bool) {
     let size = b.place.size;
     for distance in distances(size) {

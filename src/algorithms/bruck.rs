@@ -24,8 +24,8 @@ pub fn allgather(b: &mut Builder) {
 }
 
 /// One round of an allgather of blocks numbered by position in `order`. Each rank has `distance`
-/// blocks, counting round from its own, or `held(position)` if that is more; afterwards it has twice
-/// `distance`. `source` says where it keeps them.
+/// blocks, counting round from its own, or `held(position)` if that is more; afterwards it has
+/// twice `distance`. `source` says where it keeps them.
 pub fn double(
     b: &mut Builder,
     order: &[usize],
@@ -47,8 +47,9 @@ pub fn double(
     missing(position).for_each(|blocks| b.receive(Span::new(Buffer::Output, blocks), order[after]));
 }
 
-/// The block in *slot* `j` must travel `j` ranks on, and does so in one hop for each bit of `j`. The
-/// slots of a hop are packed into one of two parcels, which the arriving parcel then overwrites.
+/// The block in *slot* `j` must travel `j` ranks on, and does so in one hop for each bit of `j`.
+/// The slots of a hop are packed into one of two parcels, which the arriving parcel then
+/// overwrites.
 pub fn all_to_all(b: &mut Builder) {
     let Place { rank, size, .. } = b.place;
     b.reserve(size / 2 * 2);

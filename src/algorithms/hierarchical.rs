@@ -1,5 +1,6 @@
-//! Hierarchical forms with one leader a host: `lg h · (α + mβ)` on the network, and one round within
-//! each host before it, after it, or both. With a ring of leaders, the network's part is the ring's.
+//! Hierarchical forms with one leader a host: `lg h · (α + mβ)` on the network, and one round
+//! within each host before it, after it, or both. With a ring of leaders, the network's part is the
+//! ring's.
 //!
 //! A broadcast crosses to each host once. A reduction first folds each largest subtree of the fixed
 //! tree that lies within a host, and only those partial results cross.

@@ -1,9 +1,10 @@
-//! Hierarchical forms in which every rank takes a share: `2α + (h-1)/h · mβ` on each host's link for
-//! allgather and for reduce-scatter, and twice that for allreduce, which is one after the other.
+//! Hierarchical forms in which every rank takes a share: `2α + (h-1)/h · mβ` on each host's link
+//! for allgather and for reduce-scatter, and twice that for allreduce and reduce, which go on to
+//! collect the blocks.
 //!
-//! A block crosses to each host once, to a relay that writes it once for its neighbours. A reduction
-//! sends a block's owner one partial for each largest subtree of the fixed tree within a host; so a
-//! host that holds several subtrees sends more than the formula says.
+//! A block crosses to each host once, to a relay that writes it once for its neighbours. A
+//! reduction sends a block's owner one partial for each largest subtree of the fixed tree within a
+//! host; so a host that holds several subtrees sends more than the formula says.
 
 use super::tree::{self, Node};
 use crate::schedule::{Builder, Operand, Place, Span};
@@ -21,6 +22,10 @@ pub fn allreduce(b: &mut Builder) {
     b.cut(b.place.size);
     fold_blocks(b, own);
     share_blocks(b, own);
+}
+
+pub fn reduce(b: &mut Builder) {
+    super::two_shot::reduce_with(b, fold_blocks);
 }
 
 fn share_blocks(b: &mut Builder, own: Span) {

@@ -126,6 +126,7 @@ fn implementations(collective: Collective) -> &'static [Implementation] {
             (TwoShot, two_shot::reduce),
             (Ring, ring::reduce),
             (Hierarchical, hierarchical::reduce),
+            (HierarchicalTwoShot, hierarchical_two_shot::reduce),
         ],
         Collective::AllGather => &[
             (Direct, direct::allgather),

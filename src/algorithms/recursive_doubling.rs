@@ -1,8 +1,8 @@
 //! Recursive-doubling allreduce: `lg n · (α + mβ)`, for any rank count.
 //!
-//! After the round of distance `d`, every rank has the value of its node of `2d` ranks. A right node
-//! that is short has too few ranks to serve its sibling in one round, but it is ready early. So its
-//! value enters the sibling then, and doubles its reach in each round that remains.
+//! After the round of distance `d`, every rank has the value of its node of `2d` ranks. A right
+//! node that is short has too few ranks to serve its sibling in one round, but it is ready early.
+//! So its value enters the sibling then, and doubles its reach in each round that remains.
 
 use super::tree::{distances, siblings};
 use crate::schedule::{Builder, Operand, Span};

@@ -23,7 +23,7 @@ pub fn broadcast(b: &mut Builder) {
         b.round();
         if position % (2 * distance) == distance {
             b.receive(blocks(position), order[position - distance]);
-        } else if position % (2 * distance) == 0 && position + distance < size {
+        } else if position.is_multiple_of(2 * distance) && position + distance < size {
             b.send(blocks(position + distance), order[position + distance]);
         }
     }

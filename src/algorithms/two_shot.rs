@@ -14,10 +14,15 @@ pub fn allreduce(b: &mut Builder) {
 }
 
 pub fn reduce(b: &mut Builder) {
+    reduce_with(b, direct::fold_blocks);
+}
+
+/// The root gathers the blocks that `fold_blocks` leaves one with each rank.
+pub fn reduce_with(b: &mut Builder, fold_blocks: fn(&mut Builder, Span)) {
     let Place { rank, size, root, .. } = b.place;
     b.cut(size);
     b.reserve(1);
     let own = if rank == root { Span::output(rank) } else { b.scratch(rank..rank + 1) };
-    direct::fold_blocks(b, own);
+    fold_blocks(b, own);
     direct::gather_blocks(b, own);
 }

@@ -1,8 +1,18 @@
 //! Chooses a call's algorithm, from values that are equal on all ranks.
+//!
+//! `formulas` states each algorithm as a few stages, built from the `patterns` of messages that
+//! algorithms share, and `price` turns stages into time. No schedule is built.
 
-use crate::algorithms::{self, Algorithm};
+mod formulas;
+mod patterns;
+mod price;
+#[cfg(test)]
+mod tests;
+
+use crate::algorithms::Algorithm;
 use crate::schedule::Topology;
 use crate::types::Collective;
+use patterns::Layout;
 
 /// What the ranks agreed at init.
 #[derive(Clone, Debug)]
@@ -30,11 +40,44 @@ pub struct Query {
     pub any_order: bool,
 }
 
+/// An algorithm's estimated microseconds for a call, or why it may not be chosen.
+pub type Estimate = Result<f64, Exclusion>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exclusion {
+    /// With one rank, every algorithm is the first.
+    Alone,
+    /// It does not follow the fixed tree, and the order matters.
+    Order,
+    /// It is hierarchical, and there is one host, or one rank on each.
+    NoHierarchy,
+    /// A rank would open sockets to this many peers, for a small call.
+    Sockets(usize),
+}
+
+/// Estimates within this factor differ by rounding alone, and the simpler algorithm wins.
+const TIE: f64 = 1.0 + 1e-9;
+
 pub fn choose(machine: &Machine, query: &Query) -> Algorithm {
-    match query.collective {
-        Collective::AllReduce if machine.topology.size() > 2 && query.bytes > 4096 => {
-            Algorithm::TwoShot
+    let estimates = estimates(machine, query);
+    let times = estimates.iter().filter_map(|&(algorithm, time)| Some((algorithm, time.ok()?)));
+    let best = times.reduce(|best, next| if next.1 * TIE < best.1 { next } else { best });
+    best.expect("every collective has an algorithm that is never excluded").0
+}
+
+/// Every algorithm of the call's collective, simplest first.
+pub fn estimates(machine: &Machine, query: &Query) -> Vec<(Algorithm, Estimate)> {
+    use Algorithm::{Hierarchical, HierarchicalRing, HierarchicalTwoShot};
+    let (size, hosts) = (machine.topology.size(), machine.topology.hosts().len());
+    let layout = Layout::new(machine);
+    let estimate = |index, algorithm: Algorithm| match algorithm {
+        _ if size == 1 && index > 0 => Err(Exclusion::Alone),
+        _ if !query.any_order && !algorithm.keeps_order(query.collective) => Err(Exclusion::Order),
+        Hierarchical | HierarchicalRing | HierarchicalTwoShot if hosts == 1 || hosts == size => {
+            Err(Exclusion::NoHierarchy)
         }
-        collective => algorithms::direct(collective),
-    }
+        _ => price::estimate(machine, &layout, &formulas::formula(&layout, query, algorithm)),
+    };
+    let algorithms = Algorithm::of(query.collective).enumerate();
+    algorithms.map(|(index, algorithm)| (algorithm, estimate(index, algorithm))).collect()
 }

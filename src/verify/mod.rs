@@ -161,7 +161,7 @@ impl Step {
         }
     }
 
-    fn destinations(&self) -> &[usize] {
+    pub fn destinations(&self) -> &[usize] {
         if let Self::Send { peers, .. } = self { peers } else { &[] }
     }
 
@@ -174,7 +174,7 @@ impl Step {
     }
 
     /// The peers that the step receives from, and whether it expects a partial of each.
-    fn origins(&self) -> impl Iterator<Item = (usize, bool)> {
+    pub fn origins(&self) -> impl Iterator<Item = (usize, bool)> {
         self.inputs().iter().filter_map(|operand| match *operand {
             Operand::Peer { rank, partial } => Some((rank, partial)),
             Operand::Local(_) => None,

@@ -104,7 +104,7 @@ fn logarithmic_algorithms_have_few_rounds_and_peers_at_any_count() {
     }
 }
 
-pub fn most_peers(job: &Job) -> usize {
+fn most_peers(job: &Job) -> usize {
     let mut peers = vec![std::collections::BTreeSet::new(); job.size()];
     for (from, to, _) in messages(job) {
         peers[from].insert(to);

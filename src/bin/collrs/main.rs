@@ -1,5 +1,6 @@
 //! The `collrs` command. Each subcommand has a module, with its `Args` and its `main`.
 
+mod explain;
 mod run;
 
 use clap::Parser;
@@ -13,11 +14,13 @@ type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 #[command(name = "collrs", version)]
 enum Command {
     Run(run::Args),
+    Explain(explain::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
+        Command::Explain(args) => explain::main(args),
     };
     outcome.unwrap_or_else(|error| {
         say(error);

@@ -1,0 +1,88 @@
+//! The model's constants, and the time that they give a formula.
+
+use super::formulas::Formula;
+use super::patterns::{Layout, Stage};
+use super::{Estimate, Exclusion, Machine};
+
+/// What a kind of link costs. Times are in microseconds.
+struct Link {
+    /// From a send until the peer sees it.
+    latency: f64,
+    /// A core's time to write a message, or to read one.
+    message: f64,
+    /// The same for each byte.
+    byte: f64,
+}
+
+const SHARED_MEMORY: Link = Link { latency: 0.3, message: 0.1, byte: 1.0 / 10_000.0 };
+const LOOPBACK: Link = Link { latency: 5.0, message: 4.0, byte: 1.0 / 3_000.0 };
+const NETWORK: Link = Link { latency: 20.0, message: 4.0, byte: 1.0 / 3_000.0 };
+/// A rank's time to copy a block within its own memory, before the bytes.
+const LOCAL_COPY: f64 = 0.03;
+/// A core's time to go from one rank to the next.
+const CONTEXT_SWITCH: f64 = 2.5;
+/// The interface's speed when no rank reports one: 10 Gbit/s.
+const INTERFACE_BYTES_PER_SECOND: u64 = 1_250_000_000;
+/// The share of that speed to count on. Links are shaped, shared or virtual; and too little faith
+/// costs a few latencies, where too much multiplies the time.
+const INTERFACE_SHARE: f64 = 0.1;
+/// What the network carries for each message, besides its payload.
+const HEADER_BYTES: f64 = 100.0;
+/// A stage is *wide* if a rank has more TCP peers than this, times the logarithm of the job.
+const PEERS_PER_DOUBLING: f64 = 2.0;
+/// A wide stage must move this much through a rank to be worth its sockets.
+const WIDE_LEAST_BYTES: f64 = 32_768.0;
+/// The factor for a wide stage's streams getting in each other's way.
+const WIDE_SURCHARGE: f64 = 1.1;
+
+/// The first segment goes through the rounds in turn. The others follow it at the pace of the
+/// busiest resource: a rank, a host's cores, or a host's link.
+pub fn estimate(machine: &Machine, layout: &Layout, formula: &Formula) -> Estimate {
+    let stages = || formula.stages.iter().filter(|stage| stage.rounds > 0.0);
+    let widest = PEERS_PER_DOUBLING * layout.size.log2().ceil();
+    let mut surcharge = 1.0;
+    for stage in stages().filter(|stage| stage.sockets > widest) {
+        if stage.sockets * stage.bytes < WIDE_LEAST_BYTES {
+            return Err(Exclusion::Sockets(stage.sockets as usize));
+        }
+        surcharge = WIDE_SURCHARGE;
+    }
+
+    // A single round streams, and needs no segments.
+    let streams = stages().map(|stage| stage.rounds).sum::<f64>() <= 1.0;
+    let segments = if streams { 1.0 } else { (formula.block / machine.chunk as f64).max(1.0) };
+    let (mut first, mut longest_wait, mut loads) = (0.0, 0.0, [0.0; 3]);
+    for stage in stages() {
+        let (wait, busy) = round(machine, layout, stage, stage.bytes / segments);
+        first += stage.rounds * (wait + most(busy));
+        longest_wait = wait.max(longest_wait);
+        let [rank, cores, link] = busy;
+        loads[0] += rank * stage.turns;
+        loads[1] += cores * stage.rounds;
+        loads[2] += link * stage.turns;
+    }
+    Ok(surcharge * (first + (segments - 1.0) * (longest_wait + most(loads))))
+}
+
+/// One round's wait, and how long it occupies the busiest rank, host's cores and host's link.
+fn round(machine: &Machine, layout: &Layout, stage: &Stage, bytes: f64) -> (f64, [f64; 3]) {
+    let local = if machine.shared_memory { SHARED_MEMORY } else { LOOPBACK };
+    let [near, far] = [&local, &NETWORK].map(|link| link.message + bytes * link.byte);
+    let copies = stage.copies * LOCAL_COPY + stage.copies.min(1.0) * bytes * SHARED_MEMORY.byte;
+    let rank = stage.local.rank * near + stage.remote.rank * far + copies;
+    let average = (stage.local.job * near + stage.remote.job * far) / layout.size + copies;
+
+    let reported = machine.network_bytes_per_second.filter(|&speed| speed > 0);
+    let speed = reported.unwrap_or(INTERFACE_BYTES_PER_SECOND) as f64 * INTERFACE_SHARE / 1e6;
+    let link = stage.link * (bytes + HEADER_BYTES) / speed;
+
+    // Where ranks share cores, a round takes a pass of the scheduler over all of them. A round that
+    // only one rank waits for fits into the next pass.
+    let switches = if layout.crowding > 1.0 && !stage.collects { layout.crowding } else { 0.0 };
+    let latency = if stage.link > 0.0 { NETWORK.latency } else { local.latency };
+    (latency + switches * CONTEXT_SWITCH, [rank, average * layout.crowding, link])
+}
+
+fn most(times: [f64; 3]) -> f64 {
+    times.into_iter().fold(0.0, f64::max)
+}
