@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use sha2::{Digest, Sha256};
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 /// Where a job's ranks find rank 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,10 +21,16 @@ pub enum Meeting {
 /// Below Linux's ephemeral ports, and below those that PyTorch's stores take by default.
 const DERIVED_PORTS: Range<u16> = 20_000..27_000;
 const PORTS_PER_JOB: u16 = 4;
+/// How many ports of the user's range rank 0 may try. The ranks' other listeners share the range.
+const PORTS_OF_RANGE: usize = 16;
 
 impl Meeting {
-    /// Ports on `host` that follow from the job's name, so that jobs seldom want the same ones.
-    pub(super) fn at(host: String, job: &str) -> Self {
+    /// Ports on `host`: the highest of those that a firewall `allows`, or else some that follow
+    /// from the job's name, so that jobs seldom want the same ones.
+    pub(super) fn at(host: String, job: &str, allows: Option<RangeInclusive<u16>>) -> Self {
+        if let Some(range) = allows {
+            return Self::Tcp { host, ports: range.rev().take(PORTS_OF_RANGE).collect() };
+        }
         let digest = Sha256::digest(job);
         let blocks = (DERIVED_PORTS.end - DERIVED_PORTS.start) / PORTS_PER_JOB;
         let block = u16::from_le_bytes([digest[0], digest[1]]) % blocks;

@@ -89,7 +89,7 @@ fn meeting(
     match comm_id(env)? {
         Some(meeting) => Ok(meeting),
         None if one_host => Ok(Meeting::Local),
-        None => Ok(Meeting::at(first_host()?, job)),
+        None => Ok(Meeting::at(first_host()?, job, env.settings()?.port_range)),
     }
 }
 
@@ -168,9 +168,13 @@ fn hydra(env: &Variables) -> Result<Launch> {
     };
     let fd = env.number("PMI_FD")?.ok_or_else(|| unknown("PMI_FD is not set".into()))?;
     let mut server = pmi::Server::inherited(fd).map_err(unknown)?;
+    let one_host = env.number("MPI_LOCALNRANKS")? == Some(size);
+    if one_host && let Some(name) = server.local_name() {
+        return launch(format!("mpiexec/{name}"), Meeting::Local);
+    }
     let name = server.job_name().map_err(unknown)?;
     let job = format!("mpiexec/{name}");
-    let meeting = meeting(env, &job, env.number("MPI_LOCALNRANKS")? == Some(size), || {
+    let meeting = meeting(env, &job, one_host, || {
         // The launcher's name for this host is one that other hosts have reached it by.
         let own_host = (rank == 0).then(|| {
             let given = env.get("PMI_HOSTNAME").or_else(|| env.get("HYDRA_BSTRAP_LOCALHOST"));

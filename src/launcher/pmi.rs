@@ -1,11 +1,14 @@
 //! A client of PMI-1, the line protocol on the socket that Hydra passes as `PMI_FD`.
 //!
-//! It sends neither `init` nor `finalize`. Hydra answers without them, and the socket stays as it
-//! was for an MPI library in the same process.
+//! Hydra answers without `init`, so the socket stays as it was for an MPI library in the same
+//! process. But once a rank has spoken, Hydra kills the job if it exits without `finalize`, and
+//! closes the socket after that. So we speak only when we must, and finalize as the process exits.
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
+use std::ffi::c_int;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -13,7 +16,37 @@ use std::time::{Duration, Instant};
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 /// How long the last rank may take to arrive.
 const BARRIER_LIMIT: Duration = Duration::from_secs(600);
+const FAREWELL_LIMIT: Duration = Duration::from_secs(2);
 const LONGEST_LINE: usize = 4096;
+
+/// The socket that is owed a `finalize`, and the process that owes it: a forked child does not.
+static SPOKEN: Mutex<Option<(Server, u32)>> = Mutex::new(None);
+
+/// A destructor, since those run after the exit handlers from which programs call `MPI_Finalize`.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static FAREWELL: extern "C" fn() = farewell;
+
+extern "C" fn farewell() {
+    if let Some((mut server, pid)) = SPOKEN.try_lock().and_then(|mut spoken| spoken.take())
+        && pid == std::process::id()
+        && !mpi_was_initialized()
+    {
+        let _ = server.ask("cmd=finalize", FAREWELL_LIMIT);
+    }
+}
+
+/// Whether an MPI library has taken the socket over, and with it the duty to finalize.
+fn mpi_was_initialized() -> bool {
+    let mut flag = 0;
+    // SAFETY: the MPI standard gives the function this signature, and allows it at any time.
+    unsafe {
+        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"MPI_Initialized".as_ptr());
+        let function: Option<unsafe extern "C" fn(*mut c_int) -> c_int> =
+            std::mem::transmute(symbol);
+        function.is_some_and(|function| function(&mut flag) == 0) && flag != 0
+    }
+}
 
 /// The launcher's end of the conversation. Errors are causes, for the caller to put in a sentence.
 pub struct Server(OwnedFd);
@@ -38,8 +71,16 @@ impl Server {
         Ok(Self(copy))
     }
 
-    /// The name of the job's key-value space, which Hydra makes unique.
+    /// A name for the job's ranks on this host that takes no request: the launcher's process.
+    pub fn local_name(&self) -> Option<String> {
+        let pid = Some(peer_pid(&self.0)).filter(|&pid| pid != 0)?;
+        Some(format!("{pid}@{}", std::fs::read_link("/proc/self/ns/pid").ok()?.display()))
+    }
+
+    /// The name of the job's key-value space, which Hydra makes unique. This is the first request.
     pub fn job_name(&mut self) -> Result<String, String> {
+        let copy = self.0.try_clone().map_err(|cause| format!("PMI_FD: {cause}"))?;
+        *SPOKEN.lock() = Some((Self(copy), std::process::id()));
         field(&self.ask("cmd=get_my_kvsname", ANSWER_LIMIT)?, "kvsname")
     }
 

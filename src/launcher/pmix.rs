@@ -1,6 +1,6 @@
 //! Asks Open MPI's launcher for rank 0's host, through the PMIx library that comes with it.
 //!
-//! PMIx counts its users, so this is safe before, during and after an MPI library's use of it.
+//! PMIx counts its users, so this is safe before and during an MPI library's use of it.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};

@@ -65,6 +65,7 @@ fn ranks_on_many_hosts_meet_at_the_first() {
     assert_eq!((host.as_str(), ports.len()), ("head", 4));
     assert!(ports.iter().all(|port| (20_000..27_000).contains(port)), "{ports:?}");
     assert_ne!(ports, tcp(&format!("{PLAIN} MASTER_PORT=29501")).1);
+    assert_eq!(tcp(&format!("{SRUN} COLLRS_PORT_RANGE=5000-5002")).1, [5002, 5001, 5000]);
 }
 
 #[test]

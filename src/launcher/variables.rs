@@ -1,18 +1,23 @@
 //! Typed reads of environment variables, with errors that name them.
 
+use crate::config::{Lookup, Settings};
 use crate::error::{Error, Result};
 use std::str::FromStr;
 
 /// An environment. A blank variable counts as unset.
-pub struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+pub struct Variables<'a>(Lookup<'a>);
 
 impl<'a> Variables<'a> {
-    pub fn new(var: &'a dyn Fn(&str) -> Option<String>) -> Self {
+    pub fn new(var: Lookup<'a>) -> Self {
         Self(var)
     }
 
     pub fn get(&self, name: &str) -> Option<String> {
         self.0(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        Settings::read(self.0)
     }
 
     pub fn has(&self, name: &str) -> bool {
