@@ -15,12 +15,12 @@ TIMER_CC = $(CC) -std=c11 -O3 -march=native -Wall -Wextra -Werror -o $@ $(filter
 .PHONY: bench-peers bench-peers-build bench-peers-library launchers
 
 bench-peers: bench-peers-build
-	python3 benches/peers --peers $(PEERS) $(BENCH)
+	python3 benches/peers --peers $(PEERS) --library-dir $(CARGO_TARGET_DIR)/release $(BENCH)
 
 bench-peers-build: $(addprefix $(PEERS)/timer-,collrs $(PEER_MPIS)) bench-peers-library
 
 bench-peers-library:
-	cargo build --release
+	$(CARGO) build --release
 
 launchers: $(foreach name,openmpi mpich torch,$(PEERS)/$(name)/installed)
 
@@ -47,4 +47,4 @@ $(addprefix $(PEERS)/timer-,$(PEER_MPIS)): $(PEERS)/timer-%: $(TIMER) benches/ti
 # With no run path: the driver chooses the library.
 $(PEERS)/timer-collrs: $(TIMER) benches/timer/collrs.c include/collrs.h | bench-peers-library
 	mkdir -p $(@D)
-	$(TIMER_CC) -Iinclude -Ltarget/release -lcollrs -lm
+	$(TIMER_CC) -Iinclude -L$(CARGO_TARGET_DIR)/release -lcollrs -lm
