@@ -18,5 +18,14 @@ mod verify;
 #[doc(hidden)]
 pub mod explain;
 
+mod comm;
+mod control;
+mod exec;
+mod os;
+mod plan;
+mod transport;
+mod wire;
+
+pub use comm::{Call, Communicator, Config, Group, Reduction, UniqueId};
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use types::{Bool, DataType, Element, F8E4M3, F8E5M2, ReduceOp};

@@ -145,7 +145,29 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// What the user called. Each collective has the routine of the same code and name.
+    pub enum Routine {
+        AllReduce = 0, "allreduce";
+        Broadcast = 1, "broadcast";
+        Reduce = 2, "reduce";
+        AllGather = 3, "allgather";
+        ReduceScatter = 4, "reducescatter";
+        AllToAll = 5, "alltoall";
+        Gather = 6, "gather";
+        Scatter = 7, "scatter";
+        Barrier = 8, "barrier";
+        Split = 9, "split";
+        SendRecv = 10, "sendrecv";
+    }
+}
+
 impl Collective {
+    #[inline]
+    pub fn routine(self) -> Routine {
+        Routine::ALL[self as usize]
+    }
+
     /// Whether the call takes a root.
     pub const fn is_rooted(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)

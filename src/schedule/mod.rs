@@ -11,7 +11,7 @@
 //! - Steps of one round do not touch what another step of it writes, even when the call is in
 //!   place. Two exceptions: a step may write exactly the blocks of one of its own operands, and it
 //!   may write exactly the blocks that one earlier-listed send reads. The peers get the old value,
-//!   because the write trails the send.
+//!   because the write trails the send. A copy onto itself writes nothing.
 //! - The input is never written, nor is the output of a rank that gets no result.
 
 mod builder;

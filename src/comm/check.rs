@@ -1,0 +1,226 @@
+//! Checks a call's arguments, and makes work of it. A refused call leaves no trace.
+
+use super::call::{Call, Kind, Size};
+use crate::error::{Error, Result};
+use crate::exec::{Operation, Transfer, Work};
+use crate::types::Collective;
+use std::fmt::Arguments;
+use std::ptr;
+
+#[cold]
+fn refuse(call: &str, why: Arguments) -> Error {
+    Error::argument(format!("{call}: {why}"))
+}
+
+#[inline]
+fn rank_below(size: usize, value: i64, call: &str, argument: &str) -> Result<usize> {
+    let rank = usize::try_from(value).ok().filter(|rank| *rank < size);
+    rank.ok_or_else(|| {
+        refuse(call, format_args!("{argument} is {value}; expected a rank from 0 to {}", size - 1))
+    })
+}
+
+/// The size of a buffer of `blocks` blocks, which must be there unless it is empty.
+#[inline]
+fn buffer_bytes(
+    start: *const u8,
+    count: usize,
+    width: usize,
+    blocks: usize,
+    call: &str,
+    argument: &str,
+) -> Result<usize> {
+    let bytes = count.checked_mul(width).and_then(|block| block.checked_mul(blocks));
+    match bytes.filter(|bytes| {
+        isize::try_from(*bytes).is_ok() && start.addr().checked_add(*bytes).is_some()
+    }) {
+        None => Err(refuse(
+            call,
+            format_args!("count is {count}, so the size of {argument} in bytes overflows"),
+        )),
+        Some(1..) if start.is_null() => {
+            Err(refuse(call, format_args!("{argument} is NULL, and count is {count}")))
+        }
+        Some(bytes) => Ok(bytes),
+    }
+}
+
+impl Call<'_> {
+    #[inline]
+    pub(super) fn check(self, rank: usize, ranks: usize) -> Result<Work> {
+        let Self { input, output, dtype, .. } = self;
+        let transfer = |name, data: *const u8, argument, count, peer, tag: i32| {
+            let peer = Some(rank_below(ranks, peer, name, "peer")?);
+            let tag = tag
+                .try_into()
+                .map_err(|_| refuse(name, format_args!("tag is {tag}; expected 0 or more")))?;
+            let bytes = buffer_bytes(data, count, dtype.size(), 1, name, argument)?;
+            Ok(Transfer { data: data.cast_mut(), bytes, dtype, peer, tag, source: ptr::null_mut() })
+        };
+        match self.kind {
+            Kind::Send { count, peer, tag } => {
+                transfer("send", input, "sendbuff", count, peer, tag).map(Work::Send)
+            }
+            Kind::Receive { count, peer, tag } => {
+                transfer("recv", output, "recvbuff", count, peer, tag).map(Work::Receive)
+            }
+            Kind::Collective { collective, size, op, root } => {
+                let name = collective.name();
+                let root =
+                    if collective.is_rooted() { rank_below(ranks, root, name, "root")? } else { 0 };
+                if let Some(op) = &op {
+                    op.check(dtype).map_err(|error| error.context(name))?;
+                }
+                let routine = collective.routine();
+                let mut operation = Operation {
+                    routine,
+                    collective,
+                    input,
+                    output,
+                    count: 0,
+                    dtype,
+                    op,
+                    root,
+                    varying: None,
+                };
+                measure(&mut operation, size, rank, ranks)?;
+                Ok(Work::Collective(operation))
+            }
+        }
+    }
+}
+
+/// Checks a collective's buffers, and sets its count.
+#[inline]
+fn measure(operation: &mut Operation, size: Size, rank: usize, ranks: usize) -> Result<()> {
+    use Collective::{Broadcast, Gather, Reduce, Scatter};
+    let Operation { collective, root, mut input, mut output, dtype, .. } = *operation;
+    let (name, width) = (collective.name(), operation.element_size());
+    // The blocks of each buffer; none where this rank does not use it.
+    let blocks = |per_rank: bool, root_only: bool| match (root_only && rank != root, per_rank) {
+        (true, _) => 0,
+        (false, true) => ranks,
+        (false, false) => 1,
+    };
+    let inputs = blocks(collective.input_per_rank(), matches!(collective, Broadcast | Scatter));
+    let outputs = blocks(collective.output_per_rank(), matches!(collective, Reduce | Gather));
+    let count = match size {
+        Size::Count(count) => count,
+        Size::Slices(input, output) => count_of(
+            name,
+            ranks,
+            &[(input, inputs, "input"), (output, outputs, "output")],
+            dtype.size(),
+            width,
+        )?,
+        Size::InPlace(len) => {
+            count_of(name, ranks, &[(len, inputs.max(outputs), "buffer")], dtype.size(), width)?
+        }
+    };
+    let input_bytes = buffer_bytes(input, count, width, inputs, name, "sendbuff")?;
+    let output_bytes = buffer_bytes(output, count, width, outputs, name, "recvbuff")?;
+    // In place, the smaller buffer is this rank's block of the larger.
+    let own = |smaller: usize, larger: usize| if smaller < larger { rank * smaller } else { 0 };
+    let (input_shift, output_shift) =
+        (own(input_bytes, output_bytes), own(output_bytes, input_bytes));
+    if let Size::InPlace(_) = size {
+        (input, output) = (input.wrapping_add(input_shift), output.wrapping_add(output_shift));
+    }
+    let (from, to) = (input.addr(), output.addr());
+    if from.max(to) < (from + input_bytes).min(to + output_bytes)
+        && from + output_shift != to + input_shift
+    {
+        let rule = match inputs.cmp(&outputs) {
+            std::cmp::Ordering::Less => "sendbuff is this rank's block of recvbuff",
+            std::cmp::Ordering::Equal => "they are equal",
+            std::cmp::Ordering::Greater => "recvbuff is this rank's block of sendbuff",
+        };
+        return Err(refuse(
+            name,
+            format_args!("sendbuff and recvbuff partly overlap; in place, {rule}"),
+        ));
+    }
+    operation.count = count;
+    operation.input = if inputs == 0 { ptr::null() } else { input };
+    operation.output = if outputs == 0 { ptr::null_mut() } else { output };
+    Ok(())
+}
+
+/// The count that fits slices given as (length, blocks, name), whose items have `item` bytes.
+fn count_of(
+    call: &str,
+    ranks: usize,
+    slices: &[(usize, usize, &str)],
+    item: usize,
+    width: usize,
+) -> Result<usize> {
+    let mut used = slices.iter().copied().filter(|slice| slice.1 > 0);
+    let Some((len, blocks, name)) = used.next() else { return Ok(0) };
+    let count = len * item / blocks / width;
+    if count * blocks * width != len * item {
+        return Err(refuse(
+            call,
+            format_args!(
+                "{name} has {len} items, which do not make {blocks} equal blocks of whole elements"
+            ),
+        ));
+    }
+    match used
+        .next()
+        .map(|(other, others, name)| (other, (len / blocks).saturating_mul(others), name))
+    {
+        Some((other, expected, other_name)) if other != expected => Err(refuse(
+            call,
+            format_args!(
+                "{other_name} has {other} items; with {len} in {name} and {ranks} ranks, it needs {expected}"
+            ),
+        )),
+        _ => Ok(count),
+    }
+}
+
+/// Joins each of a rank's sends to itself with its receive, which the same group must hold.
+pub(super) fn pair_with_self(works: Vec<Work>, rank: usize) -> Result<Vec<Work>> {
+    let is_own = |work: &Work| matches!(work, Work::Send(transfer) | Work::Receive(transfer) if transfer.peer == Some(rank));
+    if !works.iter().any(is_own) {
+        return Ok(works);
+    }
+    let (mut sends, mut others) = (Vec::new(), Vec::new());
+    for work in works {
+        match work {
+            Work::Send(send) if send.peer == Some(rank) => sends.push(send),
+            other => others.push(other),
+        }
+    }
+    let alone = |call: &str, other: &str| {
+        Error::usage(format!(
+            "{call}: peer is this rank ({rank}), so the same group must hold the matching {other}"
+        ))
+    };
+    let size = |transfer: &Transfer| {
+        format!("count {} of {}", transfer.bytes / transfer.dtype.size(), transfer.dtype)
+    };
+    let pair = |work: Work| match work {
+        Work::Receive(receive) if receive.peer.is_none_or(|peer| peer == rank) => {
+            match sends
+                .iter()
+                .position(|send| send.tag == receive.tag)
+                .map(|index| sends.remove(index))
+            {
+                Some(send) if (send.bytes, send.dtype) == (receive.bytes, receive.dtype) => {
+                    Ok(Work::Local(send, receive))
+                }
+                Some(send) => Err(Error::usage(format!(
+                    "rank {rank} sends itself {}, and receives {}",
+                    size(&send),
+                    size(&receive)
+                ))),
+                None if receive.peer.is_none() => Ok(Work::Receive(receive)),
+                None => Err(alone("recv", "send")),
+            }
+        }
+        other => Ok(other),
+    };
+    let works = others.into_iter().map(pair).collect::<Result<_>>()?;
+    if sends.is_empty() { Ok(works) } else { Err(alone("send", "recv")) }
+}

@@ -1,0 +1,232 @@
+//! The communicator: its state, and running calls on it.
+
+use super::call::Call;
+use super::check::pair_with_self;
+use crate::algorithms::Forced;
+use crate::config::Settings;
+use crate::control::{self, Membership};
+use crate::error::{Error, Result};
+use crate::exec::{Executor, Setup, Stop, Work};
+use crate::logging;
+use crate::os::fork::Birth;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+/// Settings of one communicator. The default takes everything from the environment.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    name: Option<String>,
+    timeout: Option<Duration>,
+}
+
+impl Config {
+    /// The name that messages use. By default an init gives `world`, and a split adds its colour.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// How long a call may wait for a peer before it fails, in place of `COLLRS_TIMEOUT`. Zero is
+    /// for ever.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+pub(super) struct Formed {
+    pub executor: Executor,
+    pub rank: usize,
+    pub size: usize,
+    /// What the job's init agreed on. The environment may have changed since.
+    pub settings: Settings,
+}
+
+/// What a communicator shares with the groups that hold calls for it.
+pub(super) struct State {
+    config: Config,
+    pub settings: Settings,
+    birth: Birth,
+    formed: OnceLock<Formed>,
+    pub aborted: AtomicBool,
+    finalized: AtomicBool,
+    /// How many communicators have been derived from this one.
+    pub children: AtomicU64,
+}
+
+/// One rank's end of a group of ranks.
+///
+/// All ranks make the same collective calls in the same order. A call returns when its result is
+/// there. Dropping a communicator needs no peer.
+pub struct Communicator {
+    pub(super) state: Arc<State>,
+}
+
+fn forced(settings: &Settings) -> Result<Forced> {
+    Ok(settings.algo.as_deref().map(Forced::parse).transpose()?.unwrap_or_default())
+}
+
+impl State {
+    /// The parts that exist once the ranks have met, if this process made them.
+    #[inline]
+    pub fn formed(&self) -> Result<&Formed> {
+        match self.formed.get() {
+            Some(formed) if !self.birth.is_inherited() => Ok(formed),
+            _ => Err(self.why_unusable()),
+        }
+    }
+
+    #[inline]
+    pub fn usable(&self) -> Result<&Formed> {
+        if self.finalized.load(Relaxed) { Err(self.why_unusable()) } else { self.formed() }
+    }
+
+    #[cold]
+    fn why_unusable(&self) -> Error {
+        if self.birth.is_inherited() {
+            Error::usage(
+                "this process is a fork of the one that made the communicator, and cannot use it",
+            )
+        } else if self.formed.get().is_some() {
+            Error::usage("the communicator has been finalized")
+        } else {
+            Error::argument("the communicator (comm) has not finished its init")
+        }
+    }
+}
+
+impl Communicator {
+    /// A communicator that has yet to join its ranks. It can be aborted while it does.
+    pub(crate) fn unformed(config: Config) -> Result<Self> {
+        logging::init();
+        Self::with_settings(config, Settings::from_env()?)
+    }
+
+    pub(super) fn with_settings(config: Config, settings: Settings) -> Result<Self> {
+        forced(&settings)?;
+        let state = State {
+            config,
+            settings,
+            birth: Birth::now(),
+            formed: OnceLock::new(),
+            aborted: AtomicBool::new(false),
+            finalized: AtomicBool::new(false),
+            children: AtomicU64::new(0),
+        };
+        Ok(Self { state: Arc::new(state) })
+    }
+
+    /// Starts work among the ranks of `member`, under the settings agreed with them.
+    pub(super) fn form(
+        &self,
+        member: Membership,
+        default_name: String,
+        settings: &Settings,
+    ) -> Result<()> {
+        let state = &self.state;
+        let (rank, size) = (member.roster.rank, member.roster.members.len());
+        let name = state.config.name.clone().unwrap_or(default_name);
+        let timeout =
+            state.config.timeout.or(state.settings.timeout).filter(|timeout| !timeout.is_zero());
+        let setup = Setup { name, timeout, settings, forced: forced(settings)? };
+        let formed = Formed {
+            executor: Executor::new(member, setup),
+            rank,
+            size,
+            settings: settings.clone(),
+        };
+        state
+            .formed
+            .set(formed)
+            .map_err(|_| Error::usage("the communicator has joined its ranks already"))?;
+        // Pairs with the fence in `abort`: one of the two sees the other.
+        fence(SeqCst);
+        if state.aborted.load(Relaxed) {
+            self.abort();
+        }
+        Ok(())
+    }
+
+    /// What a split inherits: all but the name.
+    pub(crate) fn config(&self) -> Config {
+        Config { name: None, ..self.state.config.clone() }
+    }
+
+    pub(crate) fn is_formed(&self) -> bool {
+        self.state.formed.get().is_some()
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.state.formed.get().map_or(0, |formed| formed.rank)
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.state.formed.get().map_or(0, |formed| formed.size)
+    }
+
+    /// Makes `call`, and returns when it is complete. A refused argument leaves the communicator
+    /// usable. After an error that has a [`fault`](Error::fault), every call gives that error.
+    #[inline]
+    pub fn run(&self, call: Call<'_>) -> Result<()> {
+        let formed = self.state.usable()?;
+        let work = call.check(formed.rank, formed.size)?;
+        match &work {
+            Work::Send(transfer) | Work::Receive(transfer)
+                if transfer.peer == Some(formed.rank) =>
+            {
+                pair_with_self(vec![work], formed.rank).map(drop)
+            }
+            _ => formed.executor.run(work),
+        }
+    }
+
+    /// Why the communicator has failed, if it has. A peer's death shows here even while no call is
+    /// made. Any thread may ask at any time.
+    pub fn status(&self) -> Result<()> {
+        if self.is_formed() { self.state.formed()?.executor.status() } else { Ok(()) }
+    }
+
+    /// Finishes this rank's work, and tells the others that it will make no more calls.
+    pub fn finalize(&self) -> Result<()> {
+        let executor = &self.state.formed()?.executor;
+        if self.state.finalized.swap(true, Relaxed) {
+            return Err(Error::argument("the communicator (comm) has been finalized already"));
+        }
+        executor.finalize();
+        Ok(())
+    }
+
+    /// Makes this rank's calls fail, those that other threads are blocked in too. It needs no peer.
+    /// When it returns, no buffer is read or written any more.
+    pub fn abort(&self) {
+        if self.state.birth.is_inherited() {
+            return;
+        }
+        self.state.aborted.store(true, Relaxed);
+        fence(SeqCst);
+        control::interrupt();
+        if let Some(formed) = self.state.formed.get() {
+            formed.executor.stop(Stop::Abort);
+        }
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        // A forked child has neither the threads nor the memory that these refer to.
+        if self.birth.is_inherited() {
+            std::mem::forget(self.formed.take());
+        }
+    }
+}
+
+impl std::fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish()
+    }
+}

@@ -1,0 +1,40 @@
+//! The unique id.
+
+use crate::config::Settings;
+use crate::control;
+use crate::error::Result;
+use crate::logging;
+use crate::wire::{ID_BYTES, Invitation};
+use std::fmt;
+
+/// Tells the ranks of a new communicator where to meet, and holds the secret that lets them in.
+///
+/// One process makes it and passes its bytes to the others. It serves one init.
+#[derive(Clone)]
+pub struct UniqueId(pub(super) Invitation);
+
+impl UniqueId {
+    /// Makes an id. This process then hosts the init, and must live until that is over. It need not
+    /// be one of the ranks.
+    pub fn new() -> Result<Self> {
+        logging::init();
+        control::invite(&Settings::from_env()?).map(Self)
+    }
+
+    /// The bytes to pass to the other ranks.
+    pub fn to_bytes(&self) -> [u8; ID_BYTES] {
+        self.0.encode()
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8; ID_BYTES]) -> Result<Self> {
+        Invitation::decode(bytes).map(Self)
+    }
+}
+
+/// Leaves the secret out.
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("UniqueId").field(&self.0.venue).finish()
+    }
+}

@@ -1,0 +1,159 @@
+//! The ways to make a communicator.
+
+use super::call::Call;
+use super::communicator::{Communicator, Config, Formed, State};
+use super::id::UniqueId;
+use crate::config;
+use crate::control::{self, Patience, Rendezvous};
+use crate::error::{Error, Result};
+use crate::exec::Work;
+use crate::launcher;
+use crate::logging::emit;
+use crate::os;
+use crate::types::Routine;
+use crate::wire;
+use std::sync::atomic::Ordering::Relaxed;
+
+const WORLD: &str = "world";
+
+impl Communicator {
+    fn made(config: Config, join: impl FnOnce(&Self) -> Result<()>) -> Result<Self> {
+        let comm = Self::unformed(config)?;
+        join(&comm).map(|()| comm)
+    }
+
+    /// A communicator of one rank. It has no socket, thread or shared memory, and every call works.
+    pub fn local() -> Result<Self> {
+        Self::made(Config::default(), Self::join_alone)
+    }
+
+    /// Joins the job that launched this process. With no launcher, it is [`local`](Self::local).
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(Config::default())
+    }
+
+    /// [`from_env`](Self::from_env) with settings.
+    pub fn from_env_with(config: Config) -> Result<Self> {
+        Self::made(config, Self::join_env)
+    }
+
+    /// Joins as `rank` of `size`, and returns when all have.
+    pub fn init_rank(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        Self::init_rank_with(id, rank, size, Config::default())
+    }
+
+    /// [`init_rank`](Self::init_rank) with settings.
+    pub fn init_rank_with(id: &UniqueId, rank: usize, size: usize, config: Config) -> Result<Self> {
+        Self::made(config, |comm| comm.join(id, rank, size))
+    }
+
+    /// Makes all `size` ranks in this process. Give each a thread, or drive them in a
+    /// [`Group`](super::Group).
+    pub fn init_all(size: usize) -> Result<Vec<Self>> {
+        control::check_size(size)?;
+        let comms =
+            (0..size).map(|_| Self::unformed(Config::default())).collect::<Result<Vec<_>>>()?;
+        if let [only] = &comms[..] {
+            return only.join_alone().map(|()| comms);
+        }
+        let id = UniqueId(control::invite_here()?);
+        let mut threads = Vec::new();
+        let started = comms.iter().enumerate().try_for_each(|(rank, comm)| {
+            let (comm, id) = (Self { state: comm.state.clone() }, id.clone());
+            threads.push(os::spawn("collrs-init", move || comm.join(&id, rank, size))?);
+            Ok(())
+        });
+        if started.is_err() {
+            comms.iter().for_each(Self::abort);
+        }
+        let ends = threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
+        ends.fold(started, Result::and).map(|()| comms)
+    }
+
+    /// Makes a communicator of each set of ranks that give the same `color`, ordered by `key` and
+    /// then by their rank here. All ranks call it; one with no colour gets `None`.
+    pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
+        let child = Self::with_settings(self.config(), self.state.settings.clone())?;
+        Ok(child.join_split(self, color, key)?.then_some(child))
+    }
+
+    fn join_alone(&self) -> Result<()> {
+        self.form(control::solitary()?, WORLD.into(), &self.state.settings)
+    }
+
+    fn meet(&self, rendezvous: &Rendezvous, rank: usize, size: usize) -> Result<()> {
+        let aborted = || self.state.aborted.load(Relaxed);
+        let member =
+            control::init(rendezvous, rank, size, &Patience::new(&self.state.settings, &aborted))?;
+        self.form(member, WORLD.into(), &self.state.settings)
+    }
+
+    pub(crate) fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<()> {
+        self.meet(&Rendezvous::from_invitation(id.0.clone(), &self.state.settings)?, rank, size)
+    }
+
+    pub(crate) fn join_env(&self) -> Result<()> {
+        match launcher::detect(&config::environment)? {
+            Some(launch) if launch.size > 1 => {
+                emit!(
+                    Info,
+                    "joining as rank {} of {}, launched by {}",
+                    launch.rank,
+                    launch.size,
+                    launch.launcher
+                );
+                self.meet(
+                    &Rendezvous::Known { job: launch.job, place: launch.meeting },
+                    launch.rank,
+                    launch.size,
+                )
+            }
+            _ => self.join_alone(),
+        }
+    }
+
+    /// False if this rank has no colour, and so stays unformed.
+    pub(crate) fn join_split(&self, parent: &Self, color: Option<u32>, key: i32) -> Result<bool> {
+        let formed = parent.state.usable()?;
+        let mut choices = vec![[0; 2]; formed.size];
+        choices[formed.rank] = [color.map_or(-1, i64::from), key.into()];
+        let mut work = Call::all_gather_in_place(choices.as_flattened_mut())
+            .check(formed.rank, formed.size)?;
+        if let Work::Collective(operation) = &mut work {
+            operation.routine = Routine::Split;
+        }
+        formed.executor.run(work)?;
+        let number = parent.state.children.fetch_add(1, Relaxed);
+        let Some(color) = color else { return Ok(false) };
+        let mut ranks: Vec<usize> =
+            (0..formed.size).filter(|&rank| choices[rank][0] == i64::from(color)).collect();
+        ranks.sort_by_key(|&rank| choices[rank][1]);
+        let name = format!("{}/{color}", formed.executor.name());
+        self.derive(&parent.state, &ranks, &wire::encode(&("split", number)), name)
+            .map_err(|error| error.context("split"))?;
+        Ok(true)
+    }
+
+    /// Joins `ranks` of `parent`, which all give the same `occasion`, and have never given it before.
+    pub(super) fn derive(
+        &self,
+        parent: &State,
+        ranks: &[usize],
+        occasion: &[u8],
+        name: String,
+    ) -> Result<()> {
+        let Formed { executor, settings, .. } = parent.formed()?;
+        let member = executor.member();
+        let context =
+            wire::digest(&[&member.context.to_le_bytes(), occasion, &wire::encode(&ranks)]);
+        let aborted = || self.state.aborted.load(Relaxed) || parent.aborted.load(Relaxed);
+        let patience = Patience::new(settings, &aborted);
+        self.form(
+            control::derive(member, ranks, u64::from_le_bytes(context), &patience)?,
+            name,
+            settings,
+        )
+    }
+}

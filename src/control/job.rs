@@ -1,0 +1,365 @@
+//! A job at one node: its peers, what is sent to them, and what is done with what they send.
+
+use super::channel::File;
+use super::dial::{Connection, Endpoint, Failure};
+use super::meeting::Meeting;
+use super::node::{self, Node, Token};
+use super::presence::Presence;
+use super::seat::Mail;
+use crate::error::{Error, Fault, Result};
+use crate::os::{fork::Birth, memory::Mapping};
+use crate::wire::{Address, Departure, Hello, Key, Message, Name, Purpose, Verdict};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+/// Another process of the job.
+#[derive(Default)]
+pub struct Peer {
+    pub address: Address,
+    /// Whether its Unix socket can be reached from here, if that is known.
+    pub near: Option<bool>,
+    /// Messages go over the first that is not retiring.
+    pub channels: Vec<Token>,
+    /// Present while it is being dialed.
+    backlog: Option<Vec<(Message, Option<File>)>>,
+    pub gone: Option<Departure>,
+}
+
+pub struct Job {
+    pub key: Key,
+    /// Without a secret, the key is no proof: a Unix connection must then come from our user.
+    pub has_secret: bool,
+    users: usize,
+    /// Whether ranks may come here for the job's first meeting, and the listeners kept for that.
+    pub admits: bool,
+    pub doors: Vec<Token>,
+    pub peers: HashMap<Name, Peer>,
+    /// The meetings that this node hosts.
+    pub meetings: HashMap<u64, Meeting>,
+    /// What has come for this node's seats at meetings.
+    pub mail: HashMap<Token, Mail>,
+    /// The ends of dials to the first meeting's unknown host.
+    pub found: HashMap<Token, Result<Name, Failure>>,
+    /// This node's ranks, by communicator and rank.
+    pub ranks: HashMap<(u64, usize), Arc<Presence>>,
+}
+
+/// Keeps a job, and so the node, alive.
+pub struct JobHandle {
+    pub tag: Name,
+    birth: Birth,
+}
+
+impl JobHandle {
+    pub fn open(tag: Name, key: Key, has_secret: bool) -> Result<Self> {
+        node::start(|node| {
+            let job = node.open_job(tag, key, has_secret);
+            if job.key != key {
+                return Err(Error::argument("COLLRS_SECRET changed while this job is running"));
+            }
+            job.users += 1;
+            Ok(Self { tag, birth: Birth::now() })
+        })
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.birth.is_inherited()
+    }
+}
+
+impl Clone for JobHandle {
+    fn clone(&self) -> Self {
+        node::with(|node| node.job(self.tag).users += 1);
+        Self { ..*self }
+    }
+}
+
+impl Drop for JobHandle {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            node::with(|node| {
+                node.job(self.tag).users -= 1;
+                node.maybe_done.push(self.tag);
+            });
+        }
+    }
+}
+
+impl Peer {
+    /// Data goes over TCP even to a process that is near; the others use shared memory.
+    pub fn endpoints(&self, purpose: Purpose) -> Vec<Endpoint> {
+        let unix = Endpoint::unix(&self.address.name);
+        match (self.near, purpose) {
+            (Some(true), Purpose::Control) => vec![unix],
+            (Some(true), _) => self.address.loopback.map(Endpoint::Tcp).into_iter().collect(),
+            (Some(false), _) => Endpoint::remote(&self.address),
+            (None, _) => [vec![unix], Endpoint::remote(&self.address)].concat(),
+        }
+    }
+}
+
+impl Node {
+    pub fn open_job(&mut self, tag: Name, key: Key, has_secret: bool) -> &mut Job {
+        self.jobs.entry(tag).or_insert_with(|| Job {
+            key,
+            has_secret,
+            users: 0,
+            admits: false,
+            doors: Vec::new(),
+            peers: HashMap::new(),
+            meetings: HashMap::new(),
+            mail: HashMap::new(),
+            found: HashMap::new(),
+            ranks: HashMap::new(),
+        })
+    }
+
+    /// A job that is known to be open: its handle, channels, dials and mail do not outlive it.
+    pub fn job(&mut self, tag: Name) -> &mut Job {
+        self.jobs.get_mut(&tag).expect("the job is open")
+    }
+
+    pub fn peer(&mut self, job: Name, name: Name) -> &mut Peer {
+        self.job(job).peers.entry(name).or_default()
+    }
+
+    pub(super) fn close_if_done(&mut self, tag: Name) {
+        let busy =
+            |job: &Job| job.users > 0 || job.admits || job.meetings.values().any(Meeting::is_open);
+        if self.jobs.get(&tag).is_none_or(busy) {
+            return;
+        }
+        let peers = self.jobs.remove(&tag).into_iter().flat_map(|job| job.peers.into_values());
+        for token in peers.flat_map(|peer| peer.channels) {
+            self.push(token, &Message::Goodbye, None);
+            self.channels.remove(&token);
+        }
+        self.dials.retain(|_, dial| dial.hello.job != tag);
+    }
+
+    pub fn channel_to(&self, job: Name, name: Name) -> Option<Token> {
+        let channels = &self.jobs.get(&job)?.peers.get(&name)?.channels;
+        channels.iter().copied().find(|token| !self.channels[token].retiring)
+    }
+
+    /// Dials `name`, unless it is connected, being dialed or gone.
+    pub fn connect(&mut self, job: Name, name: Name) {
+        if name != self.address.name && self.channel_to(job, name).is_none() {
+            let peer = self.peer(job, name);
+            if peer.gone.is_none() && peer.backlog.is_none() && peer.address.name == name {
+                peer.backlog = Some(Vec::new());
+                let endpoints = peer.endpoints(Purpose::Control);
+                self.dial(job, Some(name), Purpose::Control, endpoints);
+            }
+        }
+    }
+
+    /// Sends to any process of the job, this one too. A message for one that is gone is dropped.
+    pub fn send(&mut self, job: Name, to: Name, message: Message, file: Option<File>) {
+        if to == self.address.name {
+            return self.own_mail.push_back((job, message));
+        }
+        self.connect(job, to);
+        if let Some(token) = self.channel_to(job, to) {
+            self.push(token, &message, file);
+        } else if let Some(backlog) = &mut self.peer(job, to).backlog {
+            backlog.push((message, file));
+        }
+    }
+
+    /// Sends to every connected process but `except`.
+    fn pass_on(&mut self, job: Name, message: &Message, except: Name) {
+        let names: Vec<Name> =
+            self.job(job).peers.keys().copied().filter(|name| *name != except).collect();
+        for name in names {
+            if let Some(token) = self.channel_to(job, name) {
+                self.push(token, message, None);
+            }
+        }
+    }
+
+    pub(super) fn connected(&mut self, job: Name, name: Name, token: Token) {
+        let peer = self.peer(job, name);
+        peer.channels.push(token);
+        // A job that meets at a known address may be joined again by a process that had left it.
+        peer.gone.take_if(|how| matches!(how, Departure::Left | Departure::Missing(_)));
+        for (message, file) in peer.backlog.take().into_iter().flatten() {
+            self.push(token, &message, file);
+        }
+        self.changed = true;
+    }
+
+    pub(super) fn disconnected(
+        &mut self,
+        job: Name,
+        name: Name,
+        token: Token,
+        how: Option<Departure>,
+    ) {
+        let peer = self.peer(job, name);
+        peer.channels.retain(|open| *open != token);
+        match how {
+            Some(Departure::Left) if peer.channels.is_empty() => {
+                drop(self.mark_gone(job, name, Departure::Left))
+            }
+            Some(Departure::Left) | None => {}
+            Some(how) => self.receive(job, name, Message::Vanished { process: name, how }, None),
+        }
+    }
+
+    /// True if this is news. A dial that found nothing is a guess, which a witness overrides.
+    fn mark_gone(&mut self, job: Name, name: Name, how: Departure) -> bool {
+        let peer = self.peer(job, name);
+        if !matches!(peer.gone, None | Some(Departure::Missing(_))) {
+            return false;
+        }
+        (peer.gone, peer.backlog) = (Some(how.clone()), None);
+        self.job(job).ranks.values().for_each(|presence| presence.process_gone(name, &how));
+        self.leave_meetings(job, name, &how);
+        self.changed = true;
+        true
+    }
+
+    pub(super) fn dialed(&mut self, token: Token, hello: &Hello, end: Result<Connection, Failure>) {
+        let job = hello.job;
+        if let Ok(Connection { endpoint: Endpoint::Tcp(winner), listener, .. }) = &end {
+            self.peer(job, *listener)
+                .address
+                .addresses
+                .sort_by_key(|address| *address != winner.ip());
+        }
+        match (hello.purpose, hello.listener, end) {
+            (Purpose::Data { context, from, to, lane }, _, end) => {
+                if let Ok(connection) = &end {
+                    self.poller.forget(&connection.socket);
+                }
+                let Some(presence) = self.job(job).ranks.get(&(context, from as usize)) else {
+                    return;
+                };
+                let socket = match end {
+                    Ok(Connection { verdict: Verdict::Accepted, socket, .. }) => Ok(socket),
+                    Ok(Connection { verdict: Verdict::Crossed, .. }) => return,
+                    Ok(Connection { verdict: Verdict::Absent, .. }) => Err("it has left".into()),
+                    Err(Failure::Local(error)) => return presence.cannot_go_on(error),
+                    Err(
+                        Failure::Missing(why) | Failure::Unreachable(why) | Failure::Refused(why),
+                    ) => Err(why),
+                };
+                presence.give_socket(to as usize, lane, socket);
+            }
+            (Purpose::Control, None, end) => {
+                let host = end.map(|connection| self.adopt(job, connection));
+                self.job(job).found.insert(token, host);
+                self.changed = true;
+            }
+            (Purpose::Control, Some(_), Ok(connection)) => drop(self.adopt(job, connection)),
+            (Purpose::Control, Some(name), Err(failure)) => {
+                self.peer(job, name).backlog = None;
+                match failure {
+                    Failure::Local(error) => self.fail_for_want_of(&error, true),
+                    _ if self.channel_to(job, name).is_some() => {}
+                    Failure::Missing(why) => {
+                        drop(self.mark_gone(job, name, Departure::Missing(why)))
+                    }
+                    Failure::Unreachable(why) | Failure::Refused(why) => {
+                        self.mark_gone(job, name, Departure::Unreachable(why));
+                    }
+                }
+            }
+        }
+    }
+
+    fn adopt(
+        &mut self,
+        job: Name,
+        Connection { socket, endpoint, listener, .. }: Connection,
+    ) -> Name {
+        if listener != self.address.name {
+            self.open_channel(job, listener, socket, matches!(endpoint, Endpoint::Unix(_)), true);
+        }
+        listener
+    }
+
+    /// This process lacks a resource. Every init fails, and every communicator too, unless the
+    /// connection was only one for asking after a peer.
+    pub(super) fn fail_for_want_of(&mut self, error: &Error, control_only: bool) {
+        for job in self.jobs.values_mut() {
+            job.mail.values_mut().for_each(|mail| mail.trouble = Some(error.clone()));
+            for presence in
+                job.ranks.values().filter(|presence| !control_only && presence.uses_tcp())
+            {
+                presence.cannot_go_on(error.clone());
+            }
+        }
+        self.fail_hosted_meetings(error);
+        self.changed = true;
+    }
+
+    pub(super) fn fail_everything(&mut self, error: &Error) {
+        self.fail_for_want_of(error, true);
+        let error = error.clone().with_fault(Fault::Broken, Vec::new());
+        for (tag, job) in &self.jobs {
+            let failed = |key: &(u64, usize)| Message::Failed {
+                context: key.0,
+                from_call: 0,
+                error: error.clone(),
+            };
+            self.own_mail.extend(job.ranks.keys().map(|key| (*tag, failed(key))));
+        }
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        job: Name,
+        from: Name,
+        message: Message,
+        memory: Option<Result<Arc<Mapping>>>,
+    ) {
+        let Some(here) = self.jobs.get_mut(&job) else { return };
+        let ranks_of =
+            |context: u64| here.ranks.values().filter(move |presence| presence.context == context);
+        match message {
+            Message::Probe { context, rank } => {
+                let board = here.ranks.get(&(context, rank)).map(|presence| presence.board());
+                let departure = board.map_or(Some(Departure::Left), |board| board.departure());
+                let status = Message::Status {
+                    context,
+                    rank,
+                    report: board.map(|board| board.report()),
+                    departure,
+                };
+                // The asker may have missed the notice, if its neighbours had left.
+                if let Some((from_call, error)) =
+                    ranks_of(context).find_map(|presence| presence.failure())
+                {
+                    self.send(job, from, Message::Failed { context, from_call, error }, None);
+                }
+                self.send(job, from, status, None);
+            }
+            Message::Status { context, rank, report, departure } => {
+                ranks_of(context).for_each(|presence| {
+                    presence.reported(rank, report.clone(), departure.clone())
+                });
+            }
+            Message::Failed { context, from_call, ref error } => {
+                if ranks_of(context).filter(|presence| presence.failed(from_call, error)).count()
+                    > 0
+                {
+                    self.pass_on(job, &message, from);
+                }
+            }
+            Message::Vanished { process, ref how } => {
+                if process != self.address.name && self.mark_gone(job, process, how.clone()) {
+                    self.pass_on(job, &message, from);
+                }
+            }
+            Message::Contribute { .. } | Message::Withdraw { .. } | Message::AskAbsent { .. } => {
+                self.host_meeting(job, from, message);
+            }
+            Message::Outcome { .. } | Message::Absent { .. } | Message::Memory { .. } => {
+                self.deliver(job, message, memory);
+            }
+            Message::Ready | Message::Goodbye | Message::Retire => {}
+        }
+    }
+}

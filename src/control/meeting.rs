@@ -1,0 +1,205 @@
+//! The host's side of a meeting: it gathers a part from every rank, and gives all parts to all.
+
+use super::node::Node;
+use super::presence::list;
+use crate::error::{Error, Fault, Result};
+use crate::wire::{Departure, Message, Name};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+/// The meeting of an init. Later ones have their communicator's context as their number.
+pub const FIRST_MEETING: u64 = 0;
+/// When ranks disagree, those that are about to come get this long to come and hear of it.
+const STRAGGLER_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Meeting {
+    /// The size, and the rank that first gave it.
+    size: Option<(usize, usize)>,
+    round: u8,
+    parts: BTreeMap<usize, Vec<u8>>,
+    /// The process of each rank that has come.
+    homes: BTreeMap<usize, Name>,
+    audience: BTreeSet<Name>,
+    /// How many parts have come, and the largest size given: the difference may still come.
+    arrivals: usize,
+    largest_size: usize,
+    failure: Option<Error>,
+    /// When to announce the failure; `None` once that is done.
+    announce_at: Option<Instant>,
+}
+
+impl Meeting {
+    pub fn is_open(&self) -> bool {
+        self.failure.is_none() || self.announce_at.is_some()
+    }
+
+    /// Takes a part, and gives all of them if it was the last.
+    fn add(
+        &mut self,
+        round: u8,
+        rank: usize,
+        size: usize,
+        part: Vec<u8>,
+        home: Name,
+    ) -> Result<Option<Vec<Vec<u8>>>> {
+        let (agreed, first) = *self.size.get_or_insert((size, rank));
+        if size != agreed {
+            let text =
+                format!("rank {rank} gave a world size of {size}, and rank {first} gave {agreed}");
+            return Err(Error::usage(text).with_fault(Fault::Mismatch, vec![first, rank]));
+        }
+        if rank >= size || round != self.round || self.parts.insert(rank, part).is_some() {
+            let text = format!("rank {rank} joined twice; every rank needs a number of its own");
+            return Err(Error::usage(text).with_fault(Fault::Mismatch, vec![rank]));
+        }
+        self.homes.insert(rank, home);
+        if self.parts.len() < size {
+            return Ok(None);
+        }
+        self.round = self.round.wrapping_add(1);
+        Ok(Some(std::mem::take(&mut self.parts).into_values().collect()))
+    }
+}
+
+impl Node {
+    pub(super) fn host_meeting(&mut self, job: Name, from: Name, message: Message) {
+        let here = self.job(job);
+        match message {
+            Message::Contribute { meeting, round, last, rank, size, part } => {
+                if meeting == FIRST_MEETING && here.admits {
+                    here.meetings
+                        .extract_if(|number, old| *number == meeting && !old.is_open())
+                        .count();
+                } else if meeting == FIRST_MEETING && !here.meetings.contains_key(&meeting) {
+                    let used = Error::usage(
+                        "the unique id (commId) has been used; make one for each communicator",
+                    );
+                    return self.send(
+                        job,
+                        from,
+                        Message::Outcome { meeting, parts: Err(used) },
+                        None,
+                    );
+                }
+                let state = here.meetings.entry(meeting).or_default();
+                state.audience.insert(from);
+                state.arrivals += 1;
+                state.largest_size = state.largest_size.max(size);
+                let added = match &state.failure {
+                    Some(error) => Err(error.clone()),
+                    None => part.and_then(|part| state.add(round, rank, size, part, from)),
+                };
+                match added {
+                    Ok(None) => {}
+                    Ok(Some(parts)) => {
+                        self.announce(job, meeting, Ok(parts));
+                        if last {
+                            self.job(job).meetings.remove(&meeting);
+                        }
+                    }
+                    Err(error)
+                        if meeting == FIRST_MEETING
+                            && state.is_open()
+                            && state.arrivals < state.largest_size =>
+                    {
+                        state.failure = Some(error);
+                        let at = *state.announce_at.get_or_insert(Instant::now() + STRAGGLER_GRACE);
+                        self.set_alarm(at);
+                    }
+                    Err(error) => self.fail_meeting(job, meeting, error),
+                }
+            }
+            Message::Withdraw { meeting, error } => self.fail_meeting(job, meeting, error),
+            Message::AskAbsent { meeting } => {
+                let Some(state) = here.meetings.get(&meeting) else { return };
+                let everyone =
+                    0..state.size.map_or(0, |(size, _)| size.min(super::bootstrap::MOST_RANKS));
+                let ranks = everyone.filter(|rank| !state.parts.contains_key(rank)).collect();
+                self.send(job, from, Message::Absent { meeting, ranks }, None);
+            }
+            _ => {}
+        }
+    }
+
+    fn announce(&mut self, job: Name, meeting: u64, parts: Result<Vec<Vec<u8>>>) {
+        if meeting == FIRST_MEETING {
+            self.stop_admitting(job);
+        }
+        let state = self.job(job).meetings.get_mut(&meeting).expect("the meeting is here");
+        let message = Message::Outcome { meeting, parts };
+        for name in std::mem::take(&mut state.audience)
+            .into_iter()
+            .chain(state.homes.values().copied())
+            .collect::<BTreeSet<_>>()
+        {
+            self.send(job, name, message.clone(), None);
+        }
+        self.maybe_done.push(job);
+    }
+
+    pub(super) fn stop_admitting(&mut self, job: Name) {
+        self.job(job).admits = false;
+        for door in std::mem::take(&mut self.job(job).doors) {
+            self.listeners.remove(&door);
+        }
+    }
+
+    /// The first error stands. The meeting stays, to tell those who come later.
+    fn fail_meeting(&mut self, job: Name, meeting: u64, error: Error) {
+        let Some(state) = self.job(job).meetings.get_mut(&meeting) else { return };
+        let error = state.failure.get_or_insert(error).clone();
+        state.announce_at = None;
+        state.parts.clear();
+        state.audience.extend(std::mem::take(&mut state.homes).into_values());
+        self.announce(job, meeting, Err(error));
+    }
+
+    pub(super) fn leave_meetings(&mut self, job: Name, name: Name, how: &Departure) {
+        let lost = |(number, meeting): (&u64, &Meeting)| {
+            let ranks: Vec<_> = meeting
+                .homes
+                .iter()
+                .filter(|(_, home)| **home == name)
+                .map(|(rank, _)| *rank)
+                .collect();
+            (!ranks.is_empty()).then_some((*number, ranks))
+        };
+        for (meeting, ranks) in self.job(job).meetings.iter().filter_map(lost).collect::<Vec<_>>() {
+            let error =
+                Error::remote(format!("{} {how}", list(&ranks))).with_fault(how.fault(), ranks);
+            self.fail_meeting(job, meeting, error);
+        }
+    }
+
+    fn open_meetings(&self) -> Vec<(Name, u64)> {
+        let open = self.jobs.iter().flat_map(|(tag, job)| {
+            job.meetings
+                .iter()
+                .filter(|(_, meeting)| meeting.is_open())
+                .map(|(number, _)| (*tag, *number))
+        });
+        open.collect()
+    }
+
+    pub(super) fn fail_hosted_meetings(&mut self, error: &Error) {
+        for (job, meeting) in self.open_meetings() {
+            self.fail_meeting(
+                job,
+                meeting,
+                error.clone().context("the process that hosts the init"),
+            );
+        }
+    }
+
+    pub(super) fn time_meetings(&mut self, now: Instant) {
+        for (job, meeting) in self.open_meetings() {
+            let state = &self.jobs[&job].meetings[&meeting];
+            match (state.announce_at, state.failure.clone()) {
+                (Some(at), Some(error)) if at <= now => self.fail_meeting(job, meeting, error),
+                (Some(at), _) => self.set_alarm(at),
+                (None, _) => {}
+            }
+        }
+    }
+}

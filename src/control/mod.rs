@@ -1,0 +1,26 @@
+//! The control plane: how ranks find each other, connect, and learn that one of them is gone.
+//!
+//! A *node* is a process's one control thread and the state that it shares with callers. A *job*
+//! is all the communicators that descend from one init; they share a key and control *channels*.
+//! A *meeting* is a series of allgathers through one node, which forms a communicator. A
+//! *presence* is one rank of one communicator, as the control thread sees it.
+
+mod accept;
+mod bootstrap;
+mod channel;
+mod dial;
+mod form;
+mod interfaces;
+mod job;
+mod meeting;
+mod node;
+mod presence;
+mod rendezvous;
+mod seat;
+
+pub use bootstrap::{check_size, init, solitary};
+pub use form::derive;
+pub use node::interrupt;
+pub use presence::{Membership, News, list};
+pub use rendezvous::{Rendezvous, invite, invite_here};
+pub use seat::Patience;

@@ -1,0 +1,221 @@
+//! Where an init's ranks meet, and how they get there.
+
+use super::accept::first_free;
+use super::dial::{Endpoint, Failure};
+use super::interfaces;
+use super::job::JobHandle;
+use super::meeting::FIRST_MEETING;
+use super::node::{self, socket_name};
+use super::seat::{Patience, Seat};
+use crate::config::Settings;
+use crate::error::{Error, Result};
+use crate::launcher::{self, Meeting};
+use crate::logging::emit;
+use crate::os::{self, net};
+use crate::wire::{self, Address, Invitation, Key, Name, Purpose, Venue};
+use std::io::ErrorKind::AddrInUse;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+/// A dial to a known address that gets no answer is started again after this long.
+const DIAL_LIMIT: Duration = Duration::from_secs(5);
+
+pub enum Rendezvous {
+    /// In the process that made a unique id.
+    Process { key: Key, address: Address },
+    /// In rank 0, at a place that every rank can work out.
+    Known { job: String, place: Meeting },
+}
+
+fn tag_of(key: &Key) -> Name {
+    wire::digest(&[b"id", &key.0])
+}
+
+/// Makes a unique id, and unless `COLLRS_COMM_ID` is set, starts to wait for its ranks.
+pub fn invite(settings: &Settings) -> Result<Invitation> {
+    if let Some(text) = &settings.comm_id {
+        launcher::parse_comm_id(text)?;
+        return Ok(Invitation { key: Key([0; 16]), venue: Venue::CommId });
+    }
+    let offered = interfaces::offered(settings.socket_ifname.as_deref())?;
+    host(offered.iter().map(|interface| interface.address).collect(), settings.port_range.as_ref())
+}
+
+/// Makes a unique id for ranks on this host alone.
+pub fn invite_here() -> Result<Invitation> {
+    host(Vec::new(), None)
+}
+
+fn host(addresses: Vec<IpAddr>, ports: Option<&RangeInclusive<u16>>) -> Result<Invitation> {
+    let key = Key(os::random()?);
+    node::start(|node| {
+        if !addresses.is_empty() {
+            node.listen_tcp(false, ports)?;
+        }
+        node.open_job(tag_of(&key), key, true).admits = true;
+        let Address { name, port, .. } = node.address;
+        Ok(Invitation { key, venue: Venue::Process { name, port, addresses } })
+    })
+}
+
+impl Rendezvous {
+    pub fn from_invitation(
+        Invitation { key, venue }: Invitation,
+        settings: &Settings,
+    ) -> Result<Self> {
+        match (venue, &settings.comm_id) {
+            (Venue::Process { name, port, addresses }, _) => Ok(Self::Process {
+                key,
+                address: Address { name, loopback: None, port, addresses },
+            }),
+            (Venue::CommId, Some(text)) => {
+                let place = launcher::parse_comm_id(text)?;
+                let job = match &place {
+                    Meeting::Tcp { ports, .. } => format!("{ports:?}"),
+                    Meeting::Local => String::new(),
+                };
+                Ok(Self::Known { job, place })
+            }
+            (Venue::CommId, None) => Err(Error::argument(
+                "the unique id (commId) was made under COLLRS_COMM_ID; set that on every rank",
+            )),
+        }
+    }
+
+    /// Finds the meeting's host, and takes a seat there.
+    pub(super) fn attend<'a>(
+        &self,
+        rank: usize,
+        size: usize,
+        patience: &'a Patience,
+    ) -> Result<Seat<'a>> {
+        match self {
+            Self::Process { key, address } => {
+                let job = JobHandle::open(tag_of(key), *key, true)?;
+                node::with(|node| {
+                    let host = node.peer(job.tag, address.name);
+                    if host.near.is_none() {
+                        host.address = address.clone();
+                    }
+                });
+                Ok(Seat::new(job, address.name, FIRST_MEETING, rank, size, patience))
+            }
+            Self::Known { job, place } => {
+                let secret = patience.settings.secret.as_deref();
+                let tag = wire::digest(&[b"job", job.as_bytes()]);
+                let key = Key(wire::digest(&[b"key", &tag, secret.unwrap_or_default().as_bytes()]));
+                let job = JobHandle::open(tag, key, secret.is_some())?;
+                let hosting = rank == 0 && open_doors(&job, place)?;
+                let host = find_host(&job, place, rank, hosting, patience)?;
+                let mut seat = Seat::new(job, host, FIRST_MEETING, rank, size, patience);
+                seat.homes = vec![host];
+                Ok(seat)
+            }
+        }
+    }
+}
+
+pub(super) fn warn_of_no_secret() {
+    emit!(
+        Warn,
+        "this job listens beyond its host with no secret, so anyone who reaches it can join; set COLLRS_SECRET on every rank"
+    );
+}
+
+/// Makes this process the host. False if another rank 0 is: joining it tells everyone.
+fn open_doors(job: &JobHandle, place: &Meeting) -> Result<bool> {
+    let mut doors = match net::listen_unix(&socket_name(&job.tag)) {
+        Err(error) if error.kind() == AddrInUse => return Ok(false),
+        door => vec![door.map_err(|error| Error::system("listen on a Unix socket", error))?],
+    };
+    let mut exposed = false;
+    if let Meeting::Tcp { host, ports } = place {
+        // A host's name may map to loopback here and to its real address elsewhere.
+        exposed = host != "localhost" && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        let fail =
+            |error| Error::system(&format!("listen for the other ranks on port {ports:?}"), error);
+        doors.push(first_free(ports.iter().copied(), !exposed).map_err(fail)?);
+    }
+    node::with(|node| {
+        let doors = doors.into_iter().map(|door| node.listen(door)).collect::<Result<_>>()?;
+        let job = node.job(job.tag);
+        (job.admits, job.doors) = (true, doors);
+        if exposed && !job.has_secret {
+            warn_of_no_secret();
+        }
+        Ok(true)
+    })
+}
+
+/// The TCP endpoints of a known place. An address of this host is reached through loopback.
+fn resolve(place: &Meeting) -> Result<Vec<Endpoint>, String> {
+    let Meeting::Tcp { host, ports } = place else { return Ok(Vec::new()) };
+    let own = interfaces::all();
+    let found = (host.as_str(), 0).to_socket_addrs().map_err(|error| format!("{host}: {error}"))?;
+    let mut addresses: Vec<IpAddr> = found
+        .map(|found| found.ip())
+        .map(|ip| {
+            if !ip.is_loopback() && interfaces::is_local(ip, &own) {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                ip
+            }
+        })
+        .collect();
+    addresses.dedup();
+    let endpoints = ports
+        .iter()
+        .flat_map(|port| addresses.iter().map(|ip| Endpoint::Tcp(SocketAddr::new(*ip, *port))));
+    Ok(endpoints.collect())
+}
+
+/// Dials until rank 0 is there.
+fn find_host(
+    job: &JobHandle,
+    place: &Meeting,
+    rank: usize,
+    hosting: bool,
+    patience: &Patience,
+) -> Result<Name> {
+    let mut pause = Duration::from_millis(1);
+    let mut next_look = patience.next_look();
+    let mut remote = Ok(Vec::new());
+    loop {
+        if let Some(name) =
+            node::with(|node| (hosting || node.job(job.tag).admits).then_some(node.address.name))
+        {
+            return Ok(name);
+        }
+        let endpoints =
+            [&[Endpoint::unix(&job.tag)], remote.as_deref().unwrap_or_default()].concat();
+        let token = node::with(|node| node.dial(job.tag, None, Purpose::Control, endpoints));
+        node::wait(next_look.min(Instant::now() + DIAL_LIMIT), |node| {
+            (patience.check(rank).is_err() || !node.dials.contains_key(&token)).then_some(())
+        });
+        let end = node::with(|node| match node.dials.remove(&token) {
+            Some(unfinished) => Err(unfinished.failure()),
+            None => node.job(job.tag).found.remove(&token).expect("a finished dial has an end"),
+        });
+        let tried = match end {
+            Ok(host) => return Ok(host),
+            Err(Failure::Local(error)) => return Err(error),
+            Err(Failure::Refused(why)) => {
+                return Err(Error::usage(format!("rank 0 refused this rank ({why})")));
+            }
+            Err(Failure::Missing(why) | Failure::Unreachable(why)) => why,
+        };
+        if Instant::now() >= next_look {
+            let unresolved =
+                remote.as_ref().err().map(|why| format!("; {why}")).unwrap_or_default();
+            patience.look(&format!("rank 0 ({tried}{unresolved})"), vec![0])?;
+            next_look = patience.next_look();
+        }
+        node::wait(Instant::now() + pause, |_| patience.check(rank).err());
+        patience.check(rank)?;
+        pause = (pause + pause / 2).min(Duration::from_millis(200));
+        if !remote.as_ref().is_ok_and(|endpoints| !endpoints.is_empty()) {
+            remote = resolve(place);
+        }
+    }
+}

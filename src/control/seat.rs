@@ -1,0 +1,249 @@
+//! A rank's side of a meeting. It blocks the calling thread.
+
+use super::job::JobHandle;
+use super::node::{self, Node, Token};
+use super::presence::list;
+use crate::config::Settings;
+use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::logging::emit;
+use crate::os::memory::Mapping;
+use crate::wire::{self, Message, Name};
+use serde::{Serialize, de::DeserializeOwned};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How long the host has to say who is absent.
+const ANSWER_LIMIT: Duration = Duration::from_secs(1);
+
+/// How long a rank waits for the others while a communicator forms, and what stops it sooner.
+pub struct Patience<'a> {
+    pub settings: &'a Settings,
+    aborted: &'a dyn Fn() -> bool,
+    started: Instant,
+}
+
+impl<'a> Patience<'a> {
+    /// Whoever makes `aborted` true then calls [`interrupt`](super::interrupt).
+    pub fn new(settings: &'a Settings, aborted: &'a dyn Fn() -> bool) -> Self {
+        Self { settings, aborted, started: Instant::now() }
+    }
+
+    pub(super) fn check(&self, rank: usize) -> Result<()> {
+        if (self.aborted)() {
+            let error = Error::usage(format!("rank {rank} aborted the communicator"));
+            return Err(error.with_fault(Fault::Aborted, vec![rank]));
+        }
+        Ok(())
+    }
+
+    /// The next time to warn or to give up.
+    pub(super) fn next_look(&self) -> Instant {
+        let day = Duration::from_secs(86400);
+        let left = self
+            .settings
+            .init_timeout
+            .map_or(day, |limit| limit.saturating_sub(self.started.elapsed()));
+        Instant::now() + self.settings.warn_interval.unwrap_or(day).min(left).min(day)
+    }
+
+    /// At [`next_look`](Self::next_look): warns that `what` is missing, or gives up on it.
+    pub(super) fn look(&self, what: &str, absent: Vec<usize>) -> Result<()> {
+        let waited = self.started.elapsed();
+        let seconds = waited.as_secs_f64();
+        if self.settings.init_timeout.is_some_and(|limit| waited >= limit) {
+            let text =
+                format!("gave up after {seconds:.1} s (COLLRS_INIT_TIMEOUT) waiting for {what}");
+            return Err(Error::new(ErrorKind::Timeout, text).with_fault(Fault::Timeout, absent));
+        }
+        if self.settings.warn_interval.is_some() {
+            emit!(Warn, "init has waited {seconds:.1} s for {what}");
+        }
+        Ok(())
+    }
+}
+
+/// What has come for one seat.
+#[derive(Default)]
+pub struct Mail {
+    meeting: u64,
+    outcomes: VecDeque<Result<Arc<Vec<Vec<u8>>>>>,
+    pub memory: Option<Result<Arc<Mapping>>>,
+    absent: Option<Vec<usize>>,
+    /// This process cannot go on.
+    pub trouble: Option<Error>,
+}
+
+pub struct Seat<'a> {
+    pub job: JobHandle,
+    pub host: Name,
+    pub meeting: u64,
+    pub rank: usize,
+    pub size: usize,
+    pub patience: &'a Patience<'a>,
+    /// Every rank's process, once that is known.
+    pub homes: Vec<Name>,
+    token: Token,
+    round: u8,
+}
+
+impl<'a> Seat<'a> {
+    pub fn new(
+        job: JobHandle,
+        host: Name,
+        meeting: u64,
+        rank: usize,
+        size: usize,
+        patience: &'a Patience,
+    ) -> Self {
+        let token = node::with(|node| {
+            let token = node.token();
+            node.job(job.tag).mail.insert(token, Mail { meeting, ..Mail::default() });
+            token
+        });
+        Self { job, host, meeting, rank, size, patience, homes: Vec::new(), token, round: 0 }
+    }
+
+    pub fn mail<'n>(&self, node: &'n mut Node) -> &'n mut Mail {
+        node.job(self.job.tag).mail.get_mut(&self.token).expect("a seat has mail")
+    }
+
+    fn tell_host(&self, message: Message) {
+        node::with(|node| node.send(self.job.tag, self.host, message, None));
+    }
+
+    /// One round: gives this rank's part, or its error, and gets every rank's.
+    pub fn exchange<T: Serialize + DeserializeOwned>(
+        &mut self,
+        part: Result<T>,
+        last: bool,
+    ) -> Result<Vec<T>> {
+        let Self { meeting, round, rank, size, .. } = *self;
+        let encoded = part.as_ref().map(wire::encode).map_err(|error| self.blame(error.clone()));
+        self.tell_host(Message::Contribute { meeting, round, last, rank, size, part: encoded });
+        self.round += 1;
+        let parts = self.wait(|node| self.mail(node).outcomes.pop_front());
+        part?;
+        let parts = parts??;
+        if parts.len() != size {
+            return Err(Error::remote(format!(
+                "the init's host sent {} parts for {size} ranks",
+                parts.len()
+            )));
+        }
+        parts.iter().map(|part| wire::decode(part)).collect()
+    }
+
+    /// Marks an error of this process as such, for the other ranks.
+    fn blame(&self, error: Error) -> Error {
+        match error.fault() {
+            Some(Fault::Aborted) => error.with_kind(ErrorKind::Remote),
+            Some(_) => error,
+            None => error.context(list(&[self.rank])).with_fault(Fault::Broken, vec![self.rank]),
+        }
+    }
+
+    /// Fails the meeting for every rank.
+    pub fn withdraw(&self, error: &Error) {
+        self.tell_host(Message::Withdraw {
+            meeting: self.meeting,
+            error: self.blame(error.clone()),
+        });
+    }
+
+    /// Waits for `ready`, unless the meeting fails first.
+    pub fn wait<T>(&self, mut ready: impl FnMut(&mut Node) -> Option<T>) -> Result<T> {
+        let mut look =
+            |node: &mut Node| ready(node).map(Ok).or_else(|| self.obstacle(node).map(Err));
+        loop {
+            if let Some(end) = node::wait(self.patience.next_look(), &mut look) {
+                return end;
+            }
+            self.tell_host(Message::AskAbsent { meeting: self.meeting });
+            let answer = node::wait(Instant::now() + ANSWER_LIMIT, |node| {
+                look(node).map(Ok).or_else(|| self.mail(node).absent.take().map(Err))
+            });
+            match answer {
+                Some(Ok(end)) => return end,
+                Some(Err(absent)) => {
+                    self.patience.look(&format!("{} of {}", list(&absent), self.size), absent)?
+                }
+                None => self.patience.look(
+                    &format!("{}, which does not answer", self.host_name()),
+                    self.ranks_in(self.host),
+                )?,
+            }
+        }
+    }
+
+    fn ranks_in(&self, process: Name) -> Vec<usize> {
+        (0..self.homes.len()).filter(|&rank| self.homes[rank] == process).collect()
+    }
+
+    fn host_name(&self) -> String {
+        match self.ranks_in(self.host) {
+            ranks if ranks.is_empty() => "the process that made the unique id".into(),
+            ranks => list(&ranks),
+        }
+    }
+
+    fn obstacle(&self, node: &mut Node) -> Option<Error> {
+        let mail = self.mail(node);
+        let failed = mail.outcomes.front().and_then(|outcome| outcome.clone().err());
+        let stopped = self.patience.check(self.rank).err().or(mail.trouble.clone()).or(failed);
+        // The host sees a rank go once it has come. Rank 0 watches for those that never do.
+        let unseen = if self.rank == 0 && self.homes.first() == Some(&self.host) {
+            &self.homes[..]
+        } else {
+            &[]
+        };
+        stopped.or_else(|| [self.host].iter().chain(unseen).find_map(|name| self.gone(node, *name)))
+    }
+
+    /// The error to give if process `name` is gone.
+    pub fn gone(&self, node: &mut Node, name: Name) -> Option<Error> {
+        let how = node.job(self.job.tag).peers.get(&name)?.gone.as_ref()?;
+        let ranks = self.ranks_in(name);
+        let who = if name == self.host { self.host_name() } else { list(&ranks) };
+        let hint =
+            if ranks.is_empty() { "; an id serves one init, while its maker lives" } else { "" };
+        Some(Error::remote(format!("{who} {how}{hint}")).with_fault(how.fault(), ranks))
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        node::with(|node| node.job(self.job.tag).mail.remove(&self.token));
+    }
+}
+
+impl Node {
+    pub(super) fn deliver(
+        &mut self,
+        job: Name,
+        message: Message,
+        memory: Option<Result<Arc<Mapping>>>,
+    ) {
+        self.changed = true;
+        let mail = &mut self.job(job).mail;
+        let mut for_seats = |meeting: u64, action: &dyn Fn(&mut Mail)| {
+            mail.values_mut().filter(|mail| mail.meeting == meeting).for_each(action);
+        };
+        match message {
+            Message::Outcome { meeting, parts } => {
+                let parts = parts.map(Arc::new);
+                for_seats(meeting, &|mail| mail.outcomes.push_back(parts.clone()));
+            }
+            Message::Absent { meeting, ranks } => {
+                for_seats(meeting, &|mail| mail.absent = Some(ranks.clone()))
+            }
+            Message::Memory { meeting } => {
+                let lost =
+                    || Err(Error::system("receive shared memory", rustix::io::Errno::TOOMANYREFS));
+                let memory = memory.unwrap_or_else(lost);
+                for_seats(meeting, &|mail| mail.memory = Some(memory.clone()));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,384 @@
+//! One rank's work in progress: its collectives in order, and its messages beside them.
+
+use super::explain;
+use super::messages::Messages;
+use super::order::Order;
+use super::queue::{Desk, Stop};
+use super::request::Ticket;
+use super::run::Run;
+use super::watch::{Watch, known_failure};
+use super::wires::{Clash, Wires};
+use super::work::{Chain, Operation, Work};
+use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::logging::emit;
+use crate::transport::shm::Board;
+use crate::wire::Fingerprint;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// The collective that is running.
+struct Current {
+    call: Fingerprint,
+    ticket: Ticket,
+    chain: Option<Box<dyn Chain>>,
+}
+
+pub struct Engine {
+    pub desk: Arc<Desk>,
+    pub wires: Wires,
+    pub watch: Watch,
+    run: Run,
+    messages: Messages,
+    order: Order,
+    current: Option<Current>,
+    waiting: VecDeque<(Work, Ticket)>,
+    /// Tells this communicator's frames from those of any other.
+    epoch: u16,
+    /// The number of the last collective that was finished.
+    completed: u64,
+    /// The version of the news that was last looked at.
+    pub seen: u32,
+    /// The driver's own work that is not finished, and the first error in it.
+    pub own: usize,
+    own_error: Option<Error>,
+    failed: bool,
+}
+
+impl Engine {
+    pub fn new(desk: Arc<Desk>, wires: Wires, run: Run, watch: Watch) -> Self {
+        let (epoch, roster) = ((desk.member.context >> 48) as u16, &desk.member.roster);
+        let messages = Messages::new(roster.rank, roster.members.len(), epoch);
+        Self {
+            desk,
+            wires,
+            watch,
+            run,
+            messages,
+            order: Order::default(),
+            current: None,
+            waiting: VecDeque::new(),
+            epoch,
+            completed: 0,
+            seen: 0,
+            own: 0,
+            own_error: None,
+            failed: false,
+        }
+    }
+
+    #[inline]
+    fn board(&self) -> &Board {
+        self.desk.member.board()
+    }
+
+    /// The collective in progress.
+    pub fn call(&self) -> Option<Fingerprint> {
+        self.current.as_ref().map(|current| current.call)
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.own == 0 && self.order.is_idle()
+    }
+
+    /// Takes work for the thread that will now drive the engine.
+    #[inline]
+    pub fn submit(&mut self, work: Work) {
+        self.attend();
+        self.own += 1;
+        self.accept(work, Ticket::Driver);
+    }
+
+    /// How the driver's work ended.
+    #[inline]
+    pub fn take_result(&mut self) -> Result<()> {
+        self.own_error.take().map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    fn accept(&mut self, work: Work, ticket: Ticket) {
+        if self.failed {
+            return self.give_up();
+        }
+        match work {
+            Work::Collective(operation) if self.current.is_none() && self.waiting.is_empty() => {
+                self.begin(operation, ticket)
+            }
+            other => self.accept_other(other, ticket),
+        }
+    }
+
+    fn accept_other(&mut self, work: Work, ticket: Ticket) {
+        match work {
+            Work::Collective(_) | Work::Chain(_) => self.waiting.push_back((work, ticket)),
+            _ if self.watch.notified => self.fail_by_news(),
+            Work::Send(send) => self.messages.send(send, ticket),
+            Work::Receive(receive) => {
+                if let Err(clash) = self.messages.receive(receive, ticket) {
+                    self.clash(&clash);
+                }
+            }
+            Work::Local(send, receive) => {
+                if send.bytes > 0 {
+                    // SAFETY: both buffers have that many bytes.
+                    unsafe { receive.data.copy_from(send.data, send.bytes) };
+                }
+                receive.matched(self.desk.member.roster.rank);
+                self.messages.finished.push(ticket);
+            }
+        }
+    }
+
+    /// Gives a collective its number, unless it is known that it cannot finish.
+    #[inline]
+    fn enter(
+        &mut self,
+        call: Fingerprint,
+        ticket: Ticket,
+        chain: Option<Box<dyn Chain>>,
+    ) -> Option<Fingerprint> {
+        let call = call.numbered(self.epoch, self.completed + 1);
+        self.board().begin(call);
+        self.current = Some(Current { call, ticket, chain });
+        if call.sequence() >= self.watch.doomed_from {
+            self.fail_by_news();
+            return None;
+        }
+        Some(call)
+    }
+
+    #[inline]
+    fn begin(&mut self, operation: Operation, ticket: Ticket) {
+        match self.enter(operation.fingerprint(), ticket, None) {
+            Some(_) if operation.is_empty() => self.end(None),
+            Some(call) => self.start(operation, call),
+            None => {}
+        }
+    }
+
+    #[inline]
+    fn start(&mut self, operation: Operation, call: Fingerprint) {
+        if let Err(error) = self.run.start(operation, call) {
+            self.break_down(error);
+        }
+    }
+
+    /// Starts the current chain's next operation, or ends the call.
+    fn continue_chain(&mut self) {
+        self.wires.moved = true;
+        while let Some(Current { call, chain: Some(chain), .. }) = &mut self.current {
+            let call = *call;
+            match chain.next() {
+                Ok(Some(operation)) if operation.is_empty() => {}
+                Ok(Some(operation)) => {
+                    let stage = operation.fingerprint().numbered(self.epoch, call.sequence());
+                    return self.start(operation, stage);
+                }
+                Ok(None) => return self.end(None),
+                Err(error) if error.fault().is_some() => {
+                    return self.fail(explain::during(&self.desk, Some(call), error));
+                }
+                Err(error) => {
+                    return self.end(Some(explain::during(&self.desk, Some(call), error)));
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn end(&mut self, error: Option<Error>) {
+        let Some(current) = self.current.take() else { return };
+        self.completed += 1;
+        self.board().complete(self.completed);
+        self.finish(current.ticket, error);
+    }
+
+    #[inline]
+    fn finish(&mut self, ticket: Ticket, error: Option<Error>) {
+        self.wires.moved = true;
+        match ticket {
+            Ticket::Driver => {
+                self.own -= 1;
+                if error.is_some() && self.own_error.is_none() {
+                    self.own_error = error;
+                }
+            }
+            Ticket::Batch(number) => self.finish_in_batch(number, error),
+        }
+    }
+
+    fn finish_in_batch(&mut self, number: u64, error: Option<Error>) {
+        if let Some((completion, error)) = self.order.finish(number, error) {
+            // The caller may exit as soon as it hears.
+            self.wires.links.wake_peers();
+            self.desk.batch_done();
+            completion.finish_part(error);
+        }
+    }
+
+    /// One pass over all the work. True if anything moved.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        self.wires.begin_pass();
+        self.attend();
+        if self.current.is_some() {
+            match self.run.advance(&mut self.wires) {
+                Ok(false) => {}
+                Ok(true)
+                    if self.current.as_ref().is_some_and(|current| current.chain.is_some()) =>
+                {
+                    self.continue_chain()
+                }
+                Ok(true) => self.end(None),
+                Err(clash) => self.clash(&clash),
+            }
+        }
+        if self.own > usize::from(self.current.is_some()) || !self.order.is_idle() {
+            self.poll_the_rest();
+        }
+        while let Some(link) = self.wires.links.next_to_dial() {
+            self.desk.member.dial(link);
+        }
+        self.wires.links.wake_peers();
+        self.wires.moved
+    }
+
+    #[inline(never)]
+    fn poll_the_rest(&mut self) {
+        if self.messages.is_active()
+            && let Err(clash) = self.messages.advance(&mut self.wires)
+        {
+            self.clash(&clash);
+        }
+        while let Some(ticket) = self.messages.finished.pop() {
+            self.finish(ticket, None);
+        }
+        while let Some((number, works)) = self.order.release() {
+            self.wires.moved = true;
+            works.into_iter().for_each(|work| self.accept(work, Ticket::Batch(number)));
+        }
+        if self.current.is_none()
+            && let Some((work, ticket)) = self.waiting.pop_front()
+        {
+            self.wires.moved = true;
+            match work {
+                Work::Collective(operation) => self.begin(operation, ticket),
+                Work::Chain(chain) => {
+                    self.enter(chain.fingerprint(), ticket, Some(chain));
+                    self.continue_chain();
+                }
+                _ => unreachable!("only collectives wait their turn"),
+            }
+        }
+    }
+
+    /// Acts on what other threads have said, if they have.
+    #[inline]
+    pub fn attend(&mut self) {
+        let version = self.desk.member.version();
+        if version != self.seen {
+            self.seen = version;
+            self.read_news();
+        }
+    }
+
+    #[cold]
+    fn read_news(&mut self) {
+        let desk = self.desk.clone();
+        let ranks = desk.member.roster.members.len();
+        desk.take_batches().into_iter().for_each(|batch| self.order.add(batch, ranks));
+        if self.failed {
+            return self.give_up();
+        }
+        let trouble = {
+            let mut news = desk.member.news();
+            news.sockets
+                .drain(..)
+                .for_each(|(link, socket)| self.wires.links.connect(link, socket));
+            self.watch.learn(&desk, &news);
+            news.trouble.take()
+        };
+        if let Some(stop) = desk.stop() {
+            self.stop(stop);
+        } else if let Some(error) = trouble {
+            self.break_down(error);
+        } else if self.call().is_some_and(|call| call.sequence() >= self.watch.doomed_from)
+            || (self.messages.is_active() && self.watch.notified)
+        {
+            self.fail_by_news();
+        }
+    }
+
+    fn stop(&mut self, stop: Stop) {
+        let roster = &self.desk.member.roster;
+        let (verb, fault, kind) = match stop {
+            Stop::Abort => ("aborted", Fault::Aborted, ErrorKind::Remote),
+            Stop::Revoke => ("revoked", Fault::Revoked, ErrorKind::InvalidUsage),
+        };
+        let error =
+            Error::usage(format!("{} {verb} the communicator", roster.describe(roster.rank)));
+        let error =
+            explain::during(&self.desk, self.call(), error.with_fault(fault, vec![roster.rank]));
+        // Programs abort in place of a destroy. That must not fail peers that are still finishing.
+        if stop == Stop::Abort && self.current.is_none() && !self.messages.is_active() {
+            self.desk.record_failure(error);
+            return self.give_up();
+        }
+        self.fail_as(error, kind);
+    }
+
+    #[cold]
+    fn clash(&mut self, clash: &Clash) {
+        self.fail(explain::clash(&self.desk, clash));
+    }
+
+    #[cold]
+    fn fail_by_news(&mut self) {
+        self.fail(
+            known_failure(&self.desk, self.call()).expect("the news has a failure or a death"),
+        );
+    }
+
+    /// Fails for a cause in this process: a resource that ran out, or a panic.
+    #[cold]
+    pub fn break_down(&mut self, error: Error) {
+        let roster = &self.desk.member.roster;
+        let error = error
+            .context(roster.describe(roster.rank))
+            .with_fault(Fault::Broken, vec![roster.rank]);
+        self.fail_as(explain::during(&self.desk, self.call(), error), ErrorKind::Remote);
+    }
+
+    #[cold]
+    pub fn fail(&mut self, error: Error) {
+        let kind = error.kind();
+        self.fail_as(error, kind);
+    }
+
+    /// Ends all work with `error`, for good, and tells the other ranks, who get it as `kind`.
+    fn fail_as(&mut self, error: Error, kind: ErrorKind) {
+        if !self.failed {
+            emit!(Info, "{error}");
+            self.desk.record_failure(error.clone());
+            self.desk.member.announce_failure(self.completed + 1, error.with_kind(kind));
+        }
+        self.give_up();
+    }
+
+    /// Drops all work, with the error that was recorded.
+    #[cold]
+    fn give_up(&mut self) {
+        let error = self.desk.failure().cloned();
+        (self.failed, self.wires.moved, self.current) = (true, true, None);
+        self.wires.links.wake_peers();
+        self.waiting.clear();
+        self.messages.clear();
+        if std::mem::take(&mut self.own) > 0 {
+            self.own_error = error.clone();
+        }
+        for completion in self.order.drain() {
+            self.desk.batch_done();
+            completion.finish_part(error.clone());
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The words for a fault.
+
+use super::queue::Desk;
+use super::wires::{Clash, Wait};
+use crate::control::list;
+use crate::error::{Error, ErrorKind, Fault};
+use crate::reduce::Operator;
+use crate::wire::{Departure, Envelope, Fingerprint};
+use std::time::Duration;
+
+/// The most ranks that a message describes one by one.
+const MOST_NAMED: usize = 8;
+/// The most calls that a message shows of a rank.
+const MOST_CALLS: usize = 4;
+
+pub struct Absence {
+    pub rank: usize,
+    pub last_call: Option<Fingerprint>,
+    /// Whether its process shows no sign of running.
+    pub silent: bool,
+}
+
+fn numbered(call: Fingerprint) -> String {
+    format!("{} #{}", call.routine_name(), call.sequence())
+}
+
+/// Opens the message with the call and the communicator.
+pub fn during(desk: &Desk, call: Option<Fingerprint>, error: Error) -> Error {
+    let call = call.map(|call| format!("{} ", numbered(call))).unwrap_or_default();
+    error.context(format!("{call}on {:?}", desk.name))
+}
+
+fn named<T>(items: &[T], rank: impl Fn(&T) -> usize, describe: impl Fn(&T) -> String) -> String {
+    let (first, rest) = items.split_at(items.len().min(MOST_NAMED));
+    let mut rest: Vec<_> = rest.iter().map(rank).collect();
+    rest.sort_unstable();
+    let more = (!rest.is_empty()).then(|| format!("also {}", list(&rest)));
+    first.iter().map(describe).chain(more).collect::<Vec<_>>().join("; ")
+}
+
+/// `gone` starts with the first that was heard of.
+pub fn departure(desk: &Desk, call: Option<Fingerprint>, gone: &[(usize, Departure)]) -> Error {
+    let text = named(
+        gone,
+        |gone| gone.0,
+        |(rank, how)| format!("{} {how}", desk.member.roster.describe(*rank)),
+    );
+    let ranks = gone.iter().map(|gone| gone.0).collect();
+    during(desk, call, Error::remote(text).with_fault(gone[0].1.fault(), ranks))
+}
+
+fn disagree(desk: &Desk, peer: usize, theirs: &str, ours: &str) -> Error {
+    let roster = &desk.member.roster;
+    let text = format!("{} {theirs}, rank {} {ours}", roster.describe(peer), roster.rank);
+    Error::usage(text)
+        .with_fault(Fault::Mismatch, vec![peer.min(roster.rank), peer.max(roster.rank)])
+}
+
+/// Two ranks made different calls under one number. The peer's may have been forgotten.
+pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fingerprint>) -> Error {
+    let arguments = |call: Fingerprint| {
+        let operator = Operator::name_of(call.operator()).into();
+        [
+            ("type", call.type_name()),
+            ("count", call.count().to_string()),
+            ("operator", operator),
+            ("root", call.root().to_string()),
+        ]
+    };
+    let error = match theirs {
+        None => disagree(
+            desk,
+            peer,
+            "has gone past this call without its part",
+            &format!("passed count {}", ours.count()),
+        ),
+        Some(theirs) if theirs.routine() != ours.routine() => disagree(
+            desk,
+            peer,
+            &format!("called {}", theirs.routine_name()),
+            &format!("called {}", ours.routine_name()),
+        ),
+        Some(theirs) => {
+            let differing = arguments(theirs)
+                .into_iter()
+                .zip(arguments(ours))
+                .filter(|(theirs, ours)| theirs != ours);
+            let (theirs, ours): (Vec<_>, Vec<_>) = differing
+                .map(|((name, theirs), (_, ours))| (format!("{name} {theirs}"), ours))
+                .unzip();
+            if ours.is_empty() {
+                return clash(desk, &Clash::Garbled { peer });
+            }
+            disagree(
+                desk,
+                peer,
+                &format!("passed {}", theirs.join(" and ")),
+                &format!("passed {}", ours.join(" and ")),
+            )
+        }
+    };
+    let history =
+        [peer, desk.member.roster.rank].map(|rank| history(desk, rank, ours.sequence())).concat();
+    during(desk, Some(ours), error).append(&history)
+}
+
+/// A line with the calls of `rank` that led up to number `until`, if they are known.
+fn history(desk: &Desk, rank: usize, until: u64) -> String {
+    let calls = desk.member.report_of(rank).map(|report| report.calls).unwrap_or_default();
+    let calls = &calls[..calls.partition_point(|call| call.sequence() <= until)];
+    let show = |call: &Fingerprint| match call.count() {
+        0 => numbered(*call),
+        count => format!("{} ({count} x {})", numbered(*call), call.type_name()),
+    };
+    let shown: Vec<_> = calls[calls.len().saturating_sub(MOST_CALLS)..].iter().map(show).collect();
+    if shown.len() < 2 {
+        String::new()
+    } else {
+        format!("\n  last calls of rank {rank}: {}", shown.join(", "))
+    }
+}
+
+pub fn clash(desk: &Desk, clash: &Clash) -> Error {
+    let member = &desk.member;
+    match *clash {
+        Clash::Call { peer, ours, theirs } => {
+            // A frame of an earlier call was sent where this rank expected none, and one of a later
+            // call means that the peer sent none here. Either way the earlier call is the cause.
+            let number = ours.sequence().min(theirs.sequence());
+            let recall = |rank: usize| {
+                desk.ask(rank, number)?.calls.into_iter().find(|call| call.sequence() == number)
+            };
+            let framed = |call: Fingerprint| Some(call).filter(|call| call.sequence() == number);
+            match (
+                framed(ours).or_else(|| recall(member.roster.rank)),
+                framed(theirs).or_else(|| recall(peer)),
+            ) {
+                (Some(ours), theirs) => mismatch(desk, peer, ours, theirs),
+                (None, _) => {
+                    let sent = format!(
+                        "sent count {} of {} to this rank",
+                        theirs.count(),
+                        theirs.type_name()
+                    );
+                    during(
+                        desk,
+                        Some(theirs),
+                        disagree(desk, peer, &sent, "made a call that expected nothing from it"),
+                    )
+                }
+            }
+        }
+        Clash::Message { peer, ours, theirs } => {
+            let size = |message: Envelope| {
+                format!("count {} of {}", message.bytes / message.dtype.size(), message.dtype)
+            };
+            let error = disagree(
+                desk,
+                peer,
+                &format!("sent {}", size(theirs)),
+                &format!("expected {}", size(ours)),
+            );
+            error.context(format!(
+                "message #{} with tag {} on {:?}",
+                theirs.number, theirs.tag, desk.name
+            ))
+        }
+        Clash::Garbled { peer } => {
+            let error =
+                Error::remote(format!("{} sent a malformed frame", member.roster.describe(peer)));
+            during(desk, None, error.with_fault(Fault::Broken, vec![peer]))
+        }
+    }
+}
+
+/// The warning for a long wait, which is also the error of a timeout.
+pub fn lateness(
+    desk: &Desk,
+    call: Option<Fingerprint>,
+    waits: &[Wait],
+    waited: Duration,
+    absent: &[Absence],
+) -> Error {
+    let roster = &desk.member.roster;
+    let describe = |absence: &Absence| {
+        let last = match absence.last_call {
+            Some(call) => format!(", whose last call was {}", numbered(call)),
+            None if absence.silent => String::new(),
+            None => ", which has made no collective call".into(),
+        };
+        let silent = if absence.silent { ", which seems to be stopped" } else { "" };
+        format!("{}{last}{silent}", roster.describe(absence.rank))
+    };
+    let what = match call {
+        Some(_) => "",
+        None if waits.iter().all(|wait| wait.optional) => " to receive from any rank,",
+        None => " to send or receive,",
+    };
+    let names = named(absent, |absence| absence.rank, describe);
+    let text =
+        format!("rank {} has waited {:.1} s{what} for {names}", roster.rank, waited.as_secs_f64());
+    let ranks = absent.iter().map(|absence| absence.rank).collect();
+    during(desk, call, Error::new(ErrorKind::Timeout, text).with_fault(Fault::Timeout, ranks))
+}

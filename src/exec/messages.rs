@@ -1,0 +1,320 @@
+//! Point-to-point messages. All of a rank's sends and receives progress at once.
+//!
+//! A small message is sent at once, and kept by the receiver if it must read past it. A large one
+//! is announced, and its body follows the receiver's grant, so it never blocks the link. Messages
+//! with the same tag between two ranks are matched in order.
+
+use super::request::Ticket;
+use super::wires::{Checked, Clash, Wait, Wires, garbled};
+use super::work::Transfer;
+use crate::reduce::{self, Store};
+use crate::transport::LinkId;
+use crate::wire::{Envelope, Lane, Parcel};
+use std::collections::VecDeque;
+
+const LARGEST_EAGER: usize = 64 << 10;
+
+struct Posted {
+    transfer: Transfer,
+    ticket: Ticket,
+}
+
+struct Outgoing {
+    envelope: Envelope,
+    /// The send whose bytes this carries.
+    send: Option<Posted>,
+    sent: usize,
+}
+
+enum Target {
+    Receive(Posted),
+    Stash(Vec<u8>),
+}
+
+struct Incoming {
+    envelope: Envelope,
+    target: Target,
+    received: usize,
+}
+
+/// A message, or its announcement, that came before its receive.
+struct Early {
+    peer: usize,
+    envelope: Envelope,
+    bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Partner {
+    outbox: VecDeque<Outgoing>,
+    /// Sends that wait for a grant, and receives that wait for a body.
+    announced: VecDeque<(Envelope, Posted)>,
+    granted: VecDeque<(Envelope, Posted)>,
+    incoming: Option<Incoming>,
+    /// Receives from this peer that are not matched yet.
+    wanted: usize,
+    sends: u64,
+    active: bool,
+}
+
+pub struct Messages {
+    rank: usize,
+    epoch: u16,
+    partners: Vec<Partner>,
+    /// The peers that there may be work for.
+    active: Vec<usize>,
+    unmatched: VecDeque<Posted>,
+    /// How many of those take any source.
+    wildcards: usize,
+    early: VecDeque<Early>,
+    /// The tickets of finished work, for the engine to take.
+    pub finished: Vec<Ticket>,
+}
+
+// SAFETY: the pointers lead to buffers that are lent to the executor.
+unsafe impl Send for Messages {}
+
+impl Posted {
+    fn takes(&self, peer: usize, envelope: &Envelope) -> bool {
+        self.transfer.tag == envelope.tag && self.transfer.peer.is_none_or(|wanted| wanted == peer)
+    }
+
+    /// Checks that this receive fits the message that it has been matched with.
+    fn accept(&self, peer: usize, theirs: &Envelope) -> Checked<()> {
+        let Transfer { bytes, dtype, .. } = self.transfer;
+        let ours = Envelope { bytes, dtype, ..*theirs };
+        if ours != *theirs {
+            return Err(Box::new(Clash::Message { peer, ours, theirs: *theirs }));
+        }
+        self.transfer.matched(peer);
+        Ok(())
+    }
+}
+
+impl Partner {
+    fn must_read(&self) -> bool {
+        let receiving = matches!(self.incoming, Some(Incoming { target: Target::Receive(_), .. }));
+        receiving || self.wanted > 0 || !self.announced.is_empty() || !self.granted.is_empty()
+    }
+}
+
+fn take_numbered(list: &mut VecDeque<(Envelope, Posted)>, theirs: &Envelope) -> Option<Posted> {
+    let same = |ours: &Envelope| Envelope { parcel: theirs.parcel, ..*ours } == *theirs;
+    let index = list.iter().position(|(ours, _)| same(ours))?;
+    list.remove(index).map(|(_, posted)| posted)
+}
+
+impl Messages {
+    pub fn new(rank: usize, ranks: usize, epoch: u16) -> Self {
+        Self {
+            rank,
+            epoch,
+            partners: (0..ranks).map(|_| Partner::default()).collect(),
+            active: Vec::new(),
+            unmatched: VecDeque::new(),
+            wildcards: 0,
+            early: VecDeque::new(),
+            finished: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    fn activate(&mut self, peer: usize) -> &mut Partner {
+        if !std::mem::replace(&mut self.partners[peer].active, true) {
+            self.active.push(peer);
+        }
+        &mut self.partners[peer]
+    }
+
+    pub fn send(&mut self, transfer: Transfer, ticket: Ticket) {
+        let Transfer { bytes, dtype, tag, .. } = transfer;
+        let epoch = self.epoch;
+        let partner = self.activate(transfer.peer.expect("a send has a destination"));
+        partner.sends += 1;
+        let parcel = if bytes <= LARGEST_EAGER { Parcel::Eager } else { Parcel::Announce };
+        let envelope = Envelope { parcel, epoch, number: partner.sends, tag, dtype, bytes };
+        let mut send = Some(Posted { transfer, ticket });
+        if parcel == Parcel::Announce {
+            partner.announced.extend(send.take().map(|send| (envelope, send)));
+        }
+        partner.outbox.push_back(Outgoing { envelope, send, sent: 0 });
+    }
+
+    pub fn receive(&mut self, transfer: Transfer, ticket: Ticket) -> Checked<()> {
+        let posted = Posted { transfer, ticket };
+        let early = self.early.iter().position(|early| posted.takes(early.peer, &early.envelope));
+        if let Some(early) = early.and_then(|index| self.early.remove(index)) {
+            return self.serve(posted, early);
+        }
+        match posted.transfer.peer {
+            Some(peer) => self.activate(peer).wanted += 1,
+            None => {
+                self.wildcards += 1;
+                let own = self.rank;
+                for peer in (0..self.partners.len()).filter(|peer| *peer != own) {
+                    self.activate(peer);
+                }
+            }
+        }
+        self.unmatched.push_back(posted);
+        Ok(())
+    }
+
+    /// Gives a receive what came ahead of it.
+    fn serve(&mut self, receive: Posted, Early { peer, envelope, bytes }: Early) -> Checked<()> {
+        receive.accept(peer, &envelope)?;
+        if envelope.parcel == Parcel::Announce {
+            let partner = self.activate(peer);
+            partner.granted.push_back((envelope, receive));
+            let envelope = Envelope { parcel: Parcel::Grant, ..envelope };
+            partner.outbox.push_back(Outgoing { envelope, send: None, sent: 0 });
+        } else {
+            // SAFETY: the receive's buffer has as many bytes as the message.
+            unsafe {
+                reduce::copy(receive.transfer.data, bytes.as_ptr(), bytes.len(), Store::Cached)
+            };
+            self.finished.push(receive.ticket);
+        }
+        Ok(())
+    }
+
+    fn take_receive(&mut self, peer: usize, envelope: &Envelope) -> Option<Posted> {
+        let index = self.unmatched.iter().position(|posted| posted.takes(peer, envelope))?;
+        let posted = self.unmatched.remove(index)?;
+        match posted.transfer.peer {
+            Some(peer) => self.partners[peer].wanted -= 1,
+            None => self.wildcards -= 1,
+        }
+        Some(posted)
+    }
+
+    fn arrived(&mut self, early: Early) -> Checked<()> {
+        match self.take_receive(early.peer, &early.envelope) {
+            Some(receive) => self.serve(receive, early)?,
+            None => self.early.push_back(early),
+        }
+        Ok(())
+    }
+
+    /// Gives each active peer a turn in each direction.
+    pub fn advance(&mut self, wires: &mut Wires) -> Checked<()> {
+        for index in 0..self.active.len() {
+            let link = LinkId::new(self.active[index], Lane::Message);
+            self.write(link, wires);
+            let needed = self.partners[link.peer()].must_read();
+            if (needed || self.wildcards > 0) && !self.read(link, wires)? {
+                wires.waits.push(Wait { link, reading: true, optional: !needed });
+            }
+        }
+        self.active.retain(|peer| {
+            let partner = &mut self.partners[*peer];
+            partner.active =
+                partner.must_read() || self.wildcards > 0 || !partner.outbox.is_empty();
+            partner.active
+        });
+        Ok(())
+    }
+
+    fn write(&mut self, link: LinkId, wires: &mut Wires) {
+        let outbox = &mut self.partners[link.peer()].outbox;
+        let Some(front) = outbox.front_mut() else { return };
+        let (data, bytes) = front
+            .send
+            .as_ref()
+            .map_or((std::ptr::null_mut(), 0), |send| (send.transfer.data, send.transfer.bytes));
+        // SAFETY: the send's buffer has `bytes` bytes.
+        match unsafe {
+            wires.links.send(
+                link,
+                &front.envelope.header(),
+                data.wrapping_add(front.sent),
+                bytes - front.sent,
+            )
+        } {
+            Some(sent) => (front.sent, wires.moved) = (front.sent + sent, true),
+            None => return wires.wait(link, false),
+        }
+        if front.sent == bytes {
+            self.finished
+                .extend(outbox.pop_front().and_then(|done| done.send).map(|send| send.ticket));
+        }
+    }
+
+    /// Takes from the front frame. False if nothing was there.
+    fn read(&mut self, link: LinkId, wires: &mut Wires) -> Checked<bool> {
+        let peer = link.peer();
+        let Some(frame) = wires.links.front(link).map_err(|_| garbled(link))? else {
+            return Ok(false);
+        };
+        let envelope = Envelope::parse(&frame.header)
+            .filter(|parsed| parsed.epoch == self.epoch)
+            .ok_or_else(|| garbled(link))?;
+        let mut incoming = match self.partners[peer].incoming.take() {
+            Some(incoming) if incoming.envelope == envelope => incoming,
+            Some(_) => return Err(garbled(link)),
+            None => Incoming { envelope, target: self.target(link, &envelope)?, received: 0 },
+        };
+        let (data, bytes) = match &mut incoming.target {
+            Target::Receive(receive) => (receive.transfer.data, receive.transfer.bytes),
+            Target::Stash(stash) => (stash.as_mut_ptr(), stash.len()),
+        };
+        let rest = bytes - incoming.received;
+        if frame.len > rest {
+            return Err(garbled(link));
+        }
+        // SAFETY: the target has `rest` more bytes.
+        let read = unsafe {
+            wires.links.read(
+                link,
+                &frame,
+                data.wrapping_add(incoming.received),
+                rest,
+                Store::Cached,
+            )
+        };
+        incoming.received += read;
+        let moved = read > 0 || frame.len == 0;
+        wires.moved |= moved;
+        if read < rest {
+            self.partners[peer].incoming = Some(incoming);
+            return Ok(moved);
+        }
+        match incoming.target {
+            Target::Receive(receive) => self.finished.push(receive.ticket),
+            Target::Stash(_) if envelope.parcel == Parcel::Grant => {
+                let partner = &mut self.partners[peer];
+                let send = take_numbered(&mut partner.announced, &envelope)
+                    .ok_or_else(|| garbled(link))?;
+                let envelope = Envelope { parcel: Parcel::Body, ..envelope };
+                partner.outbox.push_back(Outgoing { envelope, send: Some(send), sent: 0 });
+            }
+            Target::Stash(bytes) => self.arrived(Early { peer, envelope, bytes })?,
+        }
+        Ok(true)
+    }
+
+    /// Where the bytes of a new frame go.
+    fn target(&mut self, link: LinkId, envelope: &Envelope) -> Checked<Target> {
+        let peer = link.peer();
+        match envelope.parcel {
+            Parcel::Announce | Parcel::Grant => Ok(Target::Stash(Vec::new())),
+            Parcel::Body => take_numbered(&mut self.partners[peer].granted, envelope)
+                .map(Target::Receive)
+                .ok_or_else(|| garbled(link)),
+            Parcel::Eager if envelope.bytes > LARGEST_EAGER => Err(garbled(link)),
+            Parcel::Eager => match self.take_receive(peer, envelope) {
+                Some(receive) => receive.accept(peer, envelope).map(|()| Target::Receive(receive)),
+                None => Ok(Target::Stash(vec![0; envelope.bytes])),
+            },
+        }
+    }
+
+    /// Lets go of every buffer, for good.
+    pub fn clear(&mut self) {
+        *self = Self::new(self.rank, 0, self.epoch);
+    }
+}

@@ -1,0 +1,21 @@
+//! The one executor.
+//!
+//! An [`engine::Engine`] is a resumable state machine over one rank's links. It never blocks:
+//! whoever holds it polls it, and waits in between. That is the caller for a blocking call, and the
+//! progress thread for the others.
+
+mod drive;
+mod engine;
+mod explain;
+mod messages;
+mod order;
+mod queue;
+mod request;
+mod run;
+mod task;
+mod watch;
+mod wires;
+mod work;
+
+pub use queue::{Executor, Setup, Stop};
+pub use work::{Operation, Transfer, Work};

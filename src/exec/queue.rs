@@ -1,0 +1,298 @@
+//! A communicator's one queue of work, and who drives it.
+//!
+//! A blocking call drives the engine itself if the engine is free and nothing is queued. All other
+//! work is queued, for whoever holds the engine: a blocked caller, or the progress thread.
+
+use super::drive::{self, drive, drive_all, guarded};
+use super::engine::Engine;
+use super::order::Batch;
+use super::request::Completion;
+use super::run::Run;
+use super::watch::{Watch, known_failure};
+use super::wires::Wires;
+use super::work::Work;
+use crate::algorithms::Forced;
+use crate::config::{Settings, Transport};
+use crate::control::Membership;
+use crate::cost::Machine;
+use crate::error::{Error, Result};
+use crate::os;
+use crate::plan::{Limits, Planner};
+use crate::schedule::Topology;
+use crate::transport::Links;
+use crate::wire::Report;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// How long a peer has to say what it called, for an error's text.
+const ANSWER_LIMIT: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// This rank stops. Peers fail when they need it.
+    Abort,
+    /// Every rank stops.
+    Revoke,
+}
+
+pub struct Setup<'a> {
+    pub name: String,
+    pub timeout: Option<Duration>,
+    pub settings: &'a Settings,
+    pub forced: Forced,
+}
+
+#[derive(Default)]
+struct Inbox {
+    batches: Vec<Batch>,
+    stop: Option<Stop>,
+    timeout: Option<Duration>,
+    /// The progress thread, and whether it should end.
+    thread: Option<JoinHandle<()>>,
+    closing: bool,
+}
+
+/// What other threads may touch while one holds the engine.
+pub struct Desk {
+    pub member: Membership,
+    pub name: String,
+    failure: OnceLock<Error>,
+    inbox: Mutex<Inbox>,
+    /// Tells the progress thread of work, or of the end.
+    posted: Condvar,
+    /// Batches that are not finished.
+    queued: AtomicUsize,
+}
+
+impl Desk {
+    pub(super) fn take_batches(&self) -> Vec<Batch> {
+        std::mem::take(&mut self.inbox.lock().batches)
+    }
+
+    pub(super) fn batch_done(&self) {
+        // Released to the acquire in `Executor::claim`.
+        self.queued.fetch_sub(1, Release);
+    }
+
+    pub(super) fn stop(&self) -> Option<Stop> {
+        self.inbox.lock().stop
+    }
+
+    pub(super) fn timeout(&self) -> Option<Duration> {
+        self.inbox.lock().timeout
+    }
+
+    pub(super) fn failure(&self) -> Option<&Error> {
+        self.failure.get()
+    }
+
+    pub(super) fn record_failure(&self, error: Error) {
+        self.failure.get_or_init(|| error);
+    }
+
+    /// Waits briefly for a report in which `rank` has finished call `number`.
+    pub(super) fn ask(&self, rank: usize, number: u64) -> Option<Report> {
+        let deadline = Instant::now() + ANSWER_LIMIT;
+        while Instant::now() < deadline && self.stop().is_none() {
+            if let Some(report) =
+                self.member.report_of(rank).filter(|report| report.completed >= number)
+            {
+                return Some(report);
+            }
+            self.member.probe(rank);
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        None
+    }
+}
+
+pub struct Executor {
+    desk: Arc<Desk>,
+    engine: Arc<Mutex<Engine>>,
+}
+
+fn machine(member: &Membership, settings: &Settings) -> Machine {
+    let members = &member.roster.members;
+    let topology = Topology::new(members.iter().map(|member| member.group));
+    // Ranks that a split left out still compete for a crowded host's cores.
+    let cores = |ranks: &Vec<usize>| match &members[ranks[0]] {
+        host if host.crowded => host.cores.min(ranks.len().saturating_sub(1)).max(1),
+        host => host.cores,
+    };
+    Machine {
+        cores: topology.hosts().iter().map(cores).collect(),
+        topology,
+        shared_memory: settings.transport != Transport::Tcp,
+        network_bytes_per_second: members.iter().filter_map(|member| member.link_speed).min(),
+        chunk: settings.chunk_size,
+    }
+}
+
+impl Executor {
+    pub fn new(member: Membership, Setup { name, timeout, settings, forced }: Setup) -> Self {
+        let roster = &member.roster;
+        let (rank, ranks) = (roster.rank, roster.members.len());
+        let wires = Wires::new(
+            Links::new(member.segment.clone(), &roster.seats, rank, settings.staging_size),
+            ranks,
+        );
+        let limits = Limits {
+            chunk_bytes: settings.chunk_size,
+            scratch_bytes: settings.staging_size,
+            depth: settings.pipeline_depth,
+        };
+        let planner = Planner::new(machine(&member, settings), rank, forced);
+        let run = Run::new(planner, limits, rank, ranks, settings.deterministic);
+        let watch = Watch::new(
+            drive::spins(roster.own().crowded, member.uses_tcp()),
+            settings.warn_interval,
+        );
+        let inbox = Mutex::new(Inbox { timeout, ..Inbox::default() });
+        let desk = Arc::new(Desk {
+            member,
+            name,
+            failure: OnceLock::new(),
+            inbox,
+            posted: Condvar::new(),
+            queued: AtomicUsize::new(0),
+        });
+        Self { engine: Arc::new(Mutex::new(Engine::new(desk.clone(), wires, run, watch))), desk }
+    }
+
+    pub fn member(&self) -> &Membership {
+        &self.desk.member
+    }
+
+    pub fn name(&self) -> &str {
+        &self.desk.name
+    }
+
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.desk.inbox.lock().timeout = timeout;
+    }
+
+    /// Why the communicator has stopped working, or is about to.
+    pub fn status(&self) -> Result<()> {
+        self.desk.failure().cloned().or_else(|| known_failure(&self.desk, None)).map_or(Ok(()), Err)
+    }
+
+    /// The engine, if the caller may drive it without overtaking queued work.
+    #[inline]
+    fn claim(&self) -> Option<MutexGuard<'_, Engine>> {
+        if self.desk.queued.load(Acquire) == 0 { self.engine.try_lock() } else { None }
+    }
+
+    /// Does one piece of work, and returns when it is finished.
+    #[inline]
+    pub fn run(&self, work: Work) -> Result<()> {
+        let Some(mut engine) = self.claim() else {
+            return Self::wait_for(vec![(self, vec![work])]);
+        };
+        guarded(&mut engine, |engine| {
+            engine.submit(work);
+            drive(engine, |engine| engine.own == 0);
+        });
+        engine.take_result()
+    }
+
+    /// Does the work of several communicators together, and returns when all of it is finished.
+    pub fn run_all(batches: Vec<(&Self, Vec<Work>)>) -> Result<()> {
+        let Some(mut engines) =
+            batches.iter().map(|(executor, _)| executor.claim()).collect::<Option<Vec<_>>>()
+        else {
+            return Self::wait_for(batches);
+        };
+        for (engine, (_, works)) in engines.iter_mut().zip(batches) {
+            works.into_iter().for_each(|work| guarded(engine, |engine| engine.submit(work)));
+        }
+        let mut result = Ok(());
+        drive_all(engines, |mut engine| result = result.clone().and(engine.take_result()));
+        result
+    }
+
+    #[cold]
+    fn wait_for(batches: Vec<(&Self, Vec<Work>)>) -> Result<()> {
+        Self::start_all(batches)?.wait(None).expect("a wait with no limit has a result")
+    }
+
+    /// Queues work that is not empty for each communicator. After an error, none was queued.
+    pub fn start_all(batches: Vec<(&Self, Vec<Work>)>) -> Result<Arc<Completion>> {
+        batches.iter().try_for_each(|(executor, _)| executor.start_thread())?;
+        let completion = Completion::new(batches.len());
+        for (Self { desk, .. }, works) in batches {
+            let mut inbox = desk.inbox.lock();
+            desk.queued.fetch_add(1, Relaxed);
+            inbox.batches.push(Batch { works, completion: completion.clone() });
+            desk.member.alert();
+            desk.posted.notify_one();
+        }
+        Ok(completion)
+    }
+
+    fn start_thread(&self) -> Result<()> {
+        let mut inbox = self.desk.inbox.lock();
+        if inbox.thread.is_none() {
+            let (desk, engine) = (self.desk.clone(), self.engine.clone());
+            inbox.thread = Some(os::spawn("collrs-progress", move || progress(&desk, &engine))?);
+        }
+        Ok(())
+    }
+
+    /// Ends all work with an error, and returns when no buffer is in use any more.
+    pub fn stop(&self, stop: Stop) {
+        self.desk.inbox.lock().stop.get_or_insert(stop);
+        self.desk.member.alert();
+        let mut engine = self.engine.lock();
+        guarded(&mut engine, Engine::attend);
+        if stop == Stop::Abort {
+            self.desk.member.board().depart(true);
+        }
+        engine.wires.links.finish_sending();
+    }
+
+    /// Finishes the queued work, and tells the peers that no more will come.
+    pub fn finalize(&self) {
+        let mut engine = self.engine.lock();
+        finish_queued(&mut engine);
+        self.desk.member.board().depart(false);
+        engine.wires.links.finish_sending();
+    }
+}
+
+fn finish_queued(engine: &mut Engine) {
+    guarded(engine, |engine| {
+        engine.attend();
+        drive(engine, Engine::is_idle);
+    });
+}
+
+fn progress(desk: &Desk, engine: &Mutex<Engine>) {
+    loop {
+        let mut inbox = desk.inbox.lock();
+        desk.posted
+            .wait_while(&mut inbox, |inbox| !inbox.closing && desk.queued.load(Relaxed) == 0);
+        if desk.queued.load(Relaxed) == 0 {
+            return;
+        }
+        drop(inbox);
+        finish_queued(&mut engine.lock());
+    }
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        let thread = {
+            let mut inbox = self.desk.inbox.lock();
+            inbox.closing = true;
+            inbox.thread.take()
+        };
+        self.desk.posted.notify_one();
+        if let Some(thread) = thread {
+            let _ = thread.join();
+        }
+    }
+}

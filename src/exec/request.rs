@@ -1,0 +1,139 @@
+//! How the end of work is made known.
+
+use crate::error::{Error, Result};
+use crate::os::{self, fork::PerProcess};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Whom a piece of work is done for.
+#[derive(Clone, Copy)]
+pub enum Ticket {
+    /// The thread that drives the engine.
+    Driver,
+    /// The queued batch with this number.
+    Batch(u64),
+}
+
+type Callback = Box<dyn FnOnce(Result<()>) + Send>;
+
+struct State {
+    /// The batches that are not finished, one for each communicator.
+    parts: usize,
+    error: Option<Error>,
+    callbacks: Vec<Callback>,
+}
+
+/// The end of a group that was started without waiting.
+pub struct Completion {
+    state: Mutex<State>,
+    finished: Condvar,
+}
+
+impl State {
+    fn result(&self) -> Result<()> {
+        self.error.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Completion {
+    pub(super) fn new(parts: usize) -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::new(State { parts, error: None, callbacks: Vec::new() }),
+            finished: Condvar::new(),
+        })
+    }
+
+    pub(super) fn finish_part(&self, error: Option<Error>) {
+        let mut state = self.state.lock();
+        state.error = state.error.take().or(error);
+        state.parts -= 1;
+        if state.parts == 0 {
+            self.finished.notify_all();
+            let result = state.result();
+            state
+                .callbacks
+                .drain(..)
+                .for_each(|callback| CALLER.get().call(callback, result.clone()));
+        }
+    }
+
+    /// The result, once no buffer is in use any more; `None` if `limit` passes first.
+    pub fn wait(&self, limit: Option<Duration>) -> Option<Result<()>> {
+        let mut state = self.state.lock();
+        let unfinished = |state: &mut State| state.parts > 0;
+        match limit.and_then(|limit| Instant::now().checked_add(limit)) {
+            Some(deadline) => _ = self.finished.wait_while_until(&mut state, unfinished, deadline),
+            None => self.finished.wait_while(&mut state, unfinished),
+        }
+        (state.parts == 0).then(|| state.result())
+    }
+
+    /// Runs `callback` at the end. Callbacks run one at a time on a thread of their own, which
+    /// holds no lock, so they may make any call.
+    pub fn then(&self, callback: Callback) -> Result<()> {
+        let caller = CALLER.get();
+        caller.expect_one()?;
+        let mut state = self.state.lock();
+        if state.parts == 0 {
+            caller.call(callback, state.result());
+        } else {
+            state.callbacks.push(callback);
+        }
+        Ok(())
+    }
+}
+
+/// The thread that runs callbacks. It lives while any is expected, and a moment longer.
+#[derive(Default)]
+struct Caller {
+    agenda: Mutex<Agenda>,
+    due: Condvar,
+}
+
+#[derive(Default)]
+struct Agenda {
+    running: bool,
+    expected: usize,
+    due: VecDeque<(Callback, Result<()>)>,
+}
+
+static CALLER: PerProcess<Caller> = PerProcess::new();
+const LINGER: Duration = Duration::from_millis(100);
+
+impl Caller {
+    fn expect_one(&'static self) -> Result<()> {
+        let mut agenda = self.agenda.lock();
+        if !agenda.running {
+            os::spawn("collrs-callback", || self.run())?;
+            agenda.running = true;
+        }
+        agenda.expected += 1;
+        Ok(())
+    }
+
+    fn call(&self, callback: Callback, result: Result<()>) {
+        self.agenda.lock().due.push_back((callback, result));
+        self.due.notify_one();
+    }
+
+    fn run(&self) {
+        let mut agenda = self.agenda.lock();
+        loop {
+            if let Some((callback, result)) = agenda.due.pop_front() {
+                agenda.expected -= 1;
+                // The panic hook has reported a callback that panics; the others must still run.
+                MutexGuard::unlocked(&mut agenda, || {
+                    drop(catch_unwind(AssertUnwindSafe(|| callback(result))))
+                });
+            } else if agenda.expected > 0 {
+                self.due.wait(&mut agenda);
+            } else if self.due.wait_for(&mut agenda, LINGER).timed_out() && agenda.expected == 0 {
+                agenda.running = false;
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! One step of a schedule over one contiguous piece of memory, advanced a frame at a time.
+
+use super::wires::{Checked, Clash, Wires, garbled};
+use crate::reduce::{self, Reducer, Source, Store};
+use crate::transport::{Frame, LinkId, Links};
+use crate::wire::{Fingerprint, Lane};
+
+/// The most bytes that a step handles in one turn when no link limits it. Steps that read the same
+/// input then move together, and find it in the cache.
+const TURN_BYTES: usize = 32 << 10;
+/// The `done` of a finished task, and the `sent` of a finished port.
+pub const FINISHED: usize = usize::MAX;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Send,
+    /// A send that is written once for all its peers in shared memory.
+    SharedSend,
+    Copy,
+    Fold {
+        into_partial: bool,
+    },
+}
+
+/// A destination of a send, or an operand.
+#[derive(Clone, Copy)]
+pub struct Port {
+    /// `None` for a local operand.
+    pub peer: Option<usize>,
+    pub data: *const u8,
+    /// Bytes in one of a fold's elements here.
+    pub width: usize,
+    pub partial: bool,
+    pub sent: usize,
+}
+
+pub struct Task {
+    pub kind: Kind,
+    /// What a send reads, or what the others write.
+    pub data: *mut u8,
+    /// Bytes in one unit of `total` and `done`: an element for a fold, otherwise a byte.
+    pub unit: usize,
+    pub total: usize,
+    /// For a send, what every peer has been sent.
+    pub done: usize,
+    pub ports: std::ops::Range<usize>,
+    /// The send that must have read each byte before this task overwrites it.
+    pub trails: Option<usize>,
+    pub store: Store,
+    pub call: Fingerprint,
+}
+
+/// What folds reuse from call to call.
+#[derive(Default)]
+pub struct Workbench {
+    sources: Vec<Source>,
+    /// For each peer, the start of an element that the end of a frame has cut in two.
+    carries: Vec<Vec<u8>>,
+    /// The bytes of all carries.
+    carried: usize,
+}
+
+#[inline]
+fn link_to(peer: usize) -> LinkId {
+    LinkId::new(peer, Lane::Collective)
+}
+
+impl Task {
+    #[inline]
+    fn check(&self, peer: usize, frame: &Frame) -> Checked<()> {
+        #[cold]
+        fn clash(peer: usize, ours: Fingerprint, theirs: Fingerprint) -> Box<Clash> {
+            Box::new(Clash::Call { peer, ours, theirs })
+        }
+        let (ours, theirs) = (self.call.0, frame.header);
+        if (ours[0] ^ theirs[0]) | (ours[1] ^ theirs[1]) | (ours[2] ^ theirs[2]) != 0 {
+            return Err(clash(peer, self.call, Fingerprint(theirs)));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn advance(&mut self, units: usize, wires: &mut Wires) {
+        self.done += units;
+        if self.done == self.total {
+            self.done = FINISHED;
+        }
+        wires.moved = true;
+    }
+
+    /// `own` is this rank, whose hold stands for the staging that shared sends use.
+    #[inline]
+    pub fn send(&mut self, ports: &mut [Port], wires: &mut Wires, own: usize) {
+        let shared = self.kind == Kind::SharedSend;
+        if shared {
+            self.send_shared(ports, wires, own);
+        }
+        self.done = FINISHED;
+        for port in ports.iter_mut().filter(|port| port.sent != FINISHED) {
+            let Some(peer) = port.peer else { continue };
+            let link = link_to(peer);
+            if !(wires.is_held(peer, false) || shared && wires.links.is_shared_memory(link)) {
+                let rest = self.data.wrapping_add(port.sent);
+                // SAFETY: the task's buffer has `total` bytes.
+                match unsafe { wires.links.send(link, &self.call.0, rest, self.total - port.sent) }
+                {
+                    Some(sent) if port.sent + sent == self.total => {
+                        (port.sent, wires.moved) = (FINISHED, true);
+                        continue;
+                    }
+                    Some(sent) => (port.sent, wires.moved) = (port.sent + sent, true),
+                    None => wires.wait(link, false),
+                }
+            }
+            wires.hold(peer, false);
+            self.done = self.done.min(port.sent);
+        }
+    }
+
+    /// The ports in shared memory come first, and move together.
+    #[inline(never)]
+    fn send_shared(&mut self, ports: &mut [Port], wires: &mut Wires, own: usize) {
+        let sharing = ports.partition_point(|port| {
+            port.peer.is_some_and(|peer| wires.links.is_shared_memory(link_to(peer)))
+        });
+        let ports = &mut ports[..sharing];
+        let mut sent = ports[0].sent;
+        if sent == FINISHED {
+            return;
+        }
+        let peers = ports.iter().filter_map(|port| port.peer);
+        if !peers.clone().chain([own]).any(|peer| wires.is_held(peer, false)) {
+            let rest = self.data.wrapping_add(sent);
+            // SAFETY: the task's buffer has `total` bytes.
+            match unsafe {
+                wires.links.send_to_all(peers.map(link_to), &self.call.0, rest, self.total - sent)
+            } {
+                Ok(more) => {
+                    sent = if sent + more == self.total { FINISHED } else { sent + more };
+                    ports.iter_mut().for_each(|port| port.sent = sent);
+                    wires.moved = true;
+                }
+                Err(full) => wires.wait(full, false),
+            }
+        }
+        if sent != FINISHED {
+            wires.hold(own, false);
+        }
+    }
+
+    /// `limit` is how many units may be written now.
+    #[inline]
+    pub fn copy(&mut self, from: &Port, limit: usize, wires: &mut Wires) -> Checked<()> {
+        let into = self.data.wrapping_add(self.done);
+        let may_move = limit > 0 || self.total == 0;
+        let Some(peer) = from.peer else {
+            if may_move {
+                let bytes = limit.min(TURN_BYTES);
+                // SAFETY: both buffers have `total` bytes, and a copy onto itself is never opened.
+                unsafe { reduce::copy(into, from.data.wrapping_add(self.done), bytes, self.store) };
+                self.advance(bytes, wires);
+            }
+            return Ok(());
+        };
+        let link = link_to(peer);
+        if may_move && !wires.is_held(peer, true) {
+            match wires.links.front(link).map_err(|_| garbled(link))? {
+                Some(frame) => {
+                    self.check(peer, &frame)?;
+                    // SAFETY: `limit` bytes remain in the task's buffer.
+                    match unsafe { wires.links.read(link, &frame, into, limit, self.store) } {
+                        0 if frame.len > 0 && self.total > 0 => wires.wait(link, true),
+                        bytes => self.advance(bytes, wires),
+                    }
+                }
+                None => wires.wait(link, true),
+            }
+        }
+        if self.done != FINISHED {
+            wires.hold(peer, true);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn fold(
+        &mut self,
+        ports: &[Port],
+        limit: usize,
+        reducer: &Reducer,
+        bench: &mut Workbench,
+        wires: &mut Wires,
+    ) -> Checked<()> {
+        let mut count = limit.min(TURN_BYTES);
+        let mut ready = true;
+        bench.sources.clear();
+        for port in ports {
+            let mut data = port.data.wrapping_add(self.done * port.width);
+            if let Some(peer) = port.peer {
+                let arrived = if wires.is_held(peer, true) {
+                    None
+                } else {
+                    self.operand(peer, port.width, bench, wires)?
+                };
+                match arrived {
+                    Some((start, bytes)) if bytes < count * port.width => {
+                        (data, count) = (start, bytes / port.width)
+                    }
+                    Some((start, _)) => data = start,
+                    None => ready = false,
+                }
+            }
+            bench.sources.push(Source { data, partial: port.partial });
+        }
+        if ready && (count > 0 || self.total == 0) {
+            let into_partial = self.kind == Kind::Fold { into_partial: true };
+            if count > 0 {
+                let into = self.data.wrapping_add(self.done * self.unit);
+                // SAFETY: every source, and the task's buffer, has `count` more elements; the
+                // schedule lets the buffer overlap only a source that is exactly the same.
+                unsafe { reducer.fold(into, into_partial, &bench.sources, count, self.store) };
+            }
+            for port in ports {
+                match port.peer {
+                    Some(peer) if bench.is_carrying(peer) => bench.drop_carry(peer),
+                    Some(peer) => wires.links.consume(link_to(peer), count * port.width),
+                    None => {}
+                }
+            }
+            self.advance(count, wires);
+        }
+        if self.done != FINISHED {
+            ports.iter().filter_map(|port| port.peer).for_each(|peer| wires.hold(peer, true));
+        }
+        Ok(())
+    }
+
+    /// The bytes that have come from `peer`, once they hold a whole element.
+    #[inline]
+    fn operand(
+        &self,
+        peer: usize,
+        width: usize,
+        bench: &mut Workbench,
+        wires: &mut Wires,
+    ) -> Checked<Option<(*const u8, usize)>> {
+        if bench.is_carrying(peer) && bench.carries[peer].len() == width {
+            return Ok(Some((bench.carries[peer].as_ptr(), width)));
+        }
+        let link = link_to(peer);
+        let Some(frame) = wires.links.peek(link).map_err(|_| garbled(link))? else {
+            wires.wait(link, true);
+            return Ok(None);
+        };
+        self.check(peer, &frame)?;
+        if (frame.len >= width || self.total == 0) && !bench.is_carrying(peer) {
+            return Ok(Some((frame.data, frame.len)));
+        }
+        bench.carry(peer, width, &frame, &mut wires.links);
+        wires.moved = true;
+        Ok(None)
+    }
+}
+
+impl Workbench {
+    #[inline]
+    fn is_carrying(&self, peer: usize) -> bool {
+        self.carried > 0 && self.carries.get(peer).is_some_and(|carry| !carry.is_empty())
+    }
+
+    #[cold]
+    fn carry(&mut self, peer: usize, width: usize, frame: &Frame, links: &mut Links) {
+        self.carries.resize_with(self.carries.len().max(peer + 1), Vec::new);
+        let carry = &mut self.carries[peer];
+        let bytes = frame.len.min(width - carry.len());
+        carry.reserve_exact(width - carry.len());
+        // SAFETY: the frame shows `len` bytes until it is consumed.
+        carry.extend_from_slice(unsafe { std::slice::from_raw_parts(frame.data, bytes) });
+        links.consume(link_to(peer), bytes);
+        self.carried += bytes;
+    }
+
+    #[cold]
+    fn drop_carry(&mut self, peer: usize) {
+        self.carried -= self.carries[peer].len();
+        self.carries[peer].clear();
+    }
+}

@@ -1,0 +1,309 @@
+//! Decides when a wait can never end, and says who is late while it still can.
+//!
+//! A rank that has gone away does not fail the calls that it had done its part of. So a call fails
+//! only when it is shown to need something that will not come.
+
+use super::explain::{self, Absence};
+use super::queue::Desk;
+use super::wires::{Wait, Wires};
+use crate::control::News;
+use crate::error::{Error, ErrorKind, Result};
+use crate::logging::emit;
+use crate::types::Routine;
+use crate::wire::{Departure, Fingerprint, Lane, Report};
+use std::time::{Duration, Instant};
+
+/// A wait is first looked into after this long, and then this often.
+const FIRST_LOOK: Duration = Duration::from_millis(50);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// A rank that left may have done so over another's fault. The notice of that has this long to come.
+const GRACE: Duration = Duration::from_millis(250);
+/// Before it names the absent, a rank asks around for this long, among at most so many.
+const SURVEY_TIME: Duration = Duration::from_millis(500);
+const SURVEY_RANKS: usize = 256;
+/// How many peers a routine look asks after.
+const PROBES: usize = 4;
+
+/// What is known of one wait.
+struct Vigil {
+    since: Instant,
+    next_look: Instant,
+    next_warning: Option<Instant>,
+    looks: usize,
+    /// Since when the wait has seemed hopeless.
+    doubt: Option<Instant>,
+    /// The pulse of each rank in shared memory when the survey began.
+    survey: Option<Vec<Option<u32>>>,
+}
+
+#[derive(Default)]
+pub struct Watch {
+    pub spins: u32,
+    warn_interval: Option<Duration>,
+    /// The first collective that is known to be unable to finish.
+    pub doomed_from: u64,
+    /// Whether some rank has announced a failure.
+    pub notified: bool,
+    /// Whether news has been read since the last inspection.
+    fresh: bool,
+    vigil: Option<Vigil>,
+}
+
+fn is_death(how: &Departure) -> bool {
+    matches!(how, Departure::Died | Departure::Unreachable(_))
+}
+
+impl Watch {
+    pub fn new(spins: u32, warn_interval: Option<Duration>) -> Self {
+        Self { spins, warn_interval, doomed_from: u64::MAX, ..Self::default() }
+    }
+
+    pub fn learn(&mut self, desk: &Desk, news: &News) {
+        self.fresh = true;
+        self.notified = news.failure.is_some();
+        let unfinished =
+            news.gone.iter().filter(|(_, how)| is_death(how)).filter_map(|(rank, how)| match desk
+                .member
+                .board_of(*rank)
+            {
+                Some(board) => Some(board.completed() + 1),
+                // What a silent host had sent may never arrive.
+                None => matches!(how, Departure::Unreachable(_)).then_some(0),
+            });
+        self.doomed_from = unfinished
+            .chain(news.failure.as_ref().map(|failure| failure.0))
+            .min()
+            .unwrap_or(u64::MAX);
+    }
+
+    /// Looks into a wait that began at `since`. Gives the time to look again, or why to give up.
+    pub fn inspect(
+        &mut self,
+        desk: &Desk,
+        call: Option<Fingerprint>,
+        wires: &Wires,
+        since: Instant,
+    ) -> Result<Instant> {
+        let now = Instant::now();
+        let after = |start: Instant, time: Option<Duration>| start.checked_add(time?);
+        self.vigil.take_if(|vigil| vigil.since != since);
+        let vigil = self.vigil.get_or_insert(Vigil {
+            since,
+            next_look: since + FIRST_LOOK,
+            next_warning: after(since, self.warn_interval),
+            looks: 0,
+            doubt: None,
+            survey: None,
+        });
+        let deadline = after(since, desk.timeout());
+        let due = now >= vigil.next_look;
+        if std::mem::take(&mut self.fresh) || due {
+            if let Some(clash) = call.and_then(|call| disagreement(desk, call, wires)) {
+                return Err(clash);
+            }
+            match hopeless(desk, call, wires) {
+                Some((error, certain))
+                    if certain || now >= *vigil.doubt.get_or_insert(now) + GRACE =>
+                {
+                    return Err(known_failure(desk, call).unwrap_or(error));
+                }
+                Some(_) => {}
+                None => vigil.doubt = None,
+            }
+        }
+        let report_at = [vigil.next_warning, deadline].into_iter().flatten().min();
+        let survey_at = report_at.map(|at| at - SURVEY_TIME.min((at - since) / 2));
+        if survey_at.is_some_and(|at| now >= at) && vigil.survey.is_none() {
+            vigil.survey = Some(survey(desk, call, wires));
+        }
+        if report_at.is_some_and(|at| now >= at) {
+            let absent = absent(desk, call, wires, vigil.survey.as_deref().unwrap_or_default());
+            let late = explain::lateness(desk, call, &wires.waits, now - since, &absent);
+            if deadline.is_some_and(|at| now >= at) {
+                return Err(late);
+            }
+            emit!(Warn, "{late}");
+            (vigil.next_warning, vigil.survey) = (after(now, self.warn_interval), None);
+            return Ok(now);
+        }
+        if due {
+            vigil.next_look = now + LOOK_EVERY;
+            vigil.looks += 1;
+            desk.member.board().beat();
+            probe(desk, wires, vigil.looks);
+        }
+        let coming = [report_at, survey_at.filter(|_| vigil.survey.is_none())];
+        Ok(coming.into_iter().flatten().fold(vigil.next_look, Instant::min))
+    }
+}
+
+/// A failure that another rank has announced, or else a death.
+pub fn known_failure(desk: &Desk, call: Option<Fingerprint>) -> Option<Error> {
+    let has_timeout = desk.timeout().is_some();
+    let news = desk.member.news();
+    if let Some((_, error)) = &news.failure {
+        // Only a user who set a timeout expects its result code.
+        let unasked = error.kind() == ErrorKind::Timeout && !has_timeout;
+        return Some(if unasked {
+            error.clone().with_kind(ErrorKind::Remote)
+        } else {
+            error.clone()
+        });
+    }
+    let dead: Vec<_> = news.gone.iter().filter(|(_, how)| is_death(how)).cloned().collect();
+    (!dead.is_empty()).then(|| explain::departure(desk, call, &dead))
+}
+
+fn has_entered(report: &Report, call: Fingerprint) -> bool {
+    report.calls.last().is_some_and(|last| last.sequence() >= call.sequence())
+}
+
+/// Finds a peer that is waited for and made another call under this number.
+fn disagreement(desk: &Desk, call: Fingerprint, wires: &Wires) -> Option<Error> {
+    wires.waits.iter().filter(|wait| wait.link.lane() == Lane::Collective).find_map(|wait| {
+        let peer = wait.link.peer();
+        let report = desk.member.report_of(peer)?;
+        // Over a connection, its frames may still be on their way.
+        let drained = wait.reading && wires.links.live_socket(wait.link, true).is_none();
+        match report.calls.iter().find(|theirs| theirs.sequence() == call.sequence()) {
+            Some(theirs) => {
+                (*theirs != call).then(|| explain::mismatch(desk, peer, call, Some(*theirs)))
+            }
+            None => (drained && report.completed > call.sequence())
+                .then(|| explain::mismatch(desk, peer, call, None)),
+        }
+    })
+}
+
+/// Why the wait cannot end, and whether that is certain enough to act on at once.
+fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Error, bool)> {
+    let gone = desk.member.news().gone.clone();
+    let lost = |wait: &Wait| -> Option<(usize, Departure)> {
+        let peer = wait.link.peer();
+        let heard = gone.iter().find(|(rank, _)| *rank == peer).map(|(_, how)| how.clone());
+        let how = heard.or_else(|| desk.member.board_of(peer)?.departure());
+        match (how, wires.links.ended(wait.link, wait.reading)) {
+            // The kernel still delivers what a rank had sent, and closes the connection after it.
+            (
+                Some(
+                    Departure::Left | Departure::Aborted | Departure::Died | Departure::Missing(_),
+                ),
+                None,
+            ) if wait.reading && wires.links.live_socket(wait.link, true).is_some() => None,
+            (Some(how), _) => Some((peer, how)),
+            (None, why) => why.map(|why| (peer, Departure::Unreachable(why.into()))),
+        }
+    };
+    let (optional, needed): (Vec<&Wait>, Vec<&Wait>) =
+        wires.waits.iter().partition(|wait| wait.optional);
+    let all_sources = || {
+        optional
+            .iter()
+            .map(|wait| lost(wait))
+            .collect::<Option<Vec<_>>>()
+            .filter(|_| needed.is_empty())?
+            .pop()
+    };
+    if let Some(culprit) = needed.iter().find_map(|wait| lost(wait)).or_else(all_sources) {
+        let certain = gone.iter().any(|(rank, how)| *rank == culprit.0 && is_death(how));
+        return Some((explain::departure(desk, call, &[culprit]), certain));
+    }
+    if !gone.iter().any(|(_, how)| is_death(how)) {
+        return None;
+    }
+    // After a death, messages between the living get the grace and no more. A collective that no
+    // rank can finish before all have entered it is lost if one has not.
+    let needs_all = |call: &Fingerprint| {
+        use Routine::{AllGather, AllReduce, AllToAll, Barrier, ReduceScatter, Split};
+        matches!(
+            call.routine(),
+            Some(AllReduce | AllGather | ReduceScatter | AllToAll | Barrier | Split)
+        )
+    };
+    let stuck = wires.waits.iter().any(|wait| match (wait.link.lane(), call.filter(needs_all)) {
+        (Lane::Message, _) => true,
+        (Lane::Collective, Some(call)) => desk
+            .member
+            .report_of(wait.link.peer())
+            .is_some_and(|report| !has_entered(&report, call)),
+        (Lane::Collective, None) => false,
+    });
+    known_failure(desk, call).filter(|_| stuck).map(|error| (error, false))
+}
+
+/// Asks after a few of the peers that are waited for, in turn. A board tells all but a death, and
+/// deaths are passed on, so a peer that has one is asked only in case that notice was lost.
+fn probe(desk: &Desk, wires: &Wires, looks: usize) {
+    let peers = wires.waits.iter().map(|wait| wait.link.peer());
+    let remote: Vec<_> =
+        peers.clone().filter(|peer| desk.member.board_of(*peer).is_none()).collect();
+    let turn = remote
+        .iter()
+        .cycle()
+        .skip(looks * PROBES % remote.len().max(1))
+        .take(PROBES.min(remote.len()));
+    let lowest = peers.min().filter(|_| looks.is_multiple_of(5));
+    turn.copied().chain(lowest).for_each(|peer| desk.member.probe(peer));
+}
+
+/// The ranks that may be the cause of a wait, those that are waited for first.
+fn suspects(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Vec<usize> {
+    let roster = &desk.member.roster;
+    let everyone = 0..if call.is_some() { roster.members.len() } else { 0 };
+    let mut seen = std::collections::HashSet::from([roster.rank]);
+    let all = wires
+        .waits
+        .iter()
+        .map(|wait| wait.link.peer())
+        .chain(everyone)
+        .filter(|rank| seen.insert(*rank));
+    let mut asked = 0..SURVEY_RANKS;
+    all.filter(|rank| roster.seats[*rank].is_some() || asked.next().is_some()).collect()
+}
+
+fn survey(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Vec<Option<u32>> {
+    let member = &desk.member;
+    suspects(desk, call, wires)
+        .into_iter()
+        .filter(|rank| member.board_of(*rank).is_none())
+        .for_each(|rank| member.probe(rank));
+    (0..member.roster.members.len())
+        .map(|rank| member.board_of(rank).map(|board| board.pulse()))
+        .collect()
+}
+
+/// The ranks that have not made the call; failing those, the ones that have stopped in it; failing
+/// those too, the ones that are waited for.
+fn absent(
+    desk: &Desk,
+    call: Option<Fingerprint>,
+    wires: &Wires,
+    pulses: &[Option<u32>],
+) -> Vec<Absence> {
+    let member = &desk.member;
+    let (mut late, mut stalled, mut awaited) = (Vec::new(), Vec::new(), Vec::new());
+    for rank in suspects(desk, call, wires) {
+        let report = member.report_of(rank);
+        let last_call = report.as_ref().and_then(|report| report.calls.last().copied());
+        let pulse = member.board_of(rank).map(|board| board.pulse());
+        let silent = pulse.is_none() && member.is_silent(rank, LOOK_EVERY / 2);
+        let (entered, finished) = match (call, &report) {
+            (Some(call), Some(report)) => {
+                (has_entered(report, call), report.completed >= call.sequence())
+            }
+            _ => (!silent, true),
+        };
+        let absence = |silent| Absence { rank, last_call, silent };
+        if !entered {
+            late.push(absence(silent));
+        } else if !finished && (silent || (pulse.is_some() && pulses.get(rank) == Some(&pulse))) {
+            stalled.push(absence(true));
+        } else if wires.waits.iter().any(|wait| wait.link.peer() == rank) {
+            awaited.push(absence(silent));
+        }
+    }
+    let mut absent =
+        [late, stalled, awaited].into_iter().find(|list| !list.is_empty()).unwrap_or_default();
+    absent.sort_by_key(|absence| absence.rank);
+    absent
+}

@@ -1,0 +1,86 @@
+//! A rank's links, with what one pass over its work has learnt of them.
+
+use crate::transport::{LinkId, Links};
+use crate::wire::{Envelope, Fingerprint};
+
+/// A link that work is stuck on.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub link: LinkId,
+    pub reading: bool,
+    /// Another peer would do as well.
+    pub optional: bool,
+}
+
+/// What a peer sent that this rank cannot accept.
+pub enum Clash {
+    /// A frame of another call, or of this call with other arguments.
+    Call {
+        peer: usize,
+        ours: Fingerprint,
+        theirs: Fingerprint,
+    },
+    /// A message whose size or type is not that of its receive.
+    Message {
+        peer: usize,
+        ours: Envelope,
+        theirs: Envelope,
+    },
+    Garbled {
+        peer: usize,
+    },
+}
+
+/// Boxed to keep the good case small.
+pub type Checked<T> = Result<T, Box<Clash>>;
+
+#[cold]
+pub fn garbled(link: LinkId) -> Box<Clash> {
+    Box::new(Clash::Garbled { peer: link.peer() })
+}
+
+pub struct Wires {
+    pub links: Links,
+    /// What this pass is stuck on.
+    pub waits: Vec<Wait>,
+    /// Whether this pass has moved anything.
+    pub moved: bool,
+    /// For each peer and direction of the collective lane, the last pass in which an unfinished
+    /// step held it. That keeps later steps off it.
+    holds: Vec<[u64; 2]>,
+    pass: u64,
+}
+
+impl Wires {
+    pub fn new(links: Links, ranks: usize) -> Self {
+        Self {
+            links,
+            waits: Vec::with_capacity(ranks),
+            moved: false,
+            holds: vec![[0; 2]; ranks],
+            pass: 0,
+        }
+    }
+
+    #[inline]
+    pub fn begin_pass(&mut self) {
+        self.pass += 1;
+        self.moved = false;
+        self.waits.clear();
+    }
+
+    #[inline]
+    pub fn is_held(&self, peer: usize, reading: bool) -> bool {
+        self.holds[peer][usize::from(reading)] == self.pass
+    }
+
+    #[inline]
+    pub fn hold(&mut self, peer: usize, reading: bool) {
+        self.holds[peer][usize::from(reading)] = self.pass;
+    }
+
+    #[inline]
+    pub fn wait(&mut self, link: LinkId, reading: bool) {
+        self.waits.push(Wait { link, reading, optional: false });
+    }
+}

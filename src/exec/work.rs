@@ -1,0 +1,158 @@
+//! What the executor is given to do. The arguments have been checked, and whoever submits the
+//! work keeps its buffers valid until it is finished.
+
+use crate::error::Result;
+use crate::plan::Varying;
+use crate::reduce::Operator;
+use crate::types::{Collective, DataType, Routine};
+use crate::wire::Fingerprint;
+use std::ops::Range;
+
+pub enum Work {
+    Collective(Operation),
+    Chain(Box<dyn Chain>),
+    Send(Transfer),
+    Receive(Transfer),
+    /// A send to this rank itself, with its receive.
+    Local(Transfer, Transfer),
+}
+
+// SAFETY: the pointers lead to buffers that are lent to the executor, on whichever thread.
+unsafe impl Send for Work {}
+
+/// One run of one plan.
+pub struct Operation {
+    pub routine: Routine,
+    pub collective: Collective,
+    /// Null where this rank has none; so too the output.
+    pub input: *const u8,
+    pub output: *mut u8,
+    /// Elements in a block, or in the whole of a buffer that is not per rank. Zero if `varying`.
+    pub count: usize,
+    pub dtype: DataType,
+    pub op: Option<Operator>,
+    pub root: usize,
+    pub varying: Option<Box<Varying>>,
+}
+
+/// A collective call of several operations, each sized by those before. It has one sequence number.
+pub trait Chain: Send {
+    /// What the ranks must agree on.
+    fn fingerprint(&self) -> Fingerprint;
+
+    /// The next operation, once the last one is complete. An error with a fault fails the
+    /// communicator. One without ends only this call, so every rank must reach it.
+    fn next(&mut self) -> Result<Option<Operation>>;
+
+    /// The caller's memory that the call touches.
+    fn touches(&self) -> Vec<Touch>;
+}
+
+/// One side of a point-to-point message.
+pub struct Transfer {
+    pub data: *mut u8,
+    pub bytes: usize,
+    pub dtype: DataType,
+    /// `None` receives from any rank.
+    pub peer: Option<usize>,
+    pub tag: u32,
+    /// Unless null, gets the rank that a receive was matched with.
+    pub source: *mut i32,
+}
+
+/// Addresses that a piece of work reads or writes.
+pub struct Touch {
+    pub addresses: Range<usize>,
+    pub writes: bool,
+}
+
+impl Touch {
+    pub fn new(start: *const u8, bytes: usize, writes: bool) -> Self {
+        Self {
+            addresses: start.addr()..start.addr() + if start.is_null() { 0 } else { bytes },
+            writes,
+        }
+    }
+}
+
+impl Operation {
+    #[inline]
+    pub fn element_size(&self) -> usize {
+        match &self.op {
+            Some(Operator::Custom(custom)) => custom.element_size,
+            _ => self.dtype.size(),
+        }
+    }
+
+    #[inline]
+    pub fn fingerprint(&self) -> Fingerprint {
+        let type_code = match &self.op {
+            Some(Operator::Custom(custom)) => Fingerprint::opaque_type(custom.element_size),
+            _ => self.dtype.code() as u16,
+        };
+        Fingerprint::new(
+            self.routine,
+            self.count,
+            type_code,
+            self.op.as_ref().map_or(0, Operator::code),
+            self.root,
+        )
+    }
+
+    /// Whether no rank has anything to do.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0 && self.collective != Collective::Barrier && self.varying.is_none()
+    }
+
+    fn touches(&self, ranks: usize) -> Vec<Touch> {
+        let width = self.element_size();
+        let side = |start: *const u8, per_rank: bool, writes: bool| match self.varying.as_deref() {
+            None => vec![Touch::new(
+                start,
+                (self.count * width).saturating_mul(if per_rank { ranks } else { 1 }),
+                writes,
+            )],
+            Some(Varying { input, output, .. }) => (if writes { output } else { input })
+                .iter()
+                .map(|block| {
+                    Touch::new(
+                        start.wrapping_add(block.offset * width),
+                        block.count * width,
+                        writes,
+                    )
+                })
+                .collect(),
+        };
+        let mut touches = side(self.input, self.collective.input_per_rank(), false);
+        touches.extend(side(self.output, self.collective.output_per_rank(), true));
+        touches
+    }
+}
+
+impl Transfer {
+    /// Records that this receive took its message from `rank`.
+    pub fn matched(&self, rank: usize) {
+        if !self.source.is_null() {
+            // SAFETY: the place is lent to the executor with the buffer.
+            unsafe { self.source.write(rank as i32) };
+        }
+    }
+}
+
+impl Work {
+    pub fn is_collective(&self) -> bool {
+        matches!(self, Self::Collective(_) | Self::Chain(_))
+    }
+
+    pub fn touches(&self, ranks: usize) -> Vec<Touch> {
+        let touch = |transfer: &Transfer, writes| Touch::new(transfer.data, transfer.bytes, writes);
+        match self {
+            Self::Collective(operation) => operation.touches(ranks),
+            Self::Chain(chain) => chain.touches(),
+            Self::Send(send) => vec![touch(send, false)],
+            Self::Receive(receive) => vec![touch(receive, true)],
+            Self::Local(send, receive) => vec![touch(send, false), touch(receive, true)],
+        }
+    }
+}

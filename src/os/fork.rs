@@ -1,0 +1,157 @@
+//! Keeps a forked child apart from its parent's communicators.
+//!
+//! The child closes every descriptor of ours at once. Otherwise a child that outlives its parent
+//! would hold the parent's sockets open, and peers would not see the death.
+
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::cell::{Cell, UnsafeCell};
+use std::collections::BTreeSet;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::sync::Once;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static OPEN: Registry =
+    Registry { held: AtomicBool::new(false), set: UnsafeCell::new(BTreeSet::new()) };
+
+/// Our descriptors, behind a lock that `fork` holds. A library's lock would not do: its queue of
+/// waiters names threads that the child does not have.
+struct Registry {
+    held: AtomicBool,
+    set: UnsafeCell<BTreeSet<RawFd>>,
+}
+
+// SAFETY: `set` is touched only by the thread that set `held`.
+unsafe impl Sync for Registry {}
+
+impl Registry {
+    fn lock(&self) {
+        while self.held.swap(true, Acquire) {
+            std::thread::yield_now();
+        }
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut BTreeSet<RawFd>) -> T) -> T {
+        self.lock();
+        // SAFETY: this thread holds the lock.
+        let result = action(unsafe { &mut *self.set.get() });
+        self.held.store(false, Release);
+        result
+    }
+}
+
+extern "C" fn before_fork() {
+    OPEN.lock();
+}
+
+extern "C" fn in_parent() {
+    OPEN.held.store(false, Release);
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Relaxed);
+    // SAFETY: `before_fork` took the lock, and the child has one thread. The descriptors' owners
+    // see the new count of forks, and neither use nor close them.
+    unsafe {
+        for &fd in ManuallyDrop::new(std::mem::take(&mut *OPEN.set.get())).iter() {
+            libc::close(fd);
+        }
+    }
+    OPEN.held.store(false, Release);
+}
+
+/// Identifies the process that made something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Birth(u32);
+
+impl Birth {
+    pub fn now() -> Self {
+        static HANDLERS: Once = Once::new();
+        // SAFETY: the handlers are plain functions that are safe to run around a fork.
+        HANDLERS.call_once(|| unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        });
+        Self(FORKS.load(Relaxed))
+    }
+
+    /// Whether this is a forked child of the process that made it.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Relaxed)
+    }
+}
+
+/// A descriptor that a forked child does not keep.
+#[derive(Debug)]
+pub struct Private<T: AsFd> {
+    inner: ManuallyDrop<T>,
+    birth: Birth,
+}
+
+impl<T: AsFd> Private<T> {
+    /// No fork can happen while `open` runs, so it must not block.
+    pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        let birth = Birth::now();
+        OPEN.with(|set| {
+            let inner = open()?;
+            set.insert(inner.as_fd().as_raw_fd());
+            Ok(Self { inner: ManuallyDrop::new(inner), birth })
+        })
+    }
+}
+
+impl<T: AsFd> Deref for Private<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+impl<T: AsFd> AsFd for Private<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inner.as_fd()
+    }
+}
+
+impl<T: AsFd> Drop for Private<T> {
+    fn drop(&mut self) {
+        if !self.birth.is_inherited() {
+            OPEN.with(|set| {
+                set.remove(&self.inner.as_fd().as_raw_fd());
+                // SAFETY: this is the one drop of `inner`.
+                unsafe { ManuallyDrop::drop(&mut self.inner) };
+            });
+        }
+    }
+}
+
+/// A global that a forked child makes anew, leaving the parent's untouched.
+pub struct PerProcess<T>(AtomicPtr<(Birth, T)>, std::marker::PhantomData<Cell<T>>);
+
+// SAFETY: it hands out only shared references to a value that any thread may have made.
+unsafe impl<T: Send + Sync> Sync for PerProcess<T> {}
+
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()), std::marker::PhantomData)
+    }
+
+    pub fn get(&self) -> &T {
+        loop {
+            let current = self.0.load(Acquire);
+            // SAFETY: a published value is never freed.
+            match unsafe { current.as_ref() } {
+                Some((birth, value)) if !birth.is_inherited() => return value,
+                _ => {}
+            }
+            let fresh = Box::into_raw(Box::new((Birth::now(), T::default())));
+            if self.0.compare_exchange(current, fresh, Release, Relaxed).is_err() {
+                // SAFETY: `fresh` was not published.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! System calls.
+
+pub mod fork;
+pub mod futex;
+pub mod host;
+pub mod memory;
+pub mod net;
+
+use crate::error::{Error, Result};
+use std::thread::{self, JoinHandle};
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| {
+        Error::system("get random bytes", std::io::Error::other(error.to_string()))
+    })?;
+    Ok(bytes)
+}
+
+/// Starts a thread that takes none of the program's asynchronous signals.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    // SAFETY: the sets are plain data that these calls initialise, and the mask is put back.
+    unsafe {
+        let (mut blocked, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGSYS] {
+            libc::sigdelset(&mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
+        let thread = thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread.map_err(|error| Error::system("start a thread", error))
+    }
+}
+
+/// Runs `hook` when the process calls `exit` or returns from `main`.
+pub fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: `hook` is a plain function; libc forgets it if this library is unloaded.
+    unsafe { libc::atexit(hook) };
+}
+
+/// A cheap count of elapsed time, in an unspecified unit.
+#[inline]
+pub fn ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+    }
+}

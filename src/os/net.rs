@@ -1,0 +1,167 @@
+//! Non-blocking sockets that raise no SIGPIPE and pass through neither fork nor exec.
+
+use super::fork::Private;
+use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
+use socket2::{Domain, SockAddr, TcpKeepalive, Type};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+pub type Socket = Private<socket2::Socket>;
+
+/// The kernel caps this at `net.core.somaxconn`.
+const BACKLOG: i32 = 65535;
+/// How long a silent host has before its connections fail.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(15);
+
+fn open(domain: Domain) -> io::Result<Socket> {
+    Private::open(|| socket2::Socket::new(domain, Type::STREAM.nonblocking(), None))
+}
+
+/// A name in the abstract namespace leaves nothing on any file system.
+fn abstract_address(name: &str) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0{name}"))
+}
+
+pub fn listen_unix(name: &str) -> io::Result<Socket> {
+    let socket = open(Domain::UNIX)?;
+    socket.bind(&abstract_address(name)?)?;
+    socket.listen(BACKLOG)?;
+    Ok(socket)
+}
+
+/// `WouldBlock` means that the listener exists and its backlog is full.
+pub fn connect_unix(name: &str) -> io::Result<Socket> {
+    let socket = open(Domain::UNIX)?;
+    socket.connect(&abstract_address(name)?)?;
+    Ok(socket)
+}
+
+pub fn listen_tcp(address: SocketAddr) -> io::Result<Socket> {
+    let socket = open(Domain::for_address(address))?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket)
+}
+
+/// Listens on every address of both families, or on one loopback address.
+pub fn listen_port(port: u16, loopback_only: bool) -> io::Result<Socket> {
+    let (first, second) = if loopback_only {
+        ((Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into())
+    } else {
+        ((Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into())
+    };
+    listen_tcp(first).or_else(|error| match error.raw_os_error() {
+        Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL) => listen_tcp(second),
+        _ => Err(error),
+    })
+}
+
+/// Starts to connect. The socket turns writable when that has succeeded or failed.
+pub fn connect_tcp(address: SocketAddr) -> io::Result<Socket> {
+    let socket = open(Domain::for_address(address))?;
+    tune_tcp(&socket)?;
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+pub fn accept(listener: &Socket) -> io::Result<Socket> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(Private::open(|| net::accept_with(listener, flags).map(socket2::Socket::from))?)
+}
+
+/// Sends small messages at once, and has the kernel notice a host that has gone silent.
+pub fn tune_tcp(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    let probes = TcpKeepalive::new().with_time(SILENCE_LIMIT / 3).with_interval(SILENCE_LIMIT / 15);
+    socket.set_tcp_keepalive(&probes.with_retries(10))
+}
+
+/// Whether the other end of a Unix socket is run by our user.
+pub fn is_same_user(socket: &Socket) -> bool {
+    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
+    let mut size = size_of_val(&peer) as libc::socklen_t;
+    let fd = rustix::fd::AsRawFd::as_raw_fd(&socket.as_fd());
+    // SAFETY: the kernel writes at most `size` bytes. rustix's wrapper cannot hold the zero PID
+    // that a peer in another PID namespace has.
+    unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size)
+    };
+    peer.uid == rustix::process::geteuid().as_raw()
+}
+
+/// `None` where the call would block.
+fn ready<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(Errno::AGAIN) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// The end of the stream is an error: no caller reads unless it expects more.
+fn not_ended(count: Option<usize>) -> io::Result<usize> {
+    match count {
+        Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")),
+        count => Ok(count.unwrap_or(0)),
+    }
+}
+
+/// Writes what fits, and says how much that was.
+pub fn send(socket: &Socket, parts: &[IoSlice], file: Option<BorrowedFd>) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extra = net::SendAncillaryBuffer::new(&mut space);
+    if file.is_some() {
+        extra.push(net::SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    let sent = retry_on_intr(|| match (parts, file) {
+        ([part], None) => net::send(socket, part, SendFlags::NOSIGNAL),
+        _ => net::sendmsg(socket, parts, &mut extra, SendFlags::NOSIGNAL),
+    });
+    Ok(ready(sent)?.unwrap_or(0))
+}
+
+/// Reads what has arrived, and says how much that was. `into` must not be empty.
+pub fn receive(socket: &Socket, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+    let read = retry_on_intr(|| Ok(net::recv(socket, &mut *into, RecvFlags::empty())?.1));
+    not_ended(ready(read)?)
+}
+
+/// As [`receive`], with the descriptor that came with the bytes. That is an error if one was sent
+/// and this process had no room for it.
+pub fn receive_with_file(
+    socket: &Socket,
+    into: &mut [u8],
+) -> io::Result<(usize, Option<io::Result<Private<OwnedFd>>>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extra = net::RecvAncillaryBuffer::new(&mut space);
+    let mut parts = [IoSliceMut::new(into)];
+    let message = ready(retry_on_intr(|| {
+        net::recvmsg(socket, &mut parts, &mut extra, RecvFlags::CMSG_CLOEXEC)
+    }))?;
+    let file = extra.drain().find_map(|item| match item {
+        net::RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    let dropped =
+        message.as_ref().is_some_and(|read| read.flags.contains(net::ReturnFlags::CTRUNC));
+    let file = match file {
+        Some(file) => Some(Private::open(|| Ok(file))),
+        None => dropped.then(|| Err(Errno::MFILE.into())),
+    };
+    Ok((not_ended(message.map(|read| read.bytes))?, file))
+}
+
+pub fn is_readable(socket: &Socket) -> bool {
+    let mut watched = [rustix::event::PollFd::new(socket, rustix::event::PollFlags::IN)];
+    rustix::event::poll(&mut watched, Some(&Default::default())).is_ok_and(|ready| ready > 0)
+}

@@ -1,0 +1,134 @@
+//! Cuts a call into segments, and says where a segment's blocks lie. All sizes are in elements.
+//!
+//! An allreduce, broadcast or reduce is cut into stretches, and each stretch into blocks. The other
+//! collectives have their blocks fixed by the caller, and a segment is a slice of each.
+
+use super::Plan;
+use crate::schedule::{Buffer, Schedule, Span};
+use crate::types::Collective;
+
+/// The settings that size a segment. They are equal on all ranks.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub chunk_bytes: usize,
+    pub scratch_bytes: usize,
+    pub depth: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extent {
+    pub offset: usize,
+    pub count: usize,
+}
+
+/// The blocks of a call whose ranks pass different counts.
+#[derive(Clone, Debug, Default)]
+pub struct Varying {
+    pub input: Vec<Extent>,
+    pub output: Vec<Extent>,
+    /// What to run over these blocks, if not the collective's direct algorithm.
+    pub schedule: Option<Schedule>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Layout {
+    /// Whether segments are stretches.
+    stretches: bool,
+    count: usize,
+    blocks: usize,
+    /// The most that a block has in one segment.
+    pub slice: usize,
+    pub segments: usize,
+}
+
+/// A span within one segment: `pieces` runs of `count` elements, `stride` apart.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    pub offset: usize,
+    pub count: usize,
+    pub pieces: usize,
+    pub stride: usize,
+    /// The count that the message's header shows.
+    pub declared: usize,
+}
+
+impl Layout {
+    /// `width` is the size of a partial's element. For a varying call, `count` is the largest.
+    #[inline]
+    pub fn new(
+        plan: &Plan,
+        collective: Collective,
+        count: usize,
+        width: usize,
+        limits: &Limits,
+    ) -> Self {
+        let stretches = !collective.input_per_rank() && !collective.output_per_rank();
+        let block = if stretches && plan.blocks > 1 { count.div_ceil(plan.blocks) } else { count };
+        let whole = Self { stretches, count, blocks: plan.blocks, slice: block, segments: 1 };
+        // Links stream a single round by themselves.
+        if plan.rounds.len() <= 1 && plan.scratch_bound == 0 {
+            return whole;
+        }
+        let bytes = block.saturating_mul(width);
+        if bytes <= limits.chunk_bytes
+            && bytes.saturating_mul(plan.scratch_bound * limits.depth) <= limits.scratch_bytes
+        {
+            return whole;
+        }
+        let share = limits
+            .scratch_bytes
+            .checked_div(plan.scratch_bound * limits.depth)
+            .unwrap_or(usize::MAX);
+        let slice = match limits.chunk_bytes.min(share) / width {
+            few @ ..64 => few.max(1),
+            many => many / 64 * 64,
+        };
+        match count.div_ceil(if stretches { slice * plan.blocks } else { slice }) {
+            ..=1 => whole,
+            segments => Self { slice, segments, ..whole },
+        }
+    }
+
+    #[inline]
+    pub fn cut(&self, plan: &Plan, varying: Option<&Varying>, span: Span, segment: usize) -> Cut {
+        let (like, own) = match span.buffer {
+            Buffer::Input | Buffer::Output => (span.start, false),
+            Buffer::Scratch => (plan.scratch[span.start], true),
+            Buffer::Partial => (plan.partial[span.start], true),
+        };
+        let single =
+            |offset, count, declared| Cut { offset, count, pieces: 1, stride: 0, declared };
+        let before = segment * self.slice;
+        if self.stretches {
+            let (start, stretch, block) = if self.segments == 1 {
+                (0, self.count, self.slice)
+            } else {
+                let start = before * self.blocks;
+                let stretch = (self.count - start).min(self.slice * self.blocks);
+                (start, stretch, stretch.div_ceil(self.blocks))
+            };
+            let (from, to) =
+                ((like * block).min(stretch), ((like + span.len) * block).min(stretch));
+            return single(
+                if own { span.start * block } else { start + from },
+                to - from,
+                self.count,
+            );
+        }
+        let extent = match varying {
+            None => Extent { offset: like * self.count, count: self.count },
+            Some(varying) if span.buffer == Buffer::Output => varying.output[like],
+            Some(varying) => varying.input[like],
+        };
+        let count = extent.count.saturating_sub(before).min(self.slice);
+        let (offset, stride) = if own {
+            (span.start * self.slice, self.slice)
+        } else {
+            (extent.offset + before, self.count)
+        };
+        if self.segments == 1 {
+            return single(offset, count * span.len, extent.count);
+        }
+        Cut { offset, count, pieces: span.len, stride, declared: extent.count }
+    }
+}

@@ -1,0 +1,72 @@
+//! Adds to a schedule what the executor would otherwise work out on every call.
+
+use crate::schedule::{Buffer, Operand, Schedule, Span, Step};
+use crate::types::Collective;
+use std::collections::{HashMap, HashSet};
+
+pub struct Action {
+    pub step: Step,
+    /// The send of the same round that reads what this step writes, if the call is in place.
+    pub trails: Option<usize>,
+    /// Whether this step writes output that no later step reads, so that it need not be cached.
+    pub is_last_use: bool,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub blocks: usize,
+    pub scratch: Vec<usize>,
+    pub partial: Vec<usize>,
+    pub scratch_bound: usize,
+    pub rounds: Vec<Vec<Action>>,
+}
+
+fn reads(step: &Step) -> Vec<Span> {
+    let local = |operand: &Operand| match operand {
+        Operand::Local(span) => Some(*span),
+        Operand::Peer { .. } => None,
+    };
+    match step {
+        Step::Send { span, .. } => vec![*span],
+        Step::Copy { from, .. } => local(from).into_iter().collect(),
+        Step::Fold { operands, .. } => operands.iter().filter_map(local).collect(),
+    }
+}
+
+fn blocks(span: Span) -> std::ops::Range<usize> {
+    span.start..span.start + span.len
+}
+
+impl Plan {
+    /// `in_place` says how the caller's buffers may overlap, if they may.
+    pub fn lower(schedule: Schedule, in_place: Option<Collective>, rank: usize) -> Self {
+        let Schedule { blocks: block_count, scratch, partial, scratch_bound, rounds } = schedule;
+        let place =
+            |span: Span| in_place.map_or(span, |collective| span.in_place(collective, rank));
+        let mut read_later = HashSet::new();
+        let lower_round = |steps: Vec<Step>| {
+            let mut sends = HashMap::new();
+            let mut actions = Vec::with_capacity(steps.len());
+            for (index, step) in steps.into_iter().enumerate() {
+                let (trails, is_last_use) = match &step {
+                    Step::Send { span, .. } => {
+                        sends.insert(place(*span), index);
+                        (None, false)
+                    }
+                    Step::Copy { into, .. } | Step::Fold { into, .. } => (
+                        sends.get(&place(*into)).copied(),
+                        into.buffer == Buffer::Output
+                            && !blocks(*into).any(|block| read_later.contains(&block)),
+                    ),
+                };
+                actions.push(Action { step, trails, is_last_use });
+            }
+            let spans = actions.iter().flat_map(|action| reads(&action.step));
+            read_later.extend(spans.filter(|span| span.buffer == Buffer::Output).flat_map(blocks));
+            actions
+        };
+        let mut rounds: Vec<_> = rounds.into_iter().rev().map(lower_round).collect();
+        rounds.reverse();
+        Self { blocks: block_count, scratch, partial, scratch_bound, rounds }
+    }
+}

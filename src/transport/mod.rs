@@ -1,0 +1,288 @@
+//! Links: ordered streams of frames between two ranks.
+//!
+//! Nothing here blocks. A link cuts what it is given into frames as it likes, and repeats the
+//! header on each. A frame never joins two messages, and an empty message is an empty frame.
+
+#[cfg(test)]
+mod conformance;
+pub mod shm;
+mod tcp;
+
+use crate::os::net::Socket;
+use crate::reduce::{self, Store};
+use crate::wire::{Header, Lane};
+use shm::{Common, INLINE_BYTES, Segment, ShmLink, bell};
+use tcp::TcpLink;
+
+/// When the bytes go straight to their destination, a larger read-ahead would cost more to copy
+/// than the system call that it saves.
+const SHORT_READ_AHEAD: usize = 16 << 10;
+
+/// The unconsumed bytes of the frame at the front of a link, as far as they have arrived.
+pub struct Frame {
+    pub header: Header,
+    pub data: *const u8,
+    pub len: usize,
+}
+
+/// The peer sent a frame whose length makes no sense.
+#[derive(Debug)]
+pub struct Broken;
+
+/// Names one lane to one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkId(usize);
+
+impl LinkId {
+    #[inline]
+    pub fn new(peer: usize, lane: Lane) -> Self {
+        Self(2 * peer + lane as usize)
+    }
+
+    #[inline]
+    pub fn peer(self) -> usize {
+        self.0 / 2
+    }
+
+    pub fn lane(self) -> Lane {
+        [Lane::Collective, Lane::Message][self.0 % 2]
+    }
+}
+
+enum Link {
+    /// The rank's own place in the table.
+    Own,
+    Shm(Box<ShmLink>),
+    Tcp(Box<TcpLink>),
+}
+
+/// One rank's links to all its peers.
+pub struct Links {
+    links: Vec<Link>,
+    common: Common,
+    /// The links whose peers may need waking.
+    owing: Vec<LinkId>,
+    /// The links that need a connection made.
+    to_dial: Vec<LinkId>,
+    /// Keeps the memory of the links above mapped.
+    _segment: Segment,
+}
+
+// SAFETY: the pointers inside lead into the segment, which this owns a share of.
+unsafe impl Send for Links {}
+
+impl Links {
+    /// `seats` gives each rank's seat in `segment`, if it has one; `rank` has.
+    pub fn new(segment: Segment, seats: &[Option<usize>], rank: usize, budget: usize) -> Self {
+        let own = seats[rank].expect("a rank sits in its own segment");
+        let read_ahead = (budget / seats.len()).min(budget / 16).max(4096);
+        let link = |peer: usize, lane| match seats[peer] {
+            _ if peer == rank => Link::Own,
+            Some(seat) => Link::Shm(Box::new(ShmLink::new(&segment, own, seat, lane))),
+            None => Link::Tcp(Box::new(TcpLink::new(read_ahead))),
+        };
+        let lanes = |peer| [link(peer, Lane::Collective), link(peer, Lane::Message)];
+        Self {
+            links: (0..seats.len()).flat_map(lanes).collect(),
+            common: Common::new(segment.common(own)),
+            owing: Vec::with_capacity(2 * seats.len()),
+            to_dial: Vec::new(),
+            _segment: segment,
+        }
+    }
+
+    #[inline]
+    pub fn is_shared_memory(&self, id: LinkId) -> bool {
+        matches!(self.links[id.0], Link::Shm(_))
+    }
+
+    /// Takes as much of `data` as fits, and says how much; `None` if nothing did. The rest must be
+    /// offered next, with the same header.
+    ///
+    /// # Safety
+    /// `data` is readable for `len` bytes.
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        id: LinkId,
+        header: &Header,
+        data: *const u8,
+        len: usize,
+    ) -> Option<usize> {
+        match &mut self.links[id.0] {
+            Link::Shm(link) => {
+                let owed = link.owes_ring();
+                // SAFETY: the caller's promise.
+                let sent = unsafe { link.send(header, data, len) }?;
+                if !owed {
+                    self.owing.push(id);
+                }
+                Some(sent)
+            }
+            Link::Tcp(link) => {
+                if link.start_dialing() {
+                    self.to_dial.push(id);
+                }
+                // SAFETY: the caller's promise.
+                unsafe { link.send(header, data, len) }
+            }
+            Link::Own => unreachable!("a rank has no link to itself"),
+        }
+    }
+
+    /// Whether `len` bytes are better written once, by [`send_to_all`](Self::send_to_all).
+    #[inline]
+    pub fn is_worth_sharing(len: usize) -> bool {
+        len > INLINE_BYTES
+    }
+
+    /// As [`send`](Self::send), to several shared-memory links of the collective lane. If nothing
+    /// fits, the error is a link that is in the way.
+    ///
+    /// # Safety
+    /// `data` is readable for `len` bytes.
+    pub unsafe fn send_to_all(
+        &mut self,
+        ids: impl Iterator<Item = LinkId> + Clone,
+        header: &Header,
+        data: *const u8,
+        len: usize,
+    ) -> Result<usize, LinkId> {
+        fn shm(links: &mut [Link], id: LinkId) -> &mut ShmLink {
+            let Link::Shm(link) = &mut links[id.0] else { unreachable!("{id:?} is not shared") };
+            link
+        }
+        let links = &mut self.links;
+        if let Some(full) = ids.clone().find(|id| !shm(links, *id).has_cell()) {
+            return Err(full);
+        }
+        let lane_to = |peer| LinkId::new(peer, Lane::Collective);
+        let has_consumed = |peer, number| shm(links, lane_to(peer)).has_consumed(number);
+        // SAFETY: the caller's promise.
+        let (offset, len) =
+            unsafe { self.common.write(data, len, has_consumed) }.map_err(lane_to)?;
+        for id in ids {
+            let link = shm(links, id);
+            if !link.owes_ring() {
+                self.owing.push(id);
+            }
+            self.common.lend(id.peer(), link.point_to(header, offset, len));
+        }
+        Ok(len)
+    }
+
+    /// Shows the front frame where it lies. Its bytes stay valid until the link is next used.
+    #[inline]
+    pub fn peek(&mut self, id: LinkId) -> Result<Option<Frame>, Broken> {
+        match &mut self.links[id.0] {
+            Link::Shm(link) => link.peek(),
+            Link::Tcp(link) => link.peek(usize::MAX),
+            Link::Own => Ok(None),
+        }
+    }
+
+    /// Drops the first `bytes` of what [`peek`](Self::peek) last showed.
+    #[inline]
+    pub fn consume(&mut self, id: LinkId, bytes: usize) {
+        match &mut self.links[id.0] {
+            Link::Shm(link) => {
+                let owed = link.owes_ring();
+                link.consume(bytes);
+                if !owed && link.owes_ring() {
+                    self.owing.push(id);
+                }
+            }
+            Link::Tcp(link) => link.consume(bytes),
+            Link::Own => {}
+        }
+    }
+
+    /// The front frame's header, ahead of a [`read`](Self::read). The frame's bytes are not shown.
+    #[inline]
+    pub fn front(&mut self, id: LinkId) -> Result<Option<Frame>, Broken> {
+        match &mut self.links[id.0] {
+            Link::Tcp(link) => {
+                let front = link.front(SHORT_READ_AHEAD)?;
+                Ok(front.map(|(header, len)| Frame { header, data: std::ptr::null(), len }))
+            }
+            _ => self.peek(id),
+        }
+    }
+
+    /// Moves up to `len` bytes of `frame`, which [`front`](Self::front) has just given, and says
+    /// how many.
+    ///
+    /// # Safety
+    /// `into` is writable for `len` bytes.
+    #[inline]
+    pub unsafe fn read(
+        &mut self,
+        id: LinkId,
+        frame: &Frame,
+        into: *mut u8,
+        len: usize,
+        store: Store,
+    ) -> usize {
+        if let Link::Tcp(link) = &mut self.links[id.0] {
+            // SAFETY: the caller's promise.
+            return unsafe { link.read(into, len) };
+        }
+        let len = len.min(frame.len);
+        // SAFETY: the caller's promise; the frame's bytes stay until they are consumed.
+        unsafe { reduce::copy(into, frame.data, len, store) };
+        self.consume(id, len);
+        len
+    }
+
+    /// Wakes the peers that sleep on what was sent or consumed. It must precede any wait, and the
+    /// return to the caller.
+    #[inline]
+    pub fn wake_peers(&mut self) {
+        if self.owing.is_empty() {
+            return;
+        }
+        bell::before_ringing();
+        while let Some(id) = self.owing.pop() {
+            if let Link::Shm(link) = &mut self.links[id.0] {
+                link.ring();
+            }
+        }
+    }
+
+    /// A link that waits for a connection which nobody has asked for yet.
+    #[inline]
+    pub fn next_to_dial(&mut self) -> Option<LinkId> {
+        self.to_dial.pop()
+    }
+
+    /// Gives a link its connection, or the reason why it has none.
+    pub fn connect(&mut self, id: LinkId, socket: Result<Socket, String>) {
+        if let Link::Tcp(link) = &mut self.links[id.0] {
+            link.connect(socket);
+        }
+    }
+
+    fn tcp(&self, id: LinkId) -> Option<&TcpLink> {
+        match &self.links[id.0] {
+            Link::Tcp(link) => Some(link),
+            _ => None,
+        }
+    }
+
+    /// The link's socket, while bytes may still move over it in this direction.
+    pub fn live_socket(&self, id: LinkId, reading: bool) -> Option<&Socket> {
+        self.tcp(id).filter(|link| link.ended(reading).is_none())?.socket()
+    }
+
+    /// Ends every connection's outgoing stream, so that a peer which has read it all knows that.
+    pub fn finish_sending(&self) {
+        for socket in (0..self.links.len()).filter_map(|id| self.live_socket(LinkId(id), false)) {
+            let _ = socket.shutdown(std::net::Shutdown::Write);
+        }
+    }
+
+    /// Why the link's connection moves no more in this direction.
+    pub fn ended(&self, id: LinkId, reading: bool) -> Option<&str> {
+        self.tcp(id)?.ended(reading)
+    }
+}

@@ -1,0 +1,88 @@
+//! What a rank shows of itself: its bell, how far it has come, and its last calls.
+//!
+//! Peers on its host read this directly, so it speaks for a rank that is stopped or dead too.
+
+use super::bell::Bell;
+use crate::wire::{Departure, Fingerprint, Report};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+/// A rank can be ahead of a peer by as many calls as a link has cells; this remembers more.
+const HISTORY: usize = 64;
+
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+/// All zeros is a rank that has made no call. Only that rank writes it, the bell aside.
+#[repr(C)]
+pub struct Board {
+    bell: Apart<Bell>,
+    completed: AtomicU64,
+    departure: AtomicU32,
+    pulse: AtomicU32,
+    calls: [[AtomicU64; 3]; HISTORY],
+}
+
+impl Board {
+    #[inline]
+    pub fn bell(&self) -> &Bell {
+        &self.bell.0
+    }
+
+    #[inline]
+    pub fn begin(&self, call: Fingerprint) {
+        let entry = &self.calls[call.sequence() as usize % HISTORY];
+        entry[0].store(0, Relaxed);
+        // Released to the fence in `report`: who sees a new word also sees the entry withdrawn.
+        fence(Release);
+        entry[1].store(call.0[1], Relaxed);
+        entry[2].store(call.0[2], Relaxed);
+        // Released to the first load in `report`.
+        entry[0].store(call.0[0], Release);
+    }
+
+    #[inline]
+    pub fn complete(&self, sequence: u64) {
+        // Released to `completed`: who sees the number also sees every frame of the call.
+        self.completed.store(sequence, Release);
+    }
+
+    pub fn completed(&self) -> u64 {
+        self.completed.load(Acquire)
+    }
+
+    /// Shows that a rank which waits is still running.
+    pub fn beat(&self) {
+        self.pulse.fetch_add(1, Relaxed);
+    }
+
+    pub fn pulse(&self) -> u32 {
+        self.pulse.load(Relaxed)
+    }
+
+    /// Says that the rank will send no more. The first word stands.
+    pub fn depart(&self, aborted: bool) {
+        // Released to `departure`: who sees this also sees every frame that was sent.
+        let _ = self.departure.compare_exchange(0, 1 + u32::from(aborted), Release, Relaxed);
+    }
+
+    pub fn departure(&self) -> Option<Departure> {
+        match self.departure.load(Acquire) {
+            0 => None,
+            1 => Some(Departure::Left),
+            _ => Some(Departure::Aborted),
+        }
+    }
+
+    pub fn report(&self) -> Report {
+        let completed = self.completed();
+        let read = |entry: &[AtomicU64; 3]| {
+            let words = [entry[0].load(Acquire), entry[1].load(Relaxed), entry[2].load(Relaxed)];
+            fence(Acquire);
+            (words[0] != 0 && entry[0].load(Relaxed) == words[0]).then_some(Fingerprint(words))
+        };
+        let mut calls: Vec<_> = self.calls.iter().filter_map(read).collect();
+        calls.sort_by_key(|call| call.sequence());
+        Report { completed, calls }
+    }
+}

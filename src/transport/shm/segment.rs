@@ -1,0 +1,127 @@
+//! The memory that a communicator's ranks on one host share, and where each thing lies in it.
+//!
+//! After a page with the proof come the ranks' boards, then an area for each rank: the staging
+//! that all its peers read, and a ring with its own staging for each lane and peer. Pages that no
+//! call touches cost nothing.
+
+use super::board::Board;
+use super::ring::Ring;
+use crate::error::{Error, Result};
+use crate::os::fork::Private;
+use crate::os::memory::{self, Mapping};
+use crate::wire::Lane;
+use rustix::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub const CELLS: usize = 32;
+const PAGE: usize = 4096;
+const RING_BYTES: usize = size_of::<Ring<CELLS>>().next_multiple_of(PAGE);
+
+#[derive(Clone, Copy)]
+struct Geometry {
+    ranks: usize,
+    /// Bytes of staging behind one ring, by lane. The common staging is like the first.
+    staging: [usize; 2],
+}
+
+impl Geometry {
+    /// Shares `budget` among a rank's peers. A few peers get less than their share: staging that
+    /// outgrows the cache is slower.
+    fn new(ranks: usize, budget: usize) -> Self {
+        let share = |budget: usize, most: usize| 1 << (budget / ranks).min(most).max(PAGE).ilog2();
+        Self { ranks, staging: [share(budget, budget / 16), share(budget / 2, budget / 16)] }
+    }
+
+    fn lane_bytes(&self, lane: Lane) -> usize {
+        self.ranks * (RING_BYTES + self.staging[lane as usize])
+    }
+
+    fn area(&self, rank: usize) -> usize {
+        let boards = (self.ranks * size_of::<Board>()).next_multiple_of(PAGE);
+        let lanes = self.lane_bytes(Lane::Collective) + self.lane_bytes(Lane::Message);
+        PAGE + boards + rank * if self.ranks > 1 { self.staging[0] + lanes } else { 0 }
+    }
+
+    fn bytes(&self) -> usize {
+        self.area(self.ranks)
+    }
+}
+
+/// A rank is known here by its *seat*: its place among the ranks that share the segment.
+#[derive(Clone)]
+pub struct Segment {
+    mapping: Arc<Mapping>,
+    geometry: Geometry,
+}
+
+/// A circular staging area.
+#[derive(Clone, Copy)]
+pub struct Staging {
+    pub base: *mut u8,
+    pub bytes: usize,
+}
+
+impl Segment {
+    /// For a rank that shares memory with nobody: just its board, in private memory.
+    pub fn solitary() -> Result<Self> {
+        let geometry = Geometry::new(1, PAGE);
+        Ok(Self { mapping: Arc::new(Mapping::private(geometry.bytes())?), geometry })
+    }
+
+    /// Makes the memory and marks it with `proof`. Gives the file for the other ranks to map.
+    pub fn create(
+        ranks: usize,
+        budget: usize,
+        proof: u64,
+    ) -> Result<(Arc<Mapping>, Private<OwnedFd>)> {
+        let geometry = Geometry::new(ranks, budget);
+        let file = memory::shared_file(geometry.bytes())?;
+        let segment = Self { mapping: Arc::new(Mapping::shared(&file)?), geometry };
+        segment.proof().store(proof, Relaxed);
+        Ok((segment.mapping, file))
+    }
+
+    /// Checks that `mapping` is the memory that [`create`](Self::create) made with these arguments.
+    pub fn attach(mapping: Arc<Mapping>, ranks: usize, budget: usize, proof: u64) -> Result<Self> {
+        let segment = Self { mapping, geometry: Geometry::new(ranks, budget) };
+        if segment.mapping.size() != segment.geometry.bytes()
+            || segment.proof().load(Relaxed) != proof
+        {
+            return Err(Error::remote("the shared memory that arrived is not this communicator's"));
+        }
+        Ok(segment)
+    }
+
+    #[inline]
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.mapping.base().wrapping_add(offset)
+    }
+
+    fn proof(&self) -> &AtomicU64 {
+        // SAFETY: the mapping starts with a page that holds only this word.
+        unsafe { &*self.at(0).cast() }
+    }
+
+    #[inline]
+    pub fn board(&self, seat: usize) -> &Board {
+        assert!(seat < self.geometry.ranks);
+        // SAFETY: in bounds and aligned by the geometry; a board is atomics, valid in any state.
+        unsafe { &*self.at(PAGE + seat * size_of::<Board>()).cast() }
+    }
+
+    /// The staging that `seat` writes once for several readers.
+    pub fn common(&self, seat: usize) -> Staging {
+        Staging { base: self.at(self.geometry.area(seat)), bytes: self.geometry.staging[0] }
+    }
+
+    /// The ring from one seat to another, and its staging. They live as long as the segment.
+    pub fn ring(&self, from: usize, to: usize, lane: Lane) -> (*const Ring<CELLS>, Staging) {
+        let geometry = &self.geometry;
+        assert!(from != to && from.max(to) < geometry.ranks);
+        let bytes = geometry.staging[lane as usize];
+        let before = if lane == Lane::Message { geometry.lane_bytes(Lane::Collective) } else { 0 };
+        let start = geometry.area(from) + geometry.staging[0] + before + to * (RING_BYTES + bytes);
+        (self.at(start).cast(), Staging { base: self.at(start + RING_BYTES), bytes })
+    }
+}

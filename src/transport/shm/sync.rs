@@ -1,0 +1,4 @@
+//! The primitives under `ring` and `bell`. The loom models compile those two files over their own.
+
+pub use crate::os::futex;
+pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};

@@ -1,0 +1,37 @@
+//! What ranks send each other, as bytes. Every decoder here takes input from a peer.
+
+mod control;
+mod frame;
+mod handshake;
+mod id;
+
+pub use control::{Address, Departure, Member, Message, Report, decode, encode};
+pub use frame::{Envelope, Fingerprint, Header, Lane, Parcel};
+pub use handshake::{Challenge, Hello, Key, Proof, Purpose, Refusal, Verdict};
+pub use id::{ID_BYTES, Invitation, Venue};
+
+use sha2::{Digest, Sha256};
+
+/// Changes with anything that ranks must agree on: these formats, the layout of shared memory, the
+/// schedules and the choice among them.
+pub const VERSION: u16 = 1;
+
+/// A random or hashed label: of a process, of a job, or a nonce.
+pub type Name = [u8; 16];
+
+/// A hash of `parts`, in which their boundaries count.
+pub fn digest<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update((part.len() as u64).to_le_bytes());
+        hash.update(part);
+    }
+    take(&mut &hash.finalize()[..])
+}
+
+/// Cuts the next field off a record whose length is known to suffice.
+fn take<const N: usize>(bytes: &mut &[u8]) -> [u8; N] {
+    let (field, rest) = bytes.split_first_chunk().expect("the record holds the field");
+    *bytes = rest;
+    *field
+}
