@@ -26,6 +26,9 @@ mod plan;
 mod transport;
 mod wire;
 
+#[doc(hidden)]
+pub mod ffi;
+
 pub use comm::{Call, Communicator, Config, Group, Reduction, UniqueId};
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use types::{Bool, DataType, Element, F8E4M3, F8E5M2, ReduceOp};

@@ -1,0 +1,165 @@
+//! Inits and splits as jobs, which can run side by side and in the background.
+
+use super::collrsComm_t;
+use super::comm::{CommRef, handle_of};
+use super::result::catch;
+use crate::{Error, Result, UniqueId};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+/// The work that makes one unformed communicator usable.
+pub struct Formation {
+    pub comm: CommRef,
+    pub source: Source,
+}
+
+/// Where a communicator's ranks come from.
+pub enum Source {
+    Id { id: UniqueId, rank: usize, size: usize },
+    Environment,
+    Split { parent: CommRef, color: Option<u32>, key: i32, newcomm: Destination },
+}
+
+/// The caller's variable that a split fills, and which the caller may be polling.
+pub struct Destination(NonNull<collrsComm_t>);
+
+// SAFETY: the pointer is only stored through, atomically.
+unsafe impl Send for Destination {}
+// SAFETY: as above.
+unsafe impl Sync for Destination {}
+
+impl Destination {
+    /// Sets the variable to null.
+    ///
+    /// # Safety
+    /// `variable` stays valid until the split has ended.
+    pub unsafe fn new(variable: NonNull<collrsComm_t>) -> Self {
+        let destination = Self(variable);
+        destination.store(std::ptr::null_mut());
+        destination
+    }
+
+    pub fn store(&self, handle: collrsComm_t) {
+        // SAFETY: valid by the promise made to `new`.
+        unsafe { AtomicPtr::from_ptr(self.0.as_ptr()) }.store(handle, Ordering::Release);
+    }
+}
+
+impl Formation {
+    pub fn parent(&self) -> Option<&CommRef> {
+        match &self.source {
+            Source::Split { parent, .. } => Some(parent),
+            _ => None,
+        }
+    }
+
+    /// Whether the caller waits for the outcome. For a split, the parent decides.
+    pub fn is_blocking(&self) -> bool {
+        self.parent().unwrap_or(&self.comm).blocking
+    }
+
+    fn run(&self) -> Result<()> {
+        let inner = &self.comm.inner;
+        let is_member = catch(|| match &self.source {
+            Source::Id { id, rank, size } => inner.join(id, *rank, *size).map(|()| true),
+            Source::Environment => inner.join_env().map(|()| true),
+            Source::Split { parent, color, key, .. } => {
+                inner.join_split(&parent.inner, *color, *key)
+            }
+        })?;
+        if let Source::Split { newcomm, .. } = &self.source
+            && is_member
+        {
+            self.comm.end(&Ok(()));
+            newcomm.store(handle_of(&self.comm));
+        }
+        Ok(())
+    }
+
+    /// Records the outcome. The caller holds an init's handle, and must free it even after a
+    /// failure; a split's is freed here unless the caller was given it.
+    pub fn end(self, outcome: &Result<()>) {
+        match self.source {
+            Source::Split { .. } if self.comm.is_ready() => {}
+            Source::Split { .. } => drop(self.comm.close()),
+            _ => self.comm.end(outcome),
+        }
+    }
+}
+
+/// Runs all of `jobs` at once, since they may be waiting for each other, except that the splits of
+/// one parent keep their order. The first failure stops those that have not finished.
+pub fn run(jobs: Vec<Formation>) -> Result<()> {
+    let mut lanes: Vec<Vec<usize>> = Vec::new();
+    let parent_of = |job: usize| jobs[job].parent().map(CommRef::handle);
+    for job in 0..jobs.len() {
+        let parent = parent_of(job);
+        match lanes.iter_mut().find(|lane| parent.is_some() && parent_of(lane[0]) == parent) {
+            Some(lane) => lane.push(job),
+            None => lanes.push(vec![job]),
+        }
+    }
+
+    let outcomes: Vec<OnceLock<Result<()>>> = jobs.iter().map(|_| OnceLock::new()).collect();
+    let first_error = OnceLock::new();
+    let fail = |error: Error| {
+        if first_error.set(error).is_ok() {
+            let unfinished = jobs.iter().zip(&outcomes).filter(|(_, done)| done.get().is_none());
+            unfinished.for_each(|(job, _)| job.comm.inner.abort());
+        }
+    };
+    let run_lane = |lane: &[usize]| {
+        for &job in lane {
+            if let Err(error) = outcomes[job].get_or_init(|| jobs[job].run()) {
+                return fail(error.clone());
+            }
+        }
+    };
+    thread::scope(|scope| {
+        let Some((own, others)) = lanes.split_last() else { return };
+        for lane in others {
+            if let Err(cause) = builder().spawn_scoped(scope, || run_lane(lane)) {
+                return fail(no_thread(cause));
+            }
+        }
+        run_lane(own);
+    });
+
+    let overall = first_error.into_inner().map_or(Ok(()), Err);
+    for (job, outcome) in jobs.into_iter().zip(&outcomes) {
+        job.end(outcome.get().filter(|outcome| outcome.is_ok()).unwrap_or(&overall));
+    }
+    overall
+}
+
+/// Starts [`run`] on a thread of its own. The outcome goes to each init's handle, and to each
+/// split's parent.
+pub fn start(jobs: Vec<Formation>) -> Result<()> {
+    let parents: Vec<CommRef> = jobs.iter().filter_map(Formation::parent).cloned().collect();
+    parents.iter().for_each(|parent| parent.begin());
+    // Shared, so that the jobs can be ended here if the thread does not start.
+    let work = Arc::new(parking_lot::Mutex::new((jobs, parents)));
+    let shared = work.clone();
+    let spawned = builder().spawn(move || {
+        let (jobs, parents) = std::mem::take(&mut *shared.lock());
+        let outcome = catch(|| run(jobs));
+        parents.into_iter().for_each(|parent| parent.end(&outcome));
+    });
+    let outcome = spawned.map(drop).map_err(no_thread);
+    if outcome.is_err() {
+        let (jobs, parents) = std::mem::take(&mut *work.lock());
+        jobs.into_iter().for_each(|job| job.end(&outcome));
+        parents.into_iter().for_each(|parent| parent.end(&Ok(())));
+    }
+    outcome
+}
+
+fn builder() -> thread::Builder {
+    thread::Builder::new().name("collrs-init".into())
+}
+
+fn no_thread(cause: std::io::Error) -> Error {
+    Error::system("start a thread for init", cause)
+}

@@ -1,0 +1,164 @@
+//! The calls that make communicators.
+
+use super::comm::{CAPACITY, Comm, handle_of};
+use super::config::Options;
+use super::formation::{self, Destination, Formation, Source};
+use super::group::{self, Progress};
+use super::{collrsComm_t, collrsConfig_t, collrsResult_t, collrsUniqueId, required};
+use crate::{Communicator, Error, Result};
+use std::ffi::c_int;
+
+/// The colour of a rank that takes part in a split but joins no new communicator.
+pub const COLLRS_SPLIT_NOCOLOR: c_int = -1;
+
+/// Joins the communicator `commId` as rank `rank` of `nranks`, and returns once all have joined.
+/// `*comm` is set before the wait, so that another thread can abort it, and is NULL after a
+/// failure. In a group the wait comes at the end, and the handle must be freed even if that fails.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsCommInitRank(
+    comm: *mut collrsComm_t,
+    nranks: c_int,
+    commId: collrsUniqueId,
+    rank: c_int,
+) -> collrsResult_t {
+    let source = || by_id(&commId, rank, nranks);
+    // SAFETY: the caller's pointer is valid if it is not null.
+    unsafe { init("collrsCommInitRank", comm, std::ptr::null(), source) }
+}
+
+/// `collrsCommInitRank` with options; a NULL `config` means the defaults. With `blocking` 0 it
+/// returns `collrsInProgress` at once: poll `collrsCommGetAsyncError`, and free the handle
+/// whatever the outcome.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsCommInitRankConfig(
+    comm: *mut collrsComm_t,
+    nranks: c_int,
+    commId: collrsUniqueId,
+    rank: c_int,
+    config: *const collrsConfig_t,
+) -> collrsResult_t {
+    // SAFETY: the caller's pointers are valid if they are not null.
+    unsafe { init("collrsCommInitRankConfig", comm, config, || by_id(&commId, rank, nranks)) }
+}
+
+/// Joins the job that launched this process. With no launcher, `*comm` is a world of one rank that
+/// uses no socket, thread or shared memory. An environment that describes half a job is an error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsCommInitFromEnv(comm: *mut collrsComm_t) -> collrsResult_t {
+    // SAFETY: the caller's pointer is valid if it is not null.
+    unsafe { init("collrsCommInitFromEnv", comm, std::ptr::null(), || Ok(Source::Environment)) }
+}
+
+/// Makes all `ndev` ranks of one communicator in this process: `comms[i]` is rank `i`. Drive them
+/// from a thread each, or from one thread in a group. `devlist` is NULL or `ndev` device numbers,
+/// which must not be negative and are otherwise unused.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsCommInitAll(
+    comms: *mut collrsComm_t,
+    ndev: c_int,
+    devlist: *const c_int,
+) -> collrsResult_t {
+    group::guard("collrsCommInitAll", || {
+        let out = required(comms, "comms")?;
+        let size = usize::try_from(ndev).ok().filter(|size| (1..=CAPACITY).contains(size));
+        let size =
+            size.ok_or_else(|| Error::argument(format!("ndev {ndev} is not in 1..={CAPACITY}")))?;
+        if !devlist.is_null() {
+            // SAFETY: the caller's list has `ndev` entries.
+            let devices = unsafe { std::slice::from_raw_parts(devlist, size) };
+            if let Some(index) = devices.iter().position(|&device| device < 0) {
+                return Err(Error::argument(format!("devlist[{index}] is negative")));
+            }
+        }
+        let mut made = Vec::new();
+        for inner in Communicator::init_all(size)? {
+            match Comm::register(inner, true) {
+                Ok(comm) => made.push(comm),
+                Err(error) => {
+                    made.into_iter().for_each(|comm| _ = comm.close());
+                    return Err(error);
+                }
+            }
+        }
+        for (rank, comm) in made.iter().enumerate() {
+            // SAFETY: the caller's array has `ndev` entries.
+            unsafe { out.add(rank).write(handle_of(comm)) };
+        }
+        Ok(())
+    })
+}
+
+/// Divides `comm`, all of whose ranks must call. Ranks with the same `color`, zero or more, form a
+/// new communicator, ordered by `key` and then by their rank in `comm`. `COLLRS_SPLIT_NOCOLOR`
+/// gives NULL. A NULL `config` inherits the parent's. If `comm` is non-blocking, `*newcomm` is
+/// filled later: poll `comm` with `collrsCommGetAsyncError`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsCommSplit(
+    comm: collrsComm_t,
+    color: c_int,
+    key: c_int,
+    newcomm: *mut collrsComm_t,
+    config: *const collrsConfig_t,
+) -> collrsResult_t {
+    group::guard_progress("collrsCommSplit", || {
+        // Read by value already, so `newcomm` may point at the variable that held the parent.
+        let parent = Comm::ready(comm)?;
+        // SAFETY: the caller keeps the variable valid until the split has ended.
+        let newcomm = unsafe { Destination::new(required(newcomm, "newcomm")?) };
+        if color < COLLRS_SPLIT_NOCOLOR {
+            let text = format!("color {color} is negative, and not COLLRS_SPLIT_NOCOLOR");
+            return Err(Error::argument(text));
+        }
+        let inherit = || Options { config: parent.inner.config(), blocking: parent.blocking };
+        // SAFETY: the caller's pointer is valid if it is not null.
+        let options = unsafe { Options::read(config) }?.unwrap_or_else(inherit);
+        let source = Source::Split { parent, color: color.try_into().ok(), key, newcomm };
+        form(Formation { comm: Comm::unformed(options)?, source })
+    })
+}
+
+fn by_id(id: &collrsUniqueId, rank: c_int, nranks: c_int) -> Result<Source> {
+    if nranks < 1 {
+        return Err(Error::argument(format!("nranks {nranks} is not positive")));
+    }
+    if !(0..nranks).contains(&rank) {
+        return Err(Error::argument(format!("rank {rank} is out of range for {nranks} ranks")));
+    }
+    Ok(Source::Id { id: id.parse()?, rank: rank as usize, size: nranks as usize })
+}
+
+/// # Safety
+/// `out` and `config` are null or valid.
+unsafe fn init(
+    name: &str,
+    out: *mut collrsComm_t,
+    config: *const collrsConfig_t,
+    source: impl FnOnce() -> Result<Source>,
+) -> collrsResult_t {
+    group::guard_progress(name, || {
+        // SAFETY: the variable is valid until this call returns, and is not used afterwards.
+        let out = unsafe { Destination::new(required(out, "comm")?) };
+        let source = source()?;
+        // SAFETY: promised by the caller.
+        let comm = Comm::unformed(unsafe { Options::read(config) }?.unwrap_or_default())?;
+        let handle = handle_of(&comm);
+        out.store(handle);
+        form(Formation { comm, source }).inspect_err(|_| {
+            out.store(std::ptr::null_mut());
+            // An abort may have been first.
+            if let Ok(comm) = Comm::find(handle) {
+                comm.close();
+            }
+        })
+    })
+}
+
+fn form(job: Formation) -> Result<Progress> {
+    if group::is_open() {
+        group::add_formation(job).map(|()| Progress::Done)
+    } else if job.is_blocking() {
+        formation::run(vec![job]).map(|()| Progress::Done)
+    } else {
+        formation::start(vec![job]).map(|()| Progress::Started)
+    }
+}

@@ -1,0 +1,55 @@
+//! The C ABI. `include/collrs.h` is generated from this module, whose public items therefore carry
+//! C names and are documented for C programmers.
+//!
+//! # Safety
+//!
+//! These rules hold for every function, and the header opens with them:
+//! - A handle may be anything at all: null, stale, or in use by another thread. It is looked up,
+//!   never dereferenced.
+//! - Enums arrive as integers and are checked.
+//! - Any other pointer is null, or valid for what its parameter describes until the call returns.
+//!   In a group, buffers and a split's `newcomm` stay valid until the outermost end returns; in a
+//!   non-blocking split, `newcomm` stays valid until the parent is no longer in progress.
+//! - The library owns the strings that it returns, and frees nothing that the caller allocated.
+#![allow(non_camel_case_types, non_snake_case, clippy::missing_safety_doc)]
+
+mod result;
+
+mod version;
+
+mod unique_id;
+
+mod config;
+
+mod init;
+
+mod comm;
+
+mod datatype;
+
+mod redop;
+
+mod collectives;
+
+mod group;
+
+/// cbindgen:ignore
+mod formation;
+/// cbindgen:ignore
+mod handle;
+/// cbindgen:ignore
+#[cfg(feature = "nccl")]
+mod nccl;
+
+pub use {
+    collectives::*, comm::*, config::*, datatype::*, group::*, init::*, redop::*, result::*,
+    unique_id::*, version::*,
+};
+
+use crate::{Error, Result};
+use std::ptr::NonNull;
+
+/// Refuses a null pointer, by its parameter's name.
+fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
+    NonNull::new(pointer).ok_or_else(|| Error::argument(format!("{name} is null")))
+}

@@ -1,0 +1,123 @@
+//! NCCL's names. Every one is defined, so that none can bind to NVIDIA's library and be given one
+//! of our handles.
+
+use super::result::guard;
+use super::*;
+use std::ffi::{c_char, c_int, c_void};
+
+/// Defines a function under NCCL's name, and under that name with a `p` before it.
+macro_rules! twins {
+    ($name:ident($($parameter:tt: $type:ty),*) -> $result:ty $body:block) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($parameter: $type),*) -> $result $body
+
+        const _: () = {
+            #[unsafe(export_name = concat!("p", stringify!($name)))]
+            unsafe extern "C" fn twin($($parameter: $type),*) -> $result $body
+        };
+    };
+}
+
+/// Defines NCCL's functions as ours.
+macro_rules! forward {
+    ($($name:ident = $ours:ident($($parameter:ident: $type:ty),*);)*) => {$(
+        twins!($name($($parameter: $type),*) -> collrsResult_t {
+            let ours: unsafe extern "C" fn($($type),*) -> collrsResult_t = $ours;
+            // SAFETY: both names have the same contract.
+            unsafe { ours($($parameter),*) }
+        });
+    )*};
+}
+
+mod refused;
+
+/// The NCCL release whose behaviour the `nccl` names follow. From 2.31 on, clients would switch to
+/// the per-collective `Config` calls.
+const NCCL_VERSION: c_int = 23007;
+
+twins!(ncclGetVersion(version: *mut c_int) -> collrsResult_t {
+    guard("ncclGetVersion", || {
+        // SAFETY: the caller's pointer is valid if it is not null.
+        unsafe { required(version, "version")?.write(NCCL_VERSION) };
+        Ok(())
+    })
+});
+twins!(ncclGetErrorString(result: RawResult) -> *const c_char { collrsGetErrorString(result) });
+twins!(ncclGetLastError(comm: collrsComm_t) -> *const c_char { collrsGetLastError(comm) });
+
+forward! {
+    ncclGetUniqueId = collrsGetUniqueId(uniqueId: *mut collrsUniqueId);
+    ncclCommInitRank = collrsCommInitRank(
+        comm: *mut collrsComm_t, nranks: c_int, commId: collrsUniqueId, rank: c_int
+    );
+    ncclCommInitRankConfig = collrsCommInitRankConfig(
+        comm: *mut collrsComm_t, nranks: c_int, commId: collrsUniqueId, rank: c_int,
+        config: *const collrsConfig_t
+    );
+    ncclCommInitAll = collrsCommInitAll(
+        comms: *mut collrsComm_t, ndev: c_int, devlist: *const c_int
+    );
+    ncclCommSplit = collrsCommSplit(
+        comm: collrsComm_t, color: c_int, key: c_int, newcomm: *mut collrsComm_t,
+        config: *const collrsConfig_t
+    );
+    ncclCommCount = collrsCommCount(comm: collrsComm_t, count: *mut c_int);
+    ncclCommUserRank = collrsCommUserRank(comm: collrsComm_t, rank: *mut c_int);
+    ncclCommGetAsyncError = collrsCommGetAsyncError(
+        comm: collrsComm_t, asyncError: *mut collrsResult_t
+    );
+    ncclCommFinalize = collrsCommFinalize(comm: collrsComm_t);
+    ncclCommDestroy = collrsCommDestroy(comm: collrsComm_t);
+    ncclCommAbort = collrsCommAbort(comm: collrsComm_t);
+    ncclRedOpCreatePreMulSum = collrsRedOpCreatePreMulSum(
+        op: *mut RawRedOp, scalar: *const c_void, datatype: RawDataType,
+        residence: RawScalarResidence, comm: collrsComm_t
+    );
+    ncclRedOpDestroy = collrsRedOpDestroy(op: RawRedOp, comm: collrsComm_t);
+    ncclGroupStart = collrsGroupStart();
+    ncclGroupEnd = collrsGroupEnd();
+    ncclAllReduce = collrsAllReduce(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        op: RawRedOp, comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclBroadcast = collrsBroadcast(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclBcast = collrsBcast(
+        buff: *mut c_void, count: usize, datatype: RawDataType, root: c_int, comm: collrsComm_t,
+        stream: collrsStream_t
+    );
+    ncclReduce = collrsReduce(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        op: RawRedOp, root: c_int, comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclAllGather = collrsAllGather(
+        sendbuff: *const c_void, recvbuff: *mut c_void, sendcount: usize, datatype: RawDataType,
+        comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclReduceScatter = collrsReduceScatter(
+        sendbuff: *const c_void, recvbuff: *mut c_void, recvcount: usize, datatype: RawDataType,
+        op: RawRedOp, comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclAlltoAll = collrsAlltoAll(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclGather = collrsGather(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclScatter = collrsScatter(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclSend = collrsSend(
+        sendbuff: *const c_void, count: usize, datatype: RawDataType, peer: c_int,
+        comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclRecv = collrsRecv(
+        recvbuff: *mut c_void, count: usize, datatype: RawDataType, peer: c_int, comm: collrsComm_t,
+        stream: collrsStream_t
+    );
+}

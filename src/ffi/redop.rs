@@ -1,0 +1,167 @@
+//! Reduction operators, built in and made by the caller.
+
+use super::comm::Comm;
+use super::result::guard;
+use super::{RawDataType, collrsComm_t, collrsResult_t, datatype, required};
+use crate::reduce::Operator;
+use crate::{DataType, Error, ReduceOp, Result};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// A reduction: one of these, or a value from `collrsRedOpCreatePreMulSum`. The negative ones are
+/// not in NCCL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum collrsRedOp_t {
+    /// The sum. Integers wrap.
+    collrsSum = 0,
+    /// The product. Integers wrap.
+    collrsProd = 1,
+    /// The greatest. A NaN loses to a number. Not for complex types.
+    collrsMax = 2,
+    /// The least. A NaN loses to a number. Not for complex types.
+    collrsMin = 3,
+    /// The sum divided by the rank count. Integers wrap, then truncate toward zero.
+    collrsAvg = 4,
+    /// The number of NCCL's built-in operators. Not an operator.
+    collrsNumOps = 5,
+    /// Bitwise and, for integers and bool.
+    collrsBitAnd = -256,
+    /// Bitwise or, for integers and bool.
+    collrsBitOr = -257,
+    /// Bitwise exclusive or, for integers and bool.
+    collrsBitXor = -258,
+    /// The greatest value that a created operator can have.
+    collrsMaxRedOp = 0x7fff_ffff,
+}
+
+/// A [`collrsRedOp_t`] as C passes it: any integer.
+pub type RawRedOp = c_int;
+
+/// When the scalar of a pre-multiplied sum is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum collrsScalarResidence_t {
+    /// By each call that uses the operator. The scalar is in host memory, like the buffers.
+    collrsScalarDevice = 0,
+    /// Once, when the operator is created.
+    collrsScalarHostImmediate = 1,
+}
+
+/// A [`collrsScalarResidence_t`] as C passes it: any integer.
+pub type RawScalarResidence = c_int;
+
+/// Created operators are numbered from here, leaving room for more built-in ones.
+const FIRST_CREATED: u32 = 1 << 16;
+
+/// Counts across communicators, so that one refuses the operators of another.
+static CREATED: AtomicU32 = AtomicU32::new(0);
+
+/// The operators that were created on one communicator.
+#[derive(Default)]
+pub(super) struct Operators(Mutex<BTreeMap<RawRedOp, Created>>);
+
+enum Created {
+    Fixed(Operator),
+    /// A pre-multiplied sum whose scalar is read at each use.
+    Borrowed(Scalar),
+}
+
+struct Scalar {
+    address: *const u8,
+    dtype: DataType,
+}
+
+// SAFETY: the caller keeps the scalar readable, by any thread, while the operator is in use.
+unsafe impl Send for Scalar {}
+
+impl Scalar {
+    fn read(&self) -> Operator {
+        let mut scalar = [0; 16];
+        // SAFETY: the caller keeps one element readable here, and no element exceeds 16 bytes.
+        unsafe { self.address.copy_to(scalar.as_mut_ptr(), self.dtype.size()) };
+        Operator::PreMulSum { dtype: self.dtype, scalar }
+    }
+}
+
+impl Operators {
+    /// A copy of the operator, which outlives its destruction.
+    #[inline(always)]
+    pub fn get(&self, op: RawRedOp) -> Result<Operator> {
+        match ReduceOp::from_code(op) {
+            Some(builtin) => Ok(Operator::Builtin(builtin)),
+            None => self.created(op),
+        }
+    }
+
+    fn created(&self, op: RawRedOp) -> Result<Operator> {
+        match self.0.lock().get(&op).ok_or_else(|| unknown(op))? {
+            Created::Fixed(operator) => Ok(operator.clone()),
+            Created::Borrowed(scalar) => Ok(scalar.read()),
+        }
+    }
+
+    fn insert(&self, created: Created) -> RawRedOp {
+        let mut table = self.0.lock();
+        loop {
+            let serial = CREATED.fetch_add(1, Ordering::Relaxed);
+            let op = (FIRST_CREATED + serial % (RawRedOp::MAX as u32 - FIRST_CREATED)) as RawRedOp;
+            if let std::collections::btree_map::Entry::Vacant(entry) = table.entry(op) {
+                entry.insert(created);
+                return op;
+            }
+        }
+    }
+}
+
+#[cold]
+fn unknown(op: RawRedOp) -> Error {
+    Error::argument(format!("op {op} is neither built in nor a live operator of this communicator"))
+}
+
+/// Creates in `*op` a sum in which this rank's input is first multiplied by `*scalar`, one element
+/// of `datatype`. Each rank has its own scalar. The operator serves only `comm` and `datatype`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsRedOpCreatePreMulSum(
+    op: *mut RawRedOp,
+    scalar: *const c_void,
+    datatype: RawDataType,
+    residence: RawScalarResidence,
+    comm: collrsComm_t,
+) -> collrsResult_t {
+    use collrsScalarResidence_t::*;
+    guard("collrsRedOpCreatePreMulSum", || {
+        let comm = Comm::ready(comm)?;
+        let out = required(op, "op")?;
+        let address = required(scalar.cast_mut(), "scalar")?.as_ptr().cast();
+        let dtype = datatype::parse(datatype)?;
+        Operator::PreMulSum { dtype, scalar: [0; 16] }.check(dtype)?;
+        let scalar = Scalar { address, dtype };
+        let created = if residence == collrsScalarHostImmediate as c_int {
+            Created::Fixed(scalar.read())
+        } else if residence == collrsScalarDevice as c_int {
+            Created::Borrowed(scalar)
+        } else {
+            return Err(Error::argument(format!("residence {residence} is not 0 or 1")));
+        };
+        // SAFETY: the caller's pointer is valid if it is not null.
+        unsafe { out.write(comm.operators.insert(created)) };
+        Ok(())
+    })
+}
+
+/// Frees a created operator. Calls that a group has already queued are not affected. Freeing the
+/// communicator frees its operators too.
+#[unsafe(no_mangle)]
+pub extern "C" fn collrsRedOpDestroy(op: RawRedOp, comm: collrsComm_t) -> collrsResult_t {
+    guard("collrsRedOpDestroy", || {
+        let comm = Comm::find(comm)?;
+        if let Some(builtin) = ReduceOp::from_code(op) {
+            return Err(Error::argument(format!("op is the built-in {builtin}")));
+        }
+        let removed = comm.operators.0.lock().remove(&op);
+        removed.map(drop).ok_or_else(|| unknown(op))
+    })
+}
