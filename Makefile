@@ -1,0 +1,75 @@
+# make demo     builds the library and a C++ example, and runs it on 4 ranks
+# make test     runs the Rust tests, the loom models and the C tests
+# make lint     checks formatting and lints
+# make header   regenerates include/collrs.h
+#
+# PROFILE=debug builds faster. TESTS="matrix p2p" chooses the tests of `make test-c` by prefix.
+
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+PROFILE ?= release
+CFLAGS ?= -O2 -g
+CXXFLAGS ?= -O2 -g
+
+OUT := $(abspath $(CARGO_TARGET_DIR))/$(PROFILE)
+BUILD := build/$(PROFILE)
+WARNINGS := -Wall -Wextra -Werror
+LINK_COLLRS := -L$(OUT) -lcollrs -Wl,-rpath,$(OUT)
+
+.PHONY: all library demo header test test-rust test-loom test-header test-c test-sanitized \
+	test-transports lint lint-rust lint-python clean
+
+all: library
+
+library:
+	$(CARGO) build --profile $(PROFILE:debug=dev)
+
+header:
+	UPDATE_HEADER=1 $(CARGO) test --test header
+
+$(BUILD)/examples/%: examples/%.cpp include/collrs.h | library
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 $(WARNINGS) $(CXXFLAGS) -Iinclude $< -o $@ $(LINK_COLLRS)
+
+demo: $(BUILD)/examples/allreduce
+	$(OUT)/collrs run -n 4 -- $<
+
+test: test-rust test-loom test-header test-c test-sanitized test-transports
+
+test-rust:
+	$(CARGO) test
+
+test-loom:
+	RUSTFLAGS="--cfg loom" $(CARGO) test --lib --target-dir $(CARGO_TARGET_DIR)/loom loom
+
+test-header:
+	$(CC) -std=c99 -pedantic $(WARNINGS) -fsyntax-only -x c include/collrs.h
+	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/collrs.h
+
+include c_tests/rules.mk
+
+lint: lint-rust lint-python
+
+lint-rust:
+	$(CARGO) fmt --check
+	$(CARGO) clippy --all-targets -- -D warnings
+	$(CARGO) clippy --no-default-features -- -D warnings
+
+LINTERS := build/linters/bin
+PYTHON_FILES = $(shell git ls-files --cached --others --exclude-standard '*.py')
+TYPED_FILES = $(foreach file,$(PYTHON_FILES),$(if $(findstring tests/,$(file)),,$(file)))
+
+$(LINTERS)/mypy:
+	python3 -m venv $(dir $(LINTERS))
+	$(LINTERS)/pip install --quiet ruff mypy
+
+lint-python: $(LINTERS)/mypy
+	$(LINTERS)/ruff check --cache-dir build/ruff
+	$(LINTERS)/ruff format --check --cache-dir build/ruff
+	$(if $(strip $(TYPED_FILES)),$(LINTERS)/mypy --strict --cache-dir build/mypy $(TYPED_FILES))
+
+clean:
+	$(CARGO) clean
+	rm -rf build
+
+-include benches/peers.mk

@@ -1,0 +1,38 @@
+/* Makes one collective call with generated data, and checks every byte in and around its buffers.
+ */
+#ifndef CALLS_H
+#define CALLS_H
+
+#include "reference.h"
+
+/* The first three reduce. */
+enum kind {
+  ALL_REDUCE,
+  REDUCE,
+  REDUCE_SCATTER,
+  BROADCAST,
+  BCAST,
+  ALL_GATHER,
+  ALL_TO_ALL,
+  GATHER,
+  SCATTER,
+  KIND_COUNT
+};
+
+struct call {
+  enum kind kind;
+  collrsDataType_t type;
+  collrsRedOp_t op;
+  size_t count;
+  int root;
+  bool in_place;
+};
+
+/* All ranks call this with the same `call`. */
+void check_call(const struct ranks *ranks, struct call call);
+/* Every collective, in place and not, with `count` floats. */
+void check_every_kind(const struct ranks *ranks, size_t count);
+/* Shows that a communicator works, with one checked allreduce. */
+void check_usable(collrsComm_t comm);
+
+#endif
