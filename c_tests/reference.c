@@ -61,7 +61,9 @@ static double to_element(const struct type *type, double x) {
 
 /* A double has enough bits that rounding twice is the same as one f32 operation. */
 static double to_accumulator(const struct type *type, double x) {
-  return type->mantissa_bits == 52 ? x : (float)x;
+  /* Volatile, because GCC 12 drops the conversion when it vectorises two of them. */
+  volatile float rounded = x;
+  return type->mantissa_bits == 52 ? x : rounded;
 }
 
 static uint64_t encode(const struct type *type, double unrounded) {
