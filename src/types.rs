@@ -159,6 +159,14 @@ named_enum! {
         Barrier = 8, "barrier";
         Split = 9, "split";
         SendRecv = 10, "sendrecv";
+        BroadcastBytes = 11, "broadcastbytes";
+        AllGatherBytes = 12, "allgatherbytes";
+        AllGatherV = 13, "allgatherv";
+        ReduceScatterV = 14, "reducescatterv";
+        GatherV = 15, "gatherv";
+        ScatterV = 16, "scatterv";
+        AllToAllV = 17, "alltoallv";
+        SparseAllToAll = 18, "sparsealltoall";
     }
 }
 

@@ -214,10 +214,12 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
     // After a death, messages between the living get the grace and no more. A collective that no
     // rank can finish before all have entered it is lost if one has not.
     let needs_all = |call: &Fingerprint| {
-        use Routine::{AllGather, AllReduce, AllToAll, Barrier, ReduceScatter, Split};
+        use Routine::*;
         matches!(
             call.routine(),
             Some(AllReduce | AllGather | ReduceScatter | AllToAll | Barrier | Split)
+                | Some(AllGatherV | ReduceScatterV | AllToAllV)
+                | Some(BroadcastBytes | AllGatherBytes | SparseAllToAll)
         )
     };
     let stuck = wires.waits.iter().any(|wait| match (wait.link.lane(), call.filter(needs_all)) {
