@@ -1,5 +1,6 @@
 //! The `collrs` command. Each subcommand has a module, with its `Args` and its `main`.
 
+mod bench;
 mod explain;
 mod run;
 
@@ -14,12 +15,14 @@ type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 #[command(name = "collrs", version)]
 enum Command {
     Run(run::Args),
+    Bench(bench::Args),
     Explain(explain::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
+        Command::Bench(args) => bench::main(args),
         Command::Explain(args) => explain::main(args),
     };
     outcome.unwrap_or_else(|error| {

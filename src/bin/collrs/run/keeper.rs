@@ -17,12 +17,12 @@ const NOT_RUNNABLE: u8 = 126;
 const FAILURES_SHOWN: usize = 4;
 
 /// Runs the job to its end. `front` is this process's parent.
-pub fn keep(args: &Args, environment: &[(&str, &str)], front: Pid, signals: &Signals) -> Outcome {
+pub fn keep(args: &Args, front: Pid, signals: &Signals) -> Outcome {
     process::set_child_subreaper(Some(process::getpid()))?;
     process::set_parent_process_death_signal(Some(Signal::CHILD))?;
     let mut job =
         Job { front, signals, ranks: HashMap::new(), failures: 0, code: 0, stopping: false };
-    let started = job.start(args, environment);
+    let started = job.start(args);
     // The ranks have inherited the front's process group, and the keeper can leave it.
     let _ = process::setsid();
 
@@ -59,11 +59,7 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    fn start(
-        &mut self,
-        args: &Args,
-        environment: &[(&str, &str)],
-    ) -> Result<(), Box<dyn std::error::Error>> {
+    fn start(&mut self, args: &Args) -> Result<(), Box<dyn std::error::Error>> {
         let cores = if args.bind { cores::allowed()? } else { Vec::new() };
         let name = random_name()?;
         let secret = std::env::var_os("COLLRS_SECRET").filter(|secret| !secret.is_empty());
@@ -73,7 +69,6 @@ impl Job<'_> {
             let mut command = Command::new(&args.command[0]);
             command
                 .args(&args.command[1..])
-                .envs(environment.iter().copied())
                 .env("COLLRS_RANK", rank.to_string())
                 .env("COLLRS_WORLD_SIZE", args.ranks.to_string())
                 .env("COLLRS_JOB", &name)

@@ -46,32 +46,29 @@ pub struct Args {
 }
 
 impl Args {
-    /// A job whose ranks repeat this process's own command line.
-    pub fn of_this_command(ranks: u32, bind: bool) -> std::io::Result<Self> {
-        let program = std::env::current_exe()?.into_os_string();
-        let command = std::iter::once(program).chain(std::env::args_os().skip(1)).collect();
+    /// A job whose ranks repeat this process's command line, with `flag` after the subcommand.
+    pub fn of_this_command(flag: &str, ranks: u32, bind: bool) -> std::io::Result<Self> {
+        let mut command: Vec<_> = std::env::args_os().collect();
+        command[0] = std::env::current_exe()?.into();
+        command.insert(2, flag.into());
         Ok(Self { ranks, bind, grace: Duration::from_secs(2), command })
     }
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.0..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds from 0 to 86400")
 }
 
+/// Runs the job. The process must have one thread.
 pub fn main(args: Args) -> Outcome {
-    launch(&args, &[])
-}
-
-/// Runs the job, with `environment` added to each rank's. The process must have one thread.
-pub fn launch(args: &Args, environment: &[(&str, &str)]) -> Outcome {
     let front = getpid();
     let signals = Signals::block();
     // A shell that ran `exec collrs` may have left us children that are none of the job's.
     let strangers = family::children();
     set_child_subreaper(Some(front))?;
     match system::fork().map_err(|cause| format!("cannot start a process: {cause}"))? {
-        None => keeper::keep(args, environment, front, &signals),
+        None => keeper::keep(&args, front, &signals),
         Some(keeper) => wait_for_keeper(keeper, &signals, &strangers),
     }
 }
