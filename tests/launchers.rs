@@ -1,0 +1,178 @@
+//! Jobs under other people's launchers, on private networks. `make launchers` installs them.
+//!
+//! Each rank is `collrs bench`, which joins with `collrsCommInitFromEnv` and checks its results.
+//! Slurm is not run: its ranks are started by hand, with the variables that `srun` documents.
+
+#![cfg(feature = "cli")]
+
+#[path = "harness/running.rs"]
+mod running;
+
+use running::{Running, collrs};
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+const BENCH: &str = "\"$COLLRS\" bench -o allreduce,allgather -b 1K -e 1K --time 0";
+/// Rank 0 outlives the others, and must not be killed for that.
+const LINGER: &str = "if [ $PMI_RANK$PMIX_RANK = 0 ]; then sleep 0.5; fi";
+const MPIRUN: &str = "\"$PEERS/openmpi/bin/mpirun\" --allow-run-as-root --oversubscribe \
+    -x COLLRS --bind-to none --mca plm_rsh_agent \"$ON_HOST\" --mca pml ob1 --mca btl self,tcp";
+const MPIEXEC: &str = "\"$PEERS/mpich/bin/mpiexec\" -launcher ssh -launcher-exec \"$ON_HOST\"";
+const TORCHRUN: &str = "\"$PEERS/torch/bin/torchrun\" --no-python";
+
+/// A shell script on a private network with this many hosts.
+fn on_network(hosts: usize, script: &str) -> Command {
+    let mut command = Command::new(format!("{ROOT}/benches/hosts/with-hosts"));
+    command.arg(hosts.to_string()).args(["sh", "-ec", script]).env_clear().envs([
+        ("PATH", std::env::var("PATH").unwrap()),
+        ("HOME", "/run/tmp".into()),
+        ("COLLRS", env!("CARGO_BIN_EXE_collrs").into()),
+        ("ON_HOST", format!("{ROOT}/benches/hosts/on-host")),
+        ("PEERS", format!("{ROOT}/build/peers")),
+    ]);
+    command
+}
+
+/// Whether this machine has private networks and `packages`. Under CI it must.
+fn available(packages: &[&str]) -> bool {
+    let installed = |name| Path::new(&format!("{ROOT}/build/peers/{name}/installed")).exists();
+    let reason = if let Some(name) = packages.iter().find(|&name| !installed(name)) {
+        format!("{name} is not installed; run `make launchers`")
+    } else if Running::start(&mut on_network(1, "true")).finish().code != Some(0) {
+        "network namespaces need root and iproute2".into()
+    } else {
+        return true;
+    };
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "{reason}");
+    // The test harness would hide `eprintln!`.
+    let test = std::thread::current();
+    writeln!(std::io::stderr(), "skipped {}: {reason}", test.name().unwrap_or("a test")).unwrap();
+    false
+}
+
+/// Runs `script`, and expects one table of right results from each job, whose sizes are `jobs`.
+fn expect_jobs(hosts: usize, script: &str, jobs: &[usize]) {
+    let output = Running::start(&mut on_network(hosts, script)).succeed();
+    let sizes = output.lines().filter_map(|line| line.split_once("ranks: ")?.1.split_once(';'));
+    assert_eq!(sizes.map(|size| size.0.parse().unwrap()).collect::<Vec<usize>>(), jobs, "{output}");
+    let right = output.lines().filter(|line| line.starts_with("all") && line.ends_with(" 0"));
+    assert_eq!(right.count(), 2 * jobs.len(), "{output}");
+}
+
+/// A script that runs `command` for each `$i` in `values`, all at once, and fails if one does.
+fn for_each(values: &str, command: &str) -> String {
+    format!(
+        "p=; for i in {values}; do {command} & p=\"$p $!\"; done; for i in $p; do wait $i; done"
+    )
+}
+
+#[test]
+fn torchrun_on_one_host() {
+    if available(&["torch"]) {
+        expect_jobs(0, &format!("{TORCHRUN} --nproc-per-node 3 {BENCH}"), &[3]);
+    }
+}
+
+#[test]
+fn torchrun_across_hosts() {
+    if available(&["torch"]) {
+        let place =
+            "--nnodes 2 --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint h2 --rdzv-id a";
+        let agent = format!("\"$ON_HOST\" --exec h$i {TORCHRUN} {place} {BENCH}");
+        expect_jobs(2, &for_each("1 2", &agent), &[4]);
+    }
+}
+
+#[test]
+fn mpirun_twice_at_once_on_one_host() {
+    if available(&["openmpi"]) {
+        expect_jobs(0, &for_each("1 2", &format!("{MPIRUN} -n 3 {BENCH}")), &[3, 3]);
+    }
+}
+
+#[test]
+fn mpiexec_twice_at_once_on_one_host() {
+    if available(&["mpich"]) {
+        let job = format!("{MPIEXEC} -n 3 sh -ec '{BENCH}; {BENCH}; {LINGER}'");
+        expect_jobs(0, &for_each("1 2", &job), &[3; 4]);
+    }
+}
+
+/// Rank 0 is neither where the launcher runs nor on the first host of the network.
+#[test]
+fn mpirun_across_hosts() {
+    if available(&["openmpi"]) {
+        expect_jobs(2, &format!("{MPIRUN} --host h2:2,h1:3 -n 5 sh -ec '{BENCH}; {LINGER}'"), &[5]);
+    }
+}
+
+#[test]
+fn mpiexec_across_hosts() {
+    if available(&["mpich"]) {
+        expect_jobs(
+            2,
+            &format!("{MPIEXEC} -hosts h2:2,h1:3 -n 5 sh -ec '{BENCH}; {LINGER}'"),
+            &[5],
+        );
+    }
+}
+
+#[test]
+fn a_program_may_use_mpi_as_well() {
+    if !available(&["openmpi", "mpich"]) {
+        return;
+    }
+    let test = std::env::current_exe().unwrap();
+    let launchers = [
+        ("openmpi", format!("{MPIRUN} --host h2:2,h1:1")),
+        ("mpich", format!("UCX_TLS=tcp,self {MPIEXEC} -hosts h2:2,h1:1")),
+    ];
+    for (name, launcher) in launchers {
+        let script = format!(
+            "cc -Wall -Wextra -Werror -o /run/program tests/harness/beside_mpi.c -Iinclude \
+             -isystem \"$MPI/include\" -L\"$MPI/lib\" -L\"$LIBRARY\" -lmpi -lcollrs \
+             -Wl,-rpath,\"$MPI/lib:$LIBRARY\",--allow-shlib-undefined
+             {launcher} -n 3 /run/program"
+        );
+        let mut command = on_network(2, &script);
+        command.current_dir(ROOT).env("MPI", format!("{ROOT}/build/peers/{name}"));
+        let output = Running::start(command.env("LIBRARY", test.parent().unwrap())).succeed();
+        assert_eq!(output.matches("rank ").count(), 3, "{name}: {output}");
+    }
+}
+
+#[test]
+fn collrs_run_inside_mpirun_makes_a_job_of_its_own() {
+    if available(&["openmpi"]) {
+        expect_jobs(0, &format!("{MPIRUN} -n 2 \"$COLLRS\" run -n 3 {BENCH}"), &[3, 3]);
+    }
+}
+
+#[test]
+fn ranks_started_by_hand_across_hosts() {
+    if !available(&[]) {
+        return;
+    }
+    let slurm = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 \
+        'SLURM_STEP_NODELIST=h[2-3]' 'SLURM_JOB_NODELIST=h[1-3]' SLURM_NTASKS=6 SLURM_PROCID=$i";
+    let environments = [
+        slurm,
+        &format!("{slurm} COLLRS_PORT_RANGE=5000-5009"),
+        "RANK=$i WORLD_SIZE=4 MASTER_ADDR=10.77.0.2 MASTER_PORT=29500",
+        "COLLRS_RANK=$i COLLRS_WORLD_SIZE=4 COLLRS_COMM_ID=h2:4000 COLLRS_SECRET=s",
+    ];
+    for environment in environments {
+        let rank = format!("\"$ON_HOST\" --exec h$((2 + i / 2)) env {environment} {BENCH}");
+        expect_jobs(3, &for_each("3 2 1 0", &rank), &[4]);
+    }
+}
+
+#[test]
+fn a_batch_script_has_one_rank() {
+    let sbatch = [("SLURM_JOB_ID", "9"), ("SLURM_PROCID", "0"), ("SLURM_NTASKS", "8")];
+    let output = Running::start(collrs("bench -e 8 --time 0").envs(sbatch)).succeed();
+    assert!(output.contains("ranks: 1;"), "{output}");
+}
