@@ -176,10 +176,11 @@ static struct value tree(const struct data *data, int first, int count, size_t i
 
 static void finish(const struct data *data, struct value value, void *out) {
   const struct type *type = data->type;
-  if (data->op == collrsAvg) {
+  if (data->op == collrsAvg && type->family < REAL) {
     uint64_t sum = wrap(type, value.bits);
     value.bits =
         type->family == SIGNED ? (uint64_t)((int64_t)sum / data->ranks) : sum / data->ranks;
+  } else if (data->op == collrsAvg) {
     value.re = to_accumulator(type, value.re / data->ranks);
     value.im = to_accumulator(type, value.im / data->ranks);
   }

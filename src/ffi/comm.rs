@@ -6,6 +6,7 @@ use super::redop::Operators;
 use super::result::{guard, report};
 use super::{collrsResult_t, group, required};
 use crate::{Communicator, Error, Result};
+use parking_lot::Mutex;
 use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
@@ -35,6 +36,8 @@ pub(super) struct Comm {
     unfinished: AtomicU32,
     /// Why one of those never will.
     failure: OnceLock<Error>,
+    /// Locked while a split fills its `newcomm`, which the caller may free once abort has returned.
+    pub aborted: Mutex<bool>,
 }
 
 impl Comm {
@@ -52,6 +55,7 @@ impl Comm {
             operators: Operators::default(),
             unfinished: AtomicU32::new(0),
             failure: OnceLock::new(),
+            aborted: Mutex::new(false),
         };
         COMMS.insert(comm).ok_or_else(|| {
             Error::usage(format!("this process already has {CAPACITY} communicators; destroy some"))
@@ -221,6 +225,7 @@ pub extern "C" fn collrsCommAbort(comm: collrsComm_t) -> collrsResult_t {
             return Ok(());
         }
         let comm = Comm::find(comm)?;
+        *comm.aborted.lock() = true;
         comm.inner.abort();
         // The aborted call may have closed the handle in the meantime, which serves as well.
         comm.close();

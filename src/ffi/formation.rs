@@ -69,9 +69,13 @@ impl Formation {
                 inner.join_split(&parent.inner, *color, *key)
             }
         })?;
-        if let Source::Split { newcomm, .. } = &self.source
+        if let Source::Split { parent, newcomm, .. } = &self.source
             && is_member
         {
+            let aborted = parent.aborted.lock();
+            if *aborted {
+                return Err(Error::usage("comm was aborted during the split"));
+            }
             self.comm.end(&Ok(()));
             newcomm.store(handle_of(&self.comm));
         }
