@@ -41,7 +41,7 @@ static const double SAMPLE_SECONDS = 100e-6;
 static const size_t HUGE_BYTES = 16 << 20;
 /* Up to this size, rewriting the input costs less than stopping the clock for it would. */
 static const size_t TINY_BYTES = 1024;
-/* How far ahead the ranks set a common start. */
+/* How far ahead, at least, the ranks set a common start. */
 static const double START_DELAY_SECONDS = 2e-3;
 
 static const struct shape {
@@ -255,8 +255,9 @@ static void stream(const struct cell *cell, bool kept, bool rewritten) {
 }
 
 static double one_call(const struct cell *cell) {
-    library_barrier();
-    double start = library_max(now()) + START_DELAY_SECONDS;
+    /* Every rank must hear of the start in time, however slowly this library spreads the news. */
+    double asked = library_max(now()), lag = library_max(now()) - asked;
+    double start = library_max(now()) + START_DELAY_SECONDS + 2 * lag;
     while (now() < start) sched_yield();
     call(cell);
     return library_max(now()) - start;
