@@ -47,6 +47,8 @@ variables! {
     COMM_ID, Some("NCCL_COMM_ID"), "ipv4:port, [ipv6]:port or host:port";
     HOSTID, Some("NCCL_HOSTID"), "any text";
     SECRET, None, "any text";
+    STATS, None, "a path, in which %r, %h and %p stand for the rank, host and PID";
+    TRACE, None, "a path, in which %r, %h and %p stand for the rank, host and PID";
     RANK, None, "this process's rank";
     WORLD_SIZE, None, "the number of ranks";
     JOB, None, "a name for a job on one host";
@@ -109,6 +111,8 @@ pub struct Settings {
     pub comm_id: Option<String>,
     pub hostid: Option<String>,
     pub secret: Option<String>,
+    pub stats: Option<String>,
+    pub trace: Option<String>,
 }
 
 impl Settings {
@@ -144,6 +148,8 @@ impl Settings {
             comm_id: COMM_ID.text(lookup),
             hostid: HOSTID.text(lookup),
             secret: SECRET.text(lookup),
+            stats: STATS.text(lookup),
+            trace: TRACE.text(lookup),
         })
     }
 

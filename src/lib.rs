@@ -4,6 +4,7 @@
 pub mod config;
 mod error;
 mod logging;
+mod stats;
 mod types;
 
 mod launcher;

@@ -82,6 +82,7 @@ impl Call<'_> {
                     op,
                     root,
                     varying: None,
+                    payload: true,
                 };
                 measure(&mut operation, size, rank, ranks)?;
                 Ok(Work::Collective(operation))

@@ -122,7 +122,7 @@ impl Communicator {
         let mut work = Call::all_gather_in_place(choices.as_flattened_mut())
             .check(formed.rank, formed.size)?;
         if let Work::Collective(operation) = &mut work {
-            operation.routine = Routine::Split;
+            (operation.routine, operation.payload) = (Routine::Split, false);
         }
         formed.executor.run(work)?;
         let number = parent.state.children.fetch_add(1, Relaxed);

@@ -1,6 +1,7 @@
 //! Polls engines until their work is done. Between polls it spins, then yields, then sleeps.
 
 use super::engine::Engine;
+use super::stopwatch::Stopwatch;
 use crate::error::Error;
 use crate::transport::shm::bell;
 use std::ops::DerefMut;
@@ -20,6 +21,7 @@ const YIELD_TIME: Duration = Duration::from_micros(500);
 struct Idle {
     polls: u32,
     since: Option<Instant>,
+    stopwatch: Stopwatch,
 }
 
 impl Idle {
@@ -29,6 +31,9 @@ impl Idle {
         self.polls = self.polls.saturating_add(1);
         if self.polls <= spins {
             return None;
+        }
+        if self.polls == spins + 1 {
+            self.stopwatch.start();
         }
         if self.polls > spins + YIELDS {
             let since = *self.since.get_or_insert_with(Instant::now);
@@ -68,6 +73,8 @@ pub fn drive(engine: &mut Engine, done: impl Fn(&Engine) -> bool) {
                 .is_some_and(|since| rest(engine, since, Duration::MAX))
         {
             idle = Idle::default();
+        } else if idle.polls > engine.watch.spins {
+            idle.stopwatch.lap(std::iter::once(&*engine));
         }
     }
 }
@@ -85,11 +92,8 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
                 engines
                     .iter_mut()
                     .for_each(|engine| guarded(engine, |engine| moved |= engine.poll()));
-                let since = if moved {
-                    None
-                } else {
-                    idle.pause(engines[0].watch.spins / engines.len() as u32)
-                };
+                let spins = engines[0].watch.spins / engines.len() as u32;
+                let since = if moved { None } else { idle.pause(spins) };
                 if let Some(since) = since {
                     // A thread can sleep on one bell. It looks at the others less often as time goes on.
                     let nap = (since.elapsed() / 8).min(Duration::from_millis(20));
@@ -97,6 +101,9 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
                         let limit = if index == 0 && !moved { nap } else { Duration::ZERO };
                         guarded(engine, |engine| moved |= rest(engine, since, limit));
                     }
+                }
+                if !moved && idle.polls > spins {
+                    idle.stopwatch.lap(engines.iter().map(|engine| &**engine));
                 }
             }
         }

@@ -36,6 +36,8 @@ pub struct Engine {
     epoch: u16,
     /// The number of the last collective that was finished.
     completed: u64,
+    /// The size of the stages that the current chain has finished.
+    chain_bytes: u64,
     /// The version of the news that was last looked at.
     pub seen: u32,
     /// The driver's own work that is not finished, and the first error in it.
@@ -59,6 +61,7 @@ impl Engine {
             waiting: VecDeque::new(),
             epoch,
             completed: 0,
+            chain_bytes: 0,
             seen: 0,
             own: 0,
             own_error: None,
@@ -109,12 +112,13 @@ impl Engine {
     }
 
     fn accept_other(&mut self, work: Work, ticket: Ticket) {
+        let posted = self.desk.ledger.now();
         match work {
             Work::Collective(_) | Work::Chain(_) => self.waiting.push_back((work, ticket)),
             _ if self.watch.notified => self.fail_by_news(),
-            Work::Send(send) => self.messages.send(send, ticket),
+            Work::Send(send) => self.messages.send(send, ticket, posted),
             Work::Receive(receive) => {
-                if let Err(clash) = self.messages.receive(receive, ticket) {
+                if let Err(clash) = self.messages.receive(receive, ticket, posted) {
                     self.clash(&clash);
                 }
             }
@@ -124,7 +128,7 @@ impl Engine {
                     unsafe { receive.data.copy_from(send.data, send.bytes) };
                 }
                 receive.matched(self.desk.member.roster.rank);
-                self.messages.finished.push(ticket);
+                self.messages.copied(send.bytes, ticket, posted);
             }
         }
     }
@@ -139,6 +143,9 @@ impl Engine {
     ) -> Option<Fingerprint> {
         let call = call.numbered(self.epoch, self.completed + 1);
         self.board().begin(call);
+        if self.desk.ledger.is_tracing() {
+            self.desk.ledger.begin(call.routine_name(), call.sequence());
+        }
         self.current = Some(Current { call, ticket, chain });
         if call.sequence() >= self.watch.doomed_from {
             self.fail_by_news();
@@ -150,7 +157,7 @@ impl Engine {
     #[inline]
     fn begin(&mut self, operation: Operation, ticket: Ticket) {
         match self.enter(operation.fingerprint(), ticket, None) {
-            Some(_) if operation.is_empty() => self.end(None),
+            Some(call) if operation.is_empty() => self.end_without_run(call, None),
             Some(call) => self.start(operation, call),
             None => {}
         }
@@ -174,15 +181,24 @@ impl Engine {
                     let stage = operation.fingerprint().numbered(self.epoch, call.sequence());
                     return self.start(operation, stage);
                 }
-                Ok(None) => return self.end(None),
+                Ok(None) => return self.end_without_run(call, None),
                 Err(error) if error.fault().is_some() => {
                     return self.fail(explain::during(&self.desk, Some(call), error));
                 }
                 Err(error) => {
-                    return self.end(Some(explain::during(&self.desk, Some(call), error)));
+                    let error = explain::during(&self.desk, Some(call), error);
+                    return self.end_without_run(call, Some(error));
                 }
             }
         }
+    }
+
+    /// Ends a call that was empty or a chain, and counts it.
+    fn end_without_run(&mut self, call: Fingerprint, error: Option<Error>) {
+        let bytes = std::mem::take(&mut self.chain_bytes);
+        let routine = call.routine().expect("this rank made the fingerprint");
+        self.desk.ledger.record(None, routine, |entry| entry.call = Some(bytes));
+        self.end(error);
     }
 
     #[inline]
@@ -227,9 +243,13 @@ impl Engine {
                 Ok(true)
                     if self.current.as_ref().is_some_and(|current| current.chain.is_some()) =>
                 {
+                    self.chain_bytes += self.run.count_stage(&self.desk.ledger);
                     self.continue_chain()
                 }
-                Ok(true) => self.end(None),
+                Ok(true) => {
+                    self.run.count_call(&self.desk.ledger);
+                    self.end(None)
+                }
                 Err(clash) => self.clash(&clash),
             }
         }
@@ -250,8 +270,9 @@ impl Engine {
         {
             self.clash(&clash);
         }
-        while let Some(ticket) = self.messages.finished.pop() {
-            self.finish(ticket, None);
+        while let Some(finished) = self.messages.finished.pop() {
+            finished.count(&self.desk.ledger);
+            self.finish(finished.ticket, None);
         }
         while let Some((number, works)) = self.order.release() {
             self.wires.moved = true;

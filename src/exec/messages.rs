@@ -8,15 +8,38 @@ use super::request::Ticket;
 use super::wires::{Checked, Clash, Wait, Wires, garbled};
 use super::work::Transfer;
 use crate::reduce::{self, Store};
+use crate::stats::Ledger;
 use crate::transport::LinkId;
 use crate::wire::{Envelope, Lane, Parcel};
 use std::collections::VecDeque;
+use std::time::Instant;
 
 const LARGEST_EAGER: usize = 64 << 10;
 
 struct Posted {
     transfer: Transfer,
     ticket: Ticket,
+    /// When, if a timeline is kept.
+    at: Option<Instant>,
+}
+
+/// A send or a receive that is complete.
+pub struct Finished {
+    pub ticket: Ticket,
+    /// `None` for a send to this rank itself, with its receive.
+    peer: Option<usize>,
+    received: bool,
+    bytes: usize,
+    posted: Option<Instant>,
+}
+
+impl Finished {
+    pub fn count(&self, ledger: &Ledger) {
+        ledger.message(self.peer, self.received, self.bytes as u64, self.posted);
+        if self.peer.is_none() {
+            ledger.message(None, !self.received, self.bytes as u64, self.posted);
+        }
+    }
 }
 
 struct Outgoing {
@@ -67,14 +90,19 @@ pub struct Messages {
     /// How many of those take any source.
     wildcards: usize,
     early: VecDeque<Early>,
-    /// The tickets of finished work, for the engine to take.
-    pub finished: Vec<Ticket>,
+    /// For the engine to take.
+    pub finished: Vec<Finished>,
 }
 
 // SAFETY: the pointers lead to buffers that are lent to the executor.
 unsafe impl Send for Messages {}
 
 impl Posted {
+    fn finished(&self, peer: usize, received: bool) -> Finished {
+        let Self { ticket, at: posted, transfer: Transfer { bytes, .. } } = *self;
+        Finished { ticket, peer: Some(peer), received, bytes, posted }
+    }
+
     fn takes(&self, peer: usize, envelope: &Envelope) -> bool {
         self.transfer.tag == envelope.tag && self.transfer.peer.is_none_or(|wanted| wanted == peer)
     }
@@ -130,22 +158,32 @@ impl Messages {
         &mut self.partners[peer]
     }
 
-    pub fn send(&mut self, transfer: Transfer, ticket: Ticket) {
+    /// Finishes a send to this rank itself, and its receive.
+    pub fn copied(&mut self, bytes: usize, ticket: Ticket, posted: Option<Instant>) {
+        self.finished.push(Finished { ticket, peer: None, received: false, bytes, posted });
+    }
+
+    pub fn send(&mut self, transfer: Transfer, ticket: Ticket, at: Option<Instant>) {
         let Transfer { bytes, dtype, tag, .. } = transfer;
         let epoch = self.epoch;
         let partner = self.activate(transfer.peer.expect("a send has a destination"));
         partner.sends += 1;
         let parcel = if bytes <= LARGEST_EAGER { Parcel::Eager } else { Parcel::Announce };
         let envelope = Envelope { parcel, epoch, number: partner.sends, tag, dtype, bytes };
-        let mut send = Some(Posted { transfer, ticket });
+        let mut send = Some(Posted { transfer, ticket, at });
         if parcel == Parcel::Announce {
             partner.announced.extend(send.take().map(|send| (envelope, send)));
         }
         partner.outbox.push_back(Outgoing { envelope, send, sent: 0 });
     }
 
-    pub fn receive(&mut self, transfer: Transfer, ticket: Ticket) -> Checked<()> {
-        let posted = Posted { transfer, ticket };
+    pub fn receive(
+        &mut self,
+        transfer: Transfer,
+        ticket: Ticket,
+        at: Option<Instant>,
+    ) -> Checked<()> {
+        let posted = Posted { transfer, ticket, at };
         let early = self.early.iter().position(|early| posted.takes(early.peer, &early.envelope));
         if let Some(early) = early.and_then(|index| self.early.remove(index)) {
             return self.serve(posted, early);
@@ -177,7 +215,7 @@ impl Messages {
             unsafe {
                 reduce::copy(receive.transfer.data, bytes.as_ptr(), bytes.len(), Store::Cached)
             };
-            self.finished.push(receive.ticket);
+            self.finished.push(receive.finished(peer, true));
         }
         Ok(())
     }
@@ -239,8 +277,8 @@ impl Messages {
             None => return wires.wait(link, false),
         }
         if front.sent == bytes {
-            self.finished
-                .extend(outbox.pop_front().and_then(|done| done.send).map(|send| send.ticket));
+            let send = outbox.pop_front().and_then(|done| done.send);
+            self.finished.extend(send.map(|send| send.finished(link.peer(), false)));
         }
     }
 
@@ -284,7 +322,7 @@ impl Messages {
             return Ok(moved);
         }
         match incoming.target {
-            Target::Receive(receive) => self.finished.push(receive.ticket),
+            Target::Receive(receive) => self.finished.push(receive.finished(peer, true)),
             Target::Stash(_) if envelope.parcel == Parcel::Grant => {
                 let partner = &mut self.partners[peer];
                 let send = take_numbered(&mut partner.announced, &envelope)

@@ -12,6 +12,7 @@ mod order;
 mod queue;
 mod request;
 mod run;
+mod stopwatch;
 mod task;
 mod watch;
 mod wires;

@@ -8,10 +8,11 @@ use super::engine::Engine;
 use super::order::Batch;
 use super::request::Completion;
 use super::run::Run;
+use super::stopwatch;
 use super::watch::{Watch, known_failure};
 use super::wires::Wires;
 use super::work::Work;
-use crate::algorithms::Forced;
+use crate::algorithms::{Algorithm, Forced};
 use crate::config::{Settings, Transport};
 use crate::control::Membership;
 use crate::cost::Machine;
@@ -19,7 +20,9 @@ use crate::error::{Error, Result};
 use crate::os;
 use crate::plan::{Limits, Planner};
 use crate::schedule::Topology;
+use crate::stats::Ledger;
 use crate::transport::Links;
+use crate::types::Collective;
 use crate::wire::Report;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::sync::atomic::AtomicUsize;
@@ -60,6 +63,7 @@ struct Inbox {
 pub struct Desk {
     pub member: Membership,
     pub name: String,
+    pub ledger: Arc<Ledger>,
     failure: OnceLock<Error>,
     inbox: Mutex<Inbox>,
     /// Tells the progress thread of work, or of the end.
@@ -132,6 +136,15 @@ fn machine(member: &Membership, settings: &Settings) -> Machine {
     }
 }
 
+fn ledger(member: &Membership, settings: &Settings) -> Ledger {
+    stopwatch::calibrate();
+    let algorithms = Collective::ALL.iter().flat_map(|&collective| {
+        Algorithm::of(collective).map(move |algorithm| (collective.routine(), algorithm.name()))
+    });
+    let shared_memory = member.roster.seats.iter().map(Option::is_some).collect();
+    Ledger::new(shared_memory, algorithms, settings.trace.is_some())
+}
+
 impl Executor {
     pub fn new(member: Membership, Setup { name, timeout, settings, forced }: Setup) -> Self {
         let roster = &member.roster;
@@ -153,6 +166,7 @@ impl Executor {
         );
         let inbox = Mutex::new(Inbox { timeout, ..Inbox::default() });
         let desk = Arc::new(Desk {
+            ledger: Arc::new(ledger(&member, settings)),
             member,
             name,
             failure: OnceLock::new(),
@@ -169,6 +183,10 @@ impl Executor {
 
     pub fn name(&self) -> &str {
         &self.desk.name
+    }
+
+    pub fn ledger(&self) -> &Arc<Ledger> {
+        &self.desk.ledger
     }
 
     pub fn set_timeout(&self, timeout: Option<Duration>) {

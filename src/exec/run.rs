@@ -10,6 +10,7 @@ use crate::os::memory::Mapping;
 use crate::plan::{Action, Cut, Layout, Limits, Plan, PlanId, Planner, Varying};
 use crate::reduce::{Reducer, Store};
 use crate::schedule::{Buffer, Operand, Pipeline, Span, Step};
+use crate::stats::Ledger;
 use crate::transport::{LinkId, Links};
 use crate::wire::{Fingerprint, Lane};
 
@@ -43,6 +44,7 @@ pub struct Run {
     output_store: Store,
     pipeline: Pipeline,
     next_tick: usize,
+    payload: bool,
 
     tasks: Vec<Task>,
     ports: Vec<Port>,
@@ -80,6 +82,7 @@ impl Run {
             output_store: Store::Cached,
             pipeline: Pipeline::default(),
             next_tick: 0,
+            payload: false,
             tasks: Vec::new(),
             ports: Vec::new(),
             first_tasks: Vec::new(),
@@ -101,6 +104,7 @@ impl Run {
             None => (element, false, true),
         };
         self.varying = operation.varying;
+        self.payload = operation.payload;
         self.plan = match &mut self.varying {
             None => {
                 let widening = if partial == element { 1 } else { partial / element };
@@ -150,6 +154,42 @@ impl Run {
             self.place_scratch()?;
         }
         Ok(())
+    }
+
+    /// Counts the operation that has just finished, which was a whole call. Out of line, so that a
+    /// profiler can show what counting costs.
+    #[inline(never)]
+    pub fn count_call(&self, ledger: &Ledger) {
+        let [_, count, shape] = self.call.0;
+        let key = [count, shape, self.plan.number() | (self.buffers.widths[0] as u64) << 32];
+        if self.varying.is_some() || !ledger.repeat(&key) {
+            self.record(ledger, true, key[2]);
+        }
+    }
+
+    /// Counts a stage of a chain, and gives its size.
+    pub fn count_stage(&self, ledger: &Ledger) -> u64 {
+        self.record(ledger, false, 0)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn record(&self, ledger: &Ledger, whole: bool, variant: u64) -> u64 {
+        let ([_, count, shape], [element, .., partial]) = (self.call.0, self.buffers.widths);
+        let (plan, varying) = (self.planner.plan(self.plan), self.varying.as_deref());
+        let count_of = |varying: &Varying| varying.largest_side() as u64;
+        let bytes = varying.map_or(count, count_of) * element as u64 * u64::from(self.payload);
+        let key = (whole && varying.is_none()).then_some([count, shape, variant]);
+        let routine = self.call.routine().expect("this rank made the fingerprint");
+        ledger.record(key, routine, |entry| {
+            entry.call = whole.then_some(bytes);
+            if self.payload {
+                let algorithm = plan.algorithm.unwrap_or(algorithms::Algorithm::Direct);
+                entry.algorithm = Some((algorithm.name(), bytes));
+                self.layout.messages(plan, varying, [element, partial], &mut entry.messages);
+            }
+        });
+        bytes
     }
 
     fn place_scratch(&mut self) -> Result<()> {

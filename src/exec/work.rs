@@ -33,6 +33,8 @@ pub struct Operation {
     pub op: Option<Operator>,
     pub root: usize,
     pub varying: Option<Box<Varying>>,
+    /// Whether it moves the user's data. The statistics leave out the library's own, such as lengths.
+    pub payload: bool,
 }
 
 /// A collective call of several operations, each sized by those before. It has one sequence number.

@@ -1,5 +1,6 @@
 //! Adds to a schedule what the executor would otherwise work out on every call.
 
+use crate::algorithms::Algorithm;
 use crate::schedule::{Buffer, Operand, Schedule, Span, Step};
 use crate::types::Collective;
 use std::collections::{HashMap, HashSet};
@@ -14,6 +15,8 @@ pub struct Action {
 
 #[derive(Default)]
 pub struct Plan {
+    /// `None` for a schedule that a caller brought.
+    pub algorithm: Option<Algorithm>,
     pub blocks: usize,
     pub scratch: Vec<usize>,
     pub partial: Vec<usize>,
@@ -67,6 +70,6 @@ impl Plan {
         };
         let mut rounds: Vec<_> = rounds.into_iter().rev().map(lower_round).collect();
         rounds.reverse();
-        Self { blocks: block_count, scratch, partial, scratch_bound, rounds }
+        Self { algorithm: None, blocks: block_count, scratch, partial, scratch_bound, rounds }
     }
 }

@@ -2,6 +2,7 @@
 
 mod layout;
 mod lower;
+mod traffic;
 
 pub use layout::{Cut, Layout, Limits, Varying};
 pub use lower::{Action, Plan};
@@ -19,6 +20,13 @@ const COLLECTIVES: usize = Collective::ALL.len();
 /// Names a plan until the planner is next asked for one.
 #[derive(Clone, Copy, Default)]
 pub struct PlanId(usize);
+
+impl PlanId {
+    #[inline]
+    pub fn number(self) -> u64 {
+        self.0 as u64
+    }
+}
 
 pub struct Planner {
     machine: Machine,
@@ -110,7 +118,10 @@ impl Planner {
             Place { rank: self.rank, size: topology.size(), root, topology },
         );
         let schedule = if premultiplied { schedule.premultiplied() } else { schedule };
-        let plan = Plan::lower(schedule, Some(collective), self.rank);
+        let plan = Plan {
+            algorithm: Some(algorithm),
+            ..Plan::lower(schedule, Some(collective), self.rank)
+        };
         self.steps += plan.rounds.iter().map(|round| 1 + round.len()).sum::<usize>();
         let roots = &mut self.index[row];
         roots.resize(roots.len().max(root + 1), 0);

@@ -1,0 +1,59 @@
+//! Times the waits that outlast their spinning, and charges them to the peers that are waited for.
+
+use super::engine::Engine;
+use crate::os;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+/// Time is booked once this many ticks have passed, which is 10 to 65 microseconds. A shorter wait
+/// costs only readings of the cycle counter.
+const QUANTUM: u64 = 1 << 16;
+
+/// One moment on both clocks, which gives the length of a tick.
+static ORIGIN: OnceLock<(Instant, u64)> = OnceLock::new();
+
+/// Must come before the first wait.
+pub fn calibrate() {
+    ORIGIN.get_or_init(|| (Instant::now(), os::ticks()));
+}
+
+/// The clock of one wait.
+#[derive(Default)]
+pub struct Stopwatch {
+    /// The tick up to which the wait has been booked.
+    mark: u64,
+    booked: Duration,
+}
+
+impl Stopwatch {
+    #[inline]
+    pub fn start(&mut self) {
+        self.mark = os::ticks();
+    }
+
+    /// Books the time since the mark to what the last poll of each engine was stuck on.
+    #[inline]
+    pub fn lap<'a>(&mut self, engines: impl Iterator<Item = &'a Engine>) {
+        let now = os::ticks();
+        if now.saturating_sub(self.mark) >= QUANTUM {
+            self.book(now, engines);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn book<'a>(&mut self, now: u64, engines: impl Iterator<Item = &'a Engine>) {
+        let Some(&(instant, tick)) = ORIGIN.get() else { return };
+        let share = (now - self.mark) as f64 / now.saturating_sub(tick).max(1) as f64;
+        let more = instant.elapsed().mul_f64(share.min(1.0));
+        for engine in engines.filter(|engine| !engine.wires.waits.is_empty()) {
+            // A receive from any rank waits for none in particular.
+            let needed = engine.wires.waits.iter().filter(|wait| !wait.optional);
+            let mut peers: Vec<_> = needed.map(|wait| wait.link.peer()).collect();
+            peers.sort_unstable();
+            peers.dedup();
+            engine.desk.ledger.wait(&peers, self.booked, more);
+        }
+        (self.mark, self.booked) = (now, self.booked + more);
+    }
+}

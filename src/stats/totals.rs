@@ -1,0 +1,141 @@
+//! The sums behind the statistics, by index.
+
+use super::ledger::Entry;
+use super::names::Name;
+use super::snapshot::{Statistic, Statistics};
+use crate::error::{Error, Result};
+use crate::types::Routine;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+const LONGEST_NAME: usize = 255;
+/// Bounds the memory of a program that puts a counter's value into its names by mistake.
+const MOST_NAMES: usize = 1 << 14;
+
+#[derive(Clone, Default)]
+struct OfRoutine {
+    calls: Statistic,
+    /// Sent, then received.
+    payload: [Statistic; 2],
+    algorithms: Vec<(&'static str, Statistic)>,
+}
+
+#[derive(Clone, Default)]
+struct OfPeer {
+    shared_memory: bool,
+    payload: [Statistic; 2],
+    wait: Statistic,
+}
+
+#[derive(Clone)]
+pub struct Totals {
+    routines: Vec<OfRoutine>,
+    peers: Vec<OfPeer>,
+    wait: Statistic,
+    named: BTreeMap<String, Statistic>,
+}
+
+impl OfRoutine {
+    fn algorithm(&mut self, name: &'static str) -> &mut Statistic {
+        let index = self.algorithms.iter().position(|known| known.0 == name).unwrap_or_else(|| {
+            self.algorithms.push((name, Statistic::default()));
+            self.algorithms.len() - 1
+        });
+        &mut self.algorithms[index].1
+    }
+}
+
+impl Totals {
+    pub fn new(
+        shared_memory: Vec<bool>,
+        algorithms: impl Iterator<Item = (Routine, &'static str)>,
+    ) -> Self {
+        let mut routines = vec![OfRoutine::default(); Routine::ALL.len()];
+        for (routine, name) in algorithms {
+            routines[routine as usize].algorithm(name);
+        }
+        let peer = |shared_memory| OfPeer { shared_memory, ..OfPeer::default() };
+        let peers = shared_memory.into_iter().map(peer).collect();
+        Self { routines, peers, wait: Statistic::default(), named: BTreeMap::new() }
+    }
+
+    pub fn add(&mut self, entry: &Entry, times: u64) {
+        let routine = &mut self.routines[entry.routine as usize];
+        if let Some(bytes) = entry.call {
+            routine.calls.add(bytes, times);
+        }
+        if let Some((name, bytes)) = entry.algorithm {
+            routine.algorithm(name).add(bytes, times);
+        }
+        for message in &entry.messages {
+            let direction = usize::from(message.received);
+            routine.payload[direction].add(message.bytes, times);
+            self.peers[message.peer].payload[direction].add(message.bytes, times);
+        }
+    }
+
+    pub fn wait(&mut self, peers: &[usize], before: Duration, more: Duration) {
+        let extend = |wait: &mut Statistic| {
+            // A wait may have begun before a reset.
+            wait.count += u64::from(before.is_zero() || wait.count == 0);
+            wait.value += more.as_nanos() as u64;
+            wait.max = wait.max.max(((before + more).as_nanos() as u64).min(wait.value));
+        };
+        extend(&mut self.wait);
+        peers.iter().for_each(|peer| extend(&mut self.peers[*peer].wait));
+    }
+
+    /// A user's statistic, which starts at zero.
+    pub fn named(&mut self, name: &str) -> Result<&mut Statistic> {
+        if !self.named.contains_key(name) {
+            let refuse = |why: String| Err(Error::argument(format!("the statistic's name {why}")));
+            if name.is_empty() || name.len() > LONGEST_NAME {
+                return refuse(format!("has {} bytes; expected 1 to {LONGEST_NAME}", name.len()));
+            } else if name.contains('\0') {
+                return refuse(format!("{name:?} holds a NUL"));
+            } else if Name::parse(name).is_some() {
+                return refuse(format!("{name:?} is kept for one that collrs counts"));
+            } else if self.named.len() == MOST_NAMES {
+                return refuse(format!("{name:?} is new, and there are {MOST_NAMES} already"));
+            }
+            self.named.insert(name.into(), Statistic::default());
+        }
+        Ok(self.named.get_mut(name).expect("the name is there"))
+    }
+
+    /// Zeroes every statistic, and keeps its name.
+    pub fn reset(&mut self) {
+        let zero = Statistic::default();
+        for routine in &mut self.routines {
+            (routine.calls, routine.payload) = (zero, [zero; 2]);
+            routine.algorithms.iter_mut().for_each(|algorithm| algorithm.1 = zero);
+        }
+        self.peers.iter_mut().for_each(|peer| (peer.payload, peer.wait) = ([zero; 2], zero));
+        self.named.values_mut().for_each(|named| *named = zero);
+        self.wait = zero;
+    }
+
+    pub fn into_statistics(self) -> Statistics {
+        let mut all = Statistics(self.named);
+        let mut put = |name: Name, statistic| all.merge_one(name.to_string(), statistic);
+        put(Name::Wait, self.wait);
+        for (&routine, of) in Routine::ALL.iter().zip(self.routines) {
+            put(Name::Calls(routine), of.calls);
+            put(Name::Payload(routine, false), of.payload[0]);
+            put(Name::Payload(routine, true), of.payload[1]);
+            for (name, runs) in of.algorithms {
+                put(Name::Algorithm(routine, name), runs);
+            }
+        }
+        for (peer, of) in self.peers.into_iter().enumerate() {
+            put(Name::PeerWait(peer), of.wait);
+            for (received, payload) in [false, true].into_iter().zip(of.payload) {
+                let share = |used: bool| if used { payload } else { Statistic::default() };
+                put(Name::Peer(peer, received), payload);
+                put(Name::SharedMemory(received), share(of.shared_memory));
+                put(Name::Tcp(received), share(!of.shared_memory));
+            }
+        }
+        all
+    }
+}
