@@ -49,7 +49,7 @@ fn available(packages: &[&str]) -> bool {
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{reason}");
     // The test harness would hide `eprintln!`.
     let test = std::thread::current();
-    writeln!(std::io::stderr(), "skipped {}: {reason}", test.name().unwrap_or("a test")).unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped {}: {reason}", test.name().unwrap_or("a test"));
     false
 }
 
