@@ -1,5 +1,5 @@
 # make demo     builds the library and a C++ example, and runs it on 4 ranks
-# make test     runs the Rust tests, the loom models and the C tests
+# make test     runs the Rust tests, with the loom models, and the C tests
 # make lint     checks formatting and lints
 # make header   regenerates include/collrs.h
 #
@@ -16,7 +16,7 @@ BUILD := build/$(PROFILE)
 WARNINGS := -Wall -Wextra -Werror
 LINK_COLLRS := -L$(OUT) -lcollrs -Wl,-rpath,$(OUT)
 
-.PHONY: all library demo header test test-rust test-loom test-header test-c test-sanitized \
+.PHONY: all library demo header test test-rust test-header test-c test-sanitized \
 	test-transports lint lint-rust lint-python clean
 
 all: library
@@ -34,13 +34,10 @@ $(BUILD)/examples/%: examples/%.cpp include/collrs.h | library
 demo: $(BUILD)/examples/allreduce
 	$(OUT)/collrs run -n 4 -- $<
 
-test: test-rust test-loom test-header test-c test-sanitized test-transports
+test: test-rust test-header test-c test-sanitized test-transports
 
 test-rust:
 	$(CARGO) test
-
-test-loom:
-	RUSTFLAGS="--cfg loom" $(CARGO) test --lib --target-dir $(CARGO_TARGET_DIR)/loom loom
 
 test-header:
 	$(CC) -std=c99 -pedantic $(WARNINGS) -fsyntax-only -x c include/collrs.h
