@@ -93,6 +93,11 @@
 #define COLLRS_SPLIT_NOCOLOR -1
 
 /**
+ * The `peer` of a `collrsRecvTagged` that takes a message from any rank.
+ */
+#define COLLRS_ANY_SOURCE -1
+
+/**
  * How a call ended. After a failure, `collrsGetLastError` gives the cause.
  */
 typedef enum {
@@ -221,8 +226,7 @@ typedef enum {
 } collrsDataType_t;
 
 /**
- * A reduction: one of these, or a value from `collrsRedOpCreatePreMulSum`. The negative ones are
- * not in NCCL.
+ * A reduction: one of these, or a created one. The negative ones are not in NCCL.
  */
 typedef enum {
   /**
@@ -282,9 +286,19 @@ typedef enum {
 } collrsScalarResidence_t;
 
 /**
+ * What a result's handle points to, as far as C knows.
+ */
+typedef struct collrsBlobs collrsBlobs;
+
+/**
  * What a handle points to, as far as C knows.
  */
 typedef struct collrsComm collrsComm;
+
+/**
+ * What a request's handle points to, as far as C knows.
+ */
+typedef struct collrsRequest collrsRequest;
 
 /**
  * One rank's handle on a communicator. It is valid until `collrsCommDestroy` or `collrsCommAbort`;
@@ -416,10 +430,36 @@ typedef struct {
 } collrsConfig_t;
 
 /**
+ * Combines `count` pairs of elements: each of `left`, which stands for lower ranks, is replaced by
+ * its result with that of `right`. The arrays are apart, aligned to 16 bytes, and often copies. It
+ * may run on any thread, and must not throw, or make a call on the same communicator.
+ */
+typedef void (*collrsReduceFn_t)(void *left, const void *right, size_t count, void *context);
+
+/**
  * The place of NCCL's `cudaStream_t`. Buffers are host memory, so any value is accepted and none
  * has an effect: the result is there when the call, or the outermost group end, returns.
  */
 typedef void *collrsStream_t;
+
+/**
+ * The byte strings that a call received, valid until `collrsBlobsFree`, even if the communicator
+ * is gone. They lie back to back, from an address that is aligned as `malloc`'s are.
+ *
+ * A call sets its `*result` to NULL at once, and to a new object when it succeeds. In a group,
+ * `result` must stay valid as long as the buffers.
+ */
+typedef collrsBlobs *collrsBlobs_t;
+
+/**
+ * A group that runs in the background. Any thread may use it, until `collrsRequestFree`.
+ */
+typedef collrsRequest *collrsRequest_t;
+
+/**
+ * Gets a request's result, and the pointer that was given with it.
+ */
+typedef void (*collrsCompletionFn_t)(collrsResult_t result, void *context);
 
 #ifdef __cplusplus
 extern "C" {
@@ -535,6 +575,18 @@ collrsResult_t collrsRedOpCreatePreMulSum(collrsRedOp_t *op,
                                           collrsDataType_t datatype,
                                           collrsScalarResidence_t residence,
                                           collrsComm_t comm);
+
+/**
+ * Creates in `*op` an operator over elements of `elementSize` bytes, which serves only `comm`. A
+ * call that uses it counts in these elements, whatever its `datatype`. `combine` sees the ranks in
+ * the fixed tree, so it need be neither commutative nor associative. `context` is passed to it, and
+ * must stay valid until those calls have ended.
+ */
+collrsResult_t collrsRedOpCreateCustom(collrsRedOp_t *op,
+                                       collrsReduceFn_t combine,
+                                       void *context,
+                                       size_t elementSize,
+                                       collrsComm_t comm);
 
 /**
  * Frees a created operator. Calls that a group has already queued are not affected. Freeing the
@@ -675,6 +727,182 @@ collrsResult_t collrsRecv(void *recvbuff,
                           collrsStream_t stream);
 
 /**
+ * `collrsSend` with a `tag` of 0 or more, which only a receive with the same tag takes. The tag of
+ * `collrsSend` and `collrsRecv` is 0. Messages with one tag from one rank keep their order.
+ */
+collrsResult_t collrsSendTagged(const void *sendbuff,
+                                size_t count,
+                                collrsDataType_t datatype,
+                                int peer,
+                                int tag,
+                                collrsComm_t comm,
+                                collrsStream_t stream);
+
+/**
+ * Receives the next message with `tag` from `peer`, which may be `COLLRS_ANY_SOURCE`. Unless
+ * `source` is NULL it gets the sender's rank, and in a group must stay valid as long as the buffer.
+ */
+collrsResult_t collrsRecvTagged(void *recvbuff,
+                                size_t count,
+                                collrsDataType_t datatype,
+                                int peer,
+                                int tag,
+                                int *source,
+                                collrsComm_t comm,
+                                collrsStream_t stream);
+
+/**
+ * Puts rank `i`'s `sendcount` elements, which must be `recvcounts[i]`, at element `recvoffsets[i]`
+ * of every rank's `recvbuff`. In place when `sendbuff == recvbuff + recvoffsets[rank]`.
+ *
+ * In every call whose name ends in V, the arrays have an entry for each rank, and are read before
+ * the call returns, even in a group. NULL offsets put the blocks back to back. Blocks may be empty,
+ * leave gaps and lie in any order, but those that are written may not overlap.
+ */
+collrsResult_t collrsAllGatherV(const void *sendbuff,
+                                size_t sendcount,
+                                void *recvbuff,
+                                const size_t *recvcounts,
+                                const size_t *recvoffsets,
+                                collrsDataType_t datatype,
+                                collrsComm_t comm,
+                                collrsStream_t stream);
+
+/**
+ * Gives rank `i`, whose `recvcount` must be `sendcounts[i]`, the reduction of every rank's
+ * `sendcounts[i]` elements from `sendoffsets[i]` on. In place when
+ * `recvbuff == sendbuff + sendoffsets[rank]`.
+ */
+collrsResult_t collrsReduceScatterV(const void *sendbuff,
+                                    const size_t *sendcounts,
+                                    const size_t *sendoffsets,
+                                    void *recvbuff,
+                                    size_t recvcount,
+                                    collrsDataType_t datatype,
+                                    collrsRedOp_t op,
+                                    collrsComm_t comm,
+                                    collrsStream_t stream);
+
+/**
+ * Puts rank `i`'s `sendcount` elements, which must be `recvcounts[i]`, at element `recvoffsets[i]`
+ * of the root's `recvbuff`. Other ranks' `recvbuff` and arrays are unused. In place when
+ * `sendbuff == recvbuff + recvoffsets[root]`.
+ */
+collrsResult_t collrsGatherV(const void *sendbuff,
+                             size_t sendcount,
+                             void *recvbuff,
+                             const size_t *recvcounts,
+                             const size_t *recvoffsets,
+                             collrsDataType_t datatype,
+                             int root,
+                             collrsComm_t comm,
+                             collrsStream_t stream);
+
+/**
+ * Gives rank `i`, whose `recvcount` must be `sendcounts[i]`, the elements from `sendoffsets[i]` on
+ * of the root's `sendbuff`. Other ranks' `sendbuff` and arrays are unused. In place when
+ * `recvbuff == sendbuff + sendoffsets[root]`.
+ */
+collrsResult_t collrsScatterV(const void *sendbuff,
+                              const size_t *sendcounts,
+                              const size_t *sendoffsets,
+                              void *recvbuff,
+                              size_t recvcount,
+                              collrsDataType_t datatype,
+                              int root,
+                              collrsComm_t comm,
+                              collrsStream_t stream);
+
+/**
+ * Block `j` of rank `i`'s `sendbuff` becomes block `i` of rank `j`'s `recvbuff`, and the two must
+ * have the same count. In place when the buffers, the counts and the offsets are equal.
+ */
+collrsResult_t collrsAlltoAllV(const void *sendbuff,
+                               const size_t *sendcounts,
+                               const size_t *sendoffsets,
+                               void *recvbuff,
+                               const size_t *recvcounts,
+                               const size_t *recvoffsets,
+                               collrsDataType_t datatype,
+                               collrsComm_t comm,
+                               collrsStream_t stream);
+
+/**
+ * Gives every rank the root's `bytes` bytes, as the one blob of `*result`. Other ranks' `sendbuff`
+ * and `bytes` are unused. A root that wants no copy passes NULL for `result`.
+ */
+collrsResult_t collrsBroadcastBytes(const void *sendbuff,
+                                    size_t bytes,
+                                    collrsBlobs_t *result,
+                                    int root,
+                                    collrsComm_t comm,
+                                    collrsStream_t stream);
+
+/**
+ * Gives every rank a `*result` whose blob `i` is rank `i`'s `bytes` bytes. The lengths may differ,
+ * and may be zero.
+ */
+collrsResult_t collrsAllGatherBytes(const void *sendbuff,
+                                    size_t bytes,
+                                    collrsBlobs_t *result,
+                                    collrsComm_t comm,
+                                    collrsStream_t stream);
+
+/**
+ * Sends `counts[i]` messages to `destinations[i]`, and receives all that `sources` send this rank.
+ * `messages` and `lengths` describe the first destination's messages, then the second's, and so on.
+ * `*result` has a blob for each message received: in the order of `sources`, and each rank's in
+ * the order sent. The arrays are read before the call returns, even in a group.
+ *
+ * All ranks make the call. A rank lists another as a source exactly if the other lists it as a
+ * destination, with or without messages; otherwise all get `collrsInvalidUsage`, with a text that
+ * names such a pair, and the communicator stays usable. A rank may list itself.
+ */
+collrsResult_t collrsSparseAlltoAll(const int *destinations,
+                                    size_t ndestinations,
+                                    const size_t *counts,
+                                    const void *const *messages,
+                                    const size_t *lengths,
+                                    const int *sources,
+                                    size_t nsources,
+                                    collrsBlobs_t *result,
+                                    collrsComm_t comm,
+                                    collrsStream_t stream);
+
+/**
+ * Stores the number of blobs, empty ones too, in `*count`.
+ */
+collrsResult_t collrsBlobsCount(collrsBlobs_t blobs, size_t *count);
+
+/**
+ * Stores the address, the length and the sender of blob `index`. Any of the three pointers may be
+ * NULL. The address is never NULL.
+ */
+collrsResult_t collrsBlobsGet(collrsBlobs_t blobs,
+                              size_t index,
+                              const void **data,
+                              size_t *bytes,
+                              int *source);
+
+/**
+ * Frees a result and its bytes. NULL is accepted.
+ */
+collrsResult_t collrsBlobsFree(collrsBlobs_t blobs);
+
+/**
+ * Sets the most bytes in one blob or message of this rank's later `collrsBroadcastBytes`,
+ * `collrsAllGatherBytes` and `collrsSparseAlltoAll`. It is 1 GiB at first, and a split inherits it.
+ * A length above the least of the ranks' limits gives `collrsInvalidArgument` on every rank, before
+ * memory is allocated for it, and the communicator stays usable.
+ */
+collrsResult_t collrsCommSetLengthLimit(collrsComm_t comm, size_t bytes);
+
+/**
+ * Stores this rank's length limit in `*bytes`.
+ */
+collrsResult_t collrsCommGetLengthLimit(collrsComm_t comm, size_t *bytes);
+
+/**
  * Opens a group on this thread. Until the matching `collrsGroupEnd`, communication, inits, splits,
  * finalizes and destroys are checked and queued, but do not run. Groups nest.
  */
@@ -686,6 +914,43 @@ collrsResult_t collrsGroupStart(void);
  * failed, this returns that error and only the finalizes and destroys run.
  */
 collrsResult_t collrsGroupEnd(void);
+
+/**
+ * Closes the outermost group as `collrsGroupEnd` does, but returns at once, with a request in
+ * `*request`; after an error that is NULL, and nothing was started. The buffers must stay valid and
+ * untouched until the request is complete. The group may hold only communication.
+ *
+ * Any number of requests can be in flight. A communicator's collectives, blocking or not, run in
+ * the order made. Sends and receives run beside them, but wait for earlier work on the same memory.
+ * `collrsCommDestroy` waits for requests, and `collrsCommAbort` ends them with an error.
+ */
+collrsResult_t collrsGroupEndAsync(collrsRequest_t *request);
+
+/**
+ * Returns `collrsInProgress`, or once the request is complete, what `collrsGroupEnd` would have.
+ */
+collrsResult_t collrsRequestTest(collrsRequest_t request);
+
+/**
+ * `collrsRequestTest`, after waiting until the request is complete or `seconds` have passed. A
+ * negative time is for ever. Running out of time gives `collrsInProgress`, and stops nothing.
+ */
+collrsResult_t collrsRequestWait(collrsRequest_t request, double seconds);
+
+/**
+ * Has `callback` called once, when the request is complete, or soon if it already is. Callbacks run
+ * one at a time on a thread of their own, and may make any call; an error's text is the last error
+ * when one starts. A wait can return before they have run.
+ */
+collrsResult_t collrsRequestOnComplete(collrsRequest_t request,
+                                       collrsCompletionFn_t callback,
+                                       void *context);
+
+/**
+ * Frees the handle. Work that is not complete goes on, with its buffers, and its callbacks still
+ * run. NULL is accepted.
+ */
+collrsResult_t collrsRequestFree(collrsRequest_t request);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -30,6 +30,7 @@ mod wire;
 #[doc(hidden)]
 pub mod ffi;
 
+pub use comm::{Blobs, Request, Scope, scope};
 pub use comm::{Call, Communicator, Config, Group, Reduction, UniqueId};
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use types::{Bool, DataType, Element, F8E4M3, F8E5M2, ReduceOp};

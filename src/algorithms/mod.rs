@@ -19,6 +19,7 @@ mod pairwise;
 mod recursive_doubling;
 mod ring;
 mod scatter_allgather;
+pub mod sparse;
 pub mod tree;
 mod two_shot;
 mod write_once;

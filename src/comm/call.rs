@@ -1,9 +1,12 @@
 //! A call and the buffers that it borrows, before it is given to a communicator.
 
-use crate::reduce::Operator;
+use crate::error::Result;
+use crate::exec::Work;
+use crate::reduce::{CustomOp, Operator};
 use crate::types::{Collective, DataType, Element, ReduceOp};
 use std::marker::PhantomData;
-use std::ptr;
+use std::sync::Arc;
+use std::{ptr, slice};
 
 /// How a reduction combines values: a [`ReduceOp`], or one of the constructors here.
 #[derive(Clone)]
@@ -24,6 +27,31 @@ impl Reduction {
         unsafe { bytes.as_mut_ptr().cast::<T>().write_unaligned(scalar) };
         Self(Operator::PreMulSum { dtype: T::TYPE, scalar: bytes })
     }
+
+    /// The caller's operator, over elements of `items` values of `T` each. `combine` replaces its
+    /// left element, which stands for lower ranks, with the result. It sees the fixed tree, so it
+    /// need be neither commutative nor associative. If it panics, the communicator fails.
+    ///
+    /// A call's slices may have any type: their bytes are cut into these elements.
+    pub fn custom<T: bytemuck::Pod>(
+        items: usize,
+        combine: impl Fn(&mut [T], &[T]) + Send + Sync + 'static,
+    ) -> Self {
+        const { assert!(align_of::<T>() <= 16, "elements are aligned to at most 16 bytes") };
+        let combine = Box::new(move |left: *mut u8, right: *const u8, count: usize| {
+            // SAFETY: the buffers are aligned, apart, and hold `count` elements; any bits are a `T`.
+            let (left, right) = unsafe {
+                (
+                    slice::from_raw_parts_mut(left.cast::<T>(), count * items),
+                    slice::from_raw_parts(right.cast::<T>(), count * items),
+                )
+            };
+            let pairs = left.chunks_exact_mut(items).zip(right.chunks_exact(items));
+            pairs.for_each(|(left, right)| combine(left, right));
+        });
+        let element_size = items.saturating_mul(size_of::<T>());
+        Self(Operator::Custom(Arc::new(CustomOp { element_size, combine })))
+    }
 }
 
 /// How the size of a collective was given.
@@ -38,9 +66,39 @@ pub(super) enum Size {
 }
 
 pub(super) enum Kind {
-    Collective { collective: Collective, size: Size, op: Option<Operator>, root: i64 },
-    Send { count: usize, peer: i64, tag: i32 },
-    Receive { count: usize, peer: i64, tag: i32 },
+    Collective {
+        collective: Collective,
+        size: Size,
+        op: Option<Operator>,
+        root: i64,
+    },
+    Send {
+        count: usize,
+        peer: i64,
+        tag: i64,
+    },
+    /// No `peer` is any. Unless `source` is null, it gets the sender.
+    Receive {
+        count: usize,
+        peer: Option<i64>,
+        tag: i64,
+        source: *mut i32,
+    },
+    Boxed(Box<dyn Prepare>),
+}
+
+/// The rank that a call is made on.
+#[derive(Clone, Copy)]
+pub(super) struct Site {
+    pub rank: usize,
+    pub ranks: usize,
+    pub length_limit: usize,
+}
+
+/// A call whose arguments would make every [`Call`] large.
+pub(super) trait Prepare: Send {
+    /// Checks the arguments, and makes work of them.
+    fn prepare(self: Box<Self>, site: Site) -> Result<Work>;
 }
 
 /// One collective, send or receive, for [`Communicator::run`](super::Communicator::run) or a
@@ -61,7 +119,7 @@ unsafe impl Send for Call<'_> {}
 
 /// A rank too large for this is out of range all the same.
 #[inline]
-fn index(rank: usize) -> i64 {
+pub(super) fn index(rank: usize) -> i64 {
     rank.try_into().unwrap_or(i64::MAX)
 }
 
@@ -69,6 +127,10 @@ impl<'a> Call<'a> {
     #[inline]
     fn new(kind: Kind, input: *const u8, output: *mut u8, dtype: DataType) -> Self {
         Self { kind, input, output, dtype, buffers: PhantomData }
+    }
+
+    pub(super) fn boxed(call: impl Prepare + 'static) -> Self {
+        Self::new(Kind::Boxed(Box::new(call)), ptr::null(), ptr::null_mut(), DataType::U8)
     }
 
     #[inline]
@@ -188,13 +250,40 @@ impl<'a> Call<'a> {
 
     /// Sends `data` to `peer`, which receives the same count and type. It may wait for that receive.
     pub fn send<T: Element>(data: &'a [T], peer: usize) -> Self {
-        let kind = Kind::Send { count: data.len(), peer: index(peer), tag: 0 };
-        Self::new(kind, data.as_ptr().cast(), ptr::null_mut(), T::TYPE)
+        Self::send_tagged(data, peer, 0)
     }
 
     /// Fills `data` with the next message from `peer`.
     pub fn recv<T: Element>(data: &'a mut [T], peer: usize) -> Self {
-        let kind = Kind::Receive { count: data.len(), peer: index(peer), tag: 0 };
+        Self::recv_tagged(data, peer, 0)
+    }
+
+    /// A [`send`](Self::send) that only a receive with the same `tag` takes. A plain one has tag 0.
+    pub fn send_tagged<T: Element>(data: &'a [T], peer: usize, tag: u32) -> Self {
+        let kind = Kind::Send { count: data.len(), peer: index(peer), tag: tag.into() };
+        Self::new(kind, data.as_ptr().cast(), ptr::null_mut(), T::TYPE)
+    }
+
+    /// Fills `data` with the next message from `peer` that has `tag`.
+    pub fn recv_tagged<T: Element>(data: &'a mut [T], peer: usize, tag: u32) -> Self {
+        Self::receive(data, Some(index(peer)), tag, ptr::null_mut())
+    }
+
+    /// Fills `data` with a message from any rank that has `tag`, and sets `source` to that rank.
+    pub fn recv_any<T: Element>(data: &'a mut [T], tag: u32, source: &'a mut usize) -> Self {
+        // The executor writes the low 32 bits.
+        *source = 0;
+        let low = if cfg!(target_endian = "big") { size_of::<usize>() / 4 - 1 } else { 0 };
+        Self::receive(data, None, tag, ptr::from_mut(source).cast::<i32>().wrapping_add(low))
+    }
+
+    fn receive<T: Element>(
+        data: &'a mut [T],
+        peer: Option<i64>,
+        tag: u32,
+        source: *mut i32,
+    ) -> Self {
+        let kind = Kind::Receive { count: data.len(), peer, tag: tag.into(), source };
         Self::new(kind, ptr::null(), data.as_mut_ptr().cast(), T::TYPE)
     }
 
@@ -230,7 +319,8 @@ impl<'a> Call<'a> {
         peer: i32,
         tag: i32,
     ) -> Self {
-        Self::new(Kind::Send { count, peer: peer.into(), tag }, data, ptr::null_mut(), dtype)
+        let kind = Kind::Send { count, peer: peer.into(), tag: tag.into() };
+        Self::new(kind, data, ptr::null_mut(), dtype)
     }
 
     /// # Safety
@@ -240,9 +330,11 @@ impl<'a> Call<'a> {
         data: *mut u8,
         count: usize,
         dtype: DataType,
-        peer: i32,
+        peer: Option<i32>,
         tag: i32,
+        source: *mut i32,
     ) -> Self {
-        Self::new(Kind::Receive { count, peer: peer.into(), tag }, ptr::null(), data, dtype)
+        let kind = Kind::Receive { count, peer: peer.map(i64::from), tag: tag.into(), source };
+        Self::new(kind, ptr::null(), data, dtype)
     }
 }

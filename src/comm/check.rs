@@ -1,19 +1,21 @@
 //! Checks a call's arguments, and makes work of it. A refused call leaves no trace.
 
-use super::call::{Call, Kind, Size};
+use super::call::{Call, Kind, Site, Size};
+use super::communicator::Formed;
 use crate::error::{Error, Result};
 use crate::exec::{Operation, Transfer, Work};
 use crate::types::Collective;
 use std::fmt::Arguments;
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 #[cold]
-fn refuse(call: &str, why: Arguments) -> Error {
+pub(super) fn refuse(call: &str, why: Arguments) -> Error {
     Error::argument(format!("{call}: {why}"))
 }
 
 #[inline]
-fn rank_below(size: usize, value: i64, call: &str, argument: &str) -> Result<usize> {
+pub(super) fn rank_below(size: usize, value: i64, call: &str, argument: &str) -> Result<usize> {
     let rank = usize::try_from(value).ok().filter(|rank| *rank < size);
     rank.ok_or_else(|| {
         refuse(call, format_args!("{argument} is {value}; expected a rank from 0 to {}", size - 1))
@@ -47,10 +49,11 @@ fn buffer_bytes(
 
 impl Call<'_> {
     #[inline]
-    pub(super) fn check(self, rank: usize, ranks: usize) -> Result<Work> {
+    pub(super) fn check(self, formed: &Formed) -> Result<Work> {
+        let (rank, ranks) = (formed.rank, formed.size);
         let Self { input, output, dtype, .. } = self;
-        let transfer = |name, data: *const u8, argument, count, peer, tag: i32| {
-            let peer = Some(rank_below(ranks, peer, name, "peer")?);
+        let transfer = |name, data: *const u8, argument, count, peer: Option<i64>, tag: i64| {
+            let peer = peer.map(|peer| rank_below(ranks, peer, name, "peer")).transpose()?;
             let tag = tag
                 .try_into()
                 .map_err(|_| refuse(name, format_args!("tag is {tag}; expected 0 or more")))?;
@@ -59,10 +62,16 @@ impl Call<'_> {
         };
         match self.kind {
             Kind::Send { count, peer, tag } => {
-                transfer("send", input, "sendbuff", count, peer, tag).map(Work::Send)
+                transfer("send", input, "sendbuff", count, Some(peer), tag).map(Work::Send)
             }
-            Kind::Receive { count, peer, tag } => {
-                transfer("recv", output, "recvbuff", count, peer, tag).map(Work::Receive)
+            Kind::Receive { count, peer, tag, source } => {
+                let transfer = transfer("recv", output, "recvbuff", count, peer, tag)?;
+                // Where there is no other rank, any is this one.
+                let peer = transfer.peer.or((ranks == 1).then_some(rank));
+                Ok(Work::Receive(Transfer { peer, source, ..transfer }))
+            }
+            Kind::Boxed(call) => {
+                call.prepare(Site { rank, ranks, length_limit: formed.length_limit.load(Relaxed) })
             }
             Kind::Collective { collective, size, op, root } => {
                 let name = collective.name();

@@ -10,9 +10,11 @@ use crate::exec::{Executor, Setup, Stop, Work};
 use crate::logging;
 use crate::os::fork::Birth;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+
+const DEFAULT_LENGTH_LIMIT: usize = 1 << 30;
 
 /// Settings of one communicator. The default takes everything from the environment.
 #[derive(Clone, Debug, Default)]
@@ -40,6 +42,7 @@ pub(super) struct Formed {
     pub size: usize,
     /// What the job's init agreed on. The environment may have changed since.
     pub settings: Settings,
+    pub length_limit: AtomicUsize,
 }
 
 /// What a communicator shares with the groups that hold calls for it.
@@ -134,6 +137,7 @@ impl Communicator {
             rank,
             size,
             settings: settings.clone(),
+            length_limit: AtomicUsize::new(DEFAULT_LENGTH_LIMIT),
         };
         state
             .formed
@@ -166,12 +170,26 @@ impl Communicator {
         self.state.formed.get().map_or(0, |formed| formed.size)
     }
 
+    /// The most bytes in one blob or message of a call whose lengths only the sender knows.
+    pub fn length_limit(&self) -> usize {
+        let formed = self.state.formed.get();
+        formed.map_or(DEFAULT_LENGTH_LIMIT, |formed| formed.length_limit.load(Relaxed))
+    }
+
+    /// Sets this rank's [`length_limit`](Self::length_limit) for later calls. It is 1 GiB at first,
+    /// and a split inherits it. A call obeys the least of the ranks' limits.
+    pub fn set_length_limit(&self, bytes: usize) {
+        if let Some(formed) = self.state.formed.get() {
+            formed.length_limit.store(bytes, Relaxed);
+        }
+    }
+
     /// Makes `call`, and returns when it is complete. A refused argument leaves the communicator
     /// usable. After an error that has a [`fault`](Error::fault), every call gives that error.
     #[inline]
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         let formed = self.state.usable()?;
-        let work = call.check(formed.rank, formed.size)?;
+        let work = call.check(formed)?;
         match &work {
             Work::Send(transfer) | Work::Receive(transfer)
                 if transfer.peer == Some(formed.rank) =>

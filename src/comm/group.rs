@@ -28,7 +28,7 @@ impl<'a> Group<'a> {
     /// Checks `call`, and adds it. A refused call leaves the group as it was.
     pub fn add(&mut self, comm: &Communicator, call: Call<'a>) -> Result<()> {
         let formed = comm.state.usable()?;
-        let work = call.check(formed.rank, formed.size)?;
+        let work = call.check(formed)?;
         match self.batches.iter_mut().rfind(|(state, _)| Arc::ptr_eq(state, &comm.state)) {
             Some((_, works)) => works.push(work),
             None => self.batches.push((comm.state.clone(), vec![work])),

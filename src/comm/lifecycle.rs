@@ -119,8 +119,7 @@ impl Communicator {
         let formed = parent.state.usable()?;
         let mut choices = vec![[0; 2]; formed.size];
         choices[formed.rank] = [color.map_or(-1, i64::from), key.into()];
-        let mut work = Call::all_gather_in_place(choices.as_flattened_mut())
-            .check(formed.rank, formed.size)?;
+        let mut work = Call::all_gather_in_place(choices.as_flattened_mut()).check(formed)?;
         if let Work::Collective(operation) = &mut work {
             (operation.routine, operation.payload) = (Routine::Split, false);
         }
@@ -144,7 +143,7 @@ impl Communicator {
         occasion: &[u8],
         name: String,
     ) -> Result<()> {
-        let Formed { executor, settings, .. } = parent.formed()?;
+        let Formed { executor, settings, length_limit, .. } = parent.formed()?;
         let member = executor.member();
         let context =
             wire::digest(&[&member.context.to_le_bytes(), occasion, &wire::encode(&ranks)]);
@@ -154,6 +153,8 @@ impl Communicator {
             control::derive(member, ranks, u64::from_le_bytes(context), &patience)?,
             name,
             settings,
-        )
+        )?;
+        self.set_length_limit(length_limit.load(Relaxed));
+        Ok(())
     }
 }

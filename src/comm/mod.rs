@@ -1,14 +1,24 @@
 //! The safe Rust API.
 
+mod blobs;
+mod bytes;
 mod call;
 mod check;
 mod communicator;
 mod group;
 mod id;
 mod lifecycle;
+mod request;
 mod shorthand;
+mod sparse;
+mod survey;
+mod varying;
 
+pub use blobs::Blobs;
+pub(crate) use blobs::{Lent, Sink};
 pub use call::{Call, Reduction};
 pub use communicator::{Communicator, Config};
 pub use group::Group;
 pub use id::UniqueId;
+pub use request::{Request, Scope, scope};
+pub(crate) use varying::Side;

@@ -178,10 +178,11 @@ impl Engine {
             match chain.next() {
                 Ok(Some(operation)) if operation.is_empty() => {}
                 Ok(Some(operation)) => {
-                    let stage = operation.fingerprint().numbered(self.epoch, call.sequence());
+                    let stage = call.with_count(operation.count);
                     return self.start(operation, stage);
                 }
                 Ok(None) => return self.end_without_run(call, None),
+                Err(error) if error.kind() == ErrorKind::System => return self.break_down(error),
                 Err(error) if error.fault().is_some() => {
                     return self.fail(explain::during(&self.desk, Some(call), error));
                 }

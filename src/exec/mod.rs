@@ -19,4 +19,5 @@ mod wires;
 mod work;
 
 pub use queue::{Executor, Setup, Stop};
-pub use work::{Operation, Transfer, Work};
+pub use request::Completion;
+pub use work::{Chain, Operation, Touch, Transfer, Work};

@@ -42,8 +42,8 @@ pub trait Chain: Send {
     /// What the ranks must agree on.
     fn fingerprint(&self) -> Fingerprint;
 
-    /// The next operation, once the last one is complete. An error with a fault fails the
-    /// communicator. One without ends only this call, so every rank must reach it.
+    /// The next operation, once the last one is complete. An error with a fault, or of the
+    /// system, fails the communicator. Any other ends only this call, so every rank must reach it.
     fn next(&mut self) -> Result<Option<Operation>>;
 
     /// The caller's memory that the call touches.
@@ -78,6 +78,22 @@ impl Touch {
 }
 
 impl Operation {
+    /// `collective` over no bytes, for the caller to fill in.
+    pub fn bytes(collective: Collective) -> Self {
+        Self {
+            routine: collective.routine(),
+            collective,
+            input: std::ptr::null(),
+            output: std::ptr::null_mut(),
+            count: 0,
+            dtype: DataType::U8,
+            op: None,
+            root: 0,
+            varying: None,
+            payload: true,
+        }
+    }
+
     #[inline]
     pub fn element_size(&self) -> usize {
         match &self.op {

@@ -11,12 +11,15 @@ use std::ptr::{null, null_mut};
 /// has an effect: the result is there when the call, or the outermost group end, returns.
 pub type collrsStream_t = *mut c_void;
 
+/// The `peer` of a `collrsRecvTagged` that takes a message from any rank.
+pub const COLLRS_ANY_SOURCE: c_int = -1;
+
 /// NCCL's messages have no tag.
 const NO_TAG: i32 = 0;
 
 /// Runs the call that `describe` makes, or queues it in the open group.
 #[inline(always)]
-fn submit(
+pub(super) fn submit(
     name: &str,
     comm: collrsComm_t,
     _stream: collrsStream_t,
@@ -250,6 +253,46 @@ pub unsafe extern "C" fn collrsRecv(
     submit("collrsRecv", comm, stream, |_| {
         let dtype = datatype::parse(datatype)?;
         // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
-        Ok(unsafe { Call::raw_recv(recvbuff.cast(), count, dtype, peer, NO_TAG) })
+        Ok(unsafe { Call::raw_recv(recvbuff.cast(), count, dtype, Some(peer), NO_TAG, null_mut()) })
+    })
+}
+
+/// `collrsSend` with a `tag` of 0 or more, which only a receive with the same tag takes. The tag of
+/// `collrsSend` and `collrsRecv` is 0. Messages with one tag from one rank keep their order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsSendTagged(
+    sendbuff: *const c_void,
+    count: usize,
+    datatype: RawDataType,
+    peer: c_int,
+    tag: c_int,
+    comm: collrsComm_t,
+    stream: collrsStream_t,
+) -> collrsResult_t {
+    submit("collrsSendTagged", comm, stream, |_| {
+        let dtype = datatype::parse(datatype)?;
+        // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
+        Ok(unsafe { Call::raw_send(sendbuff.cast(), count, dtype, peer, tag) })
+    })
+}
+
+/// Receives the next message with `tag` from `peer`, which may be `COLLRS_ANY_SOURCE`. Unless
+/// `source` is NULL it gets the sender's rank, and in a group must stay valid as long as the buffer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsRecvTagged(
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: RawDataType,
+    peer: c_int,
+    tag: c_int,
+    source: *mut c_int,
+    comm: collrsComm_t,
+    stream: collrsStream_t,
+) -> collrsResult_t {
+    submit("collrsRecvTagged", comm, stream, |_| {
+        let dtype = datatype::parse(datatype)?;
+        let peer = (peer != COLLRS_ANY_SOURCE).then_some(peer);
+        // SAFETY: the caller keeps both places valid until the call, or its group, has ended.
+        Ok(unsafe { Call::raw_recv(recvbuff.cast(), count, dtype, peer, tag, source) })
     })
 }

@@ -106,6 +106,28 @@ pub(super) fn add_ending(ending: Ending, comm: CommRef) -> Result<()> {
     Ok(())
 }
 
+/// Closes a group, and gives its calls to the caller. If they cannot run in the background, the
+/// group ends as a failed one does.
+pub(super) fn end_without_running() -> Result<Group<'static>> {
+    let Some(mut queue) = close()? else {
+        return Err(Error::usage("only the outermost group can end asynchronously"));
+    };
+    if !queue.formations.is_empty() || !queue.endings.is_empty() {
+        let only = "a group that ends asynchronously may hold only communication";
+        queue.poison.get_or_insert(Error::usage(only));
+    }
+    let calls = queue.calls.take().unwrap_or_default();
+    queue.launch().map(|_| calls)
+}
+
+/// Closes a group, and if it was the outermost, gives what was queued.
+fn close() -> Result<Option<Queue>> {
+    let depth = DEPTH.get().checked_sub(1);
+    DEPTH.set(depth.ok_or_else(|| Error::usage("no group is open on this thread"))?);
+    let take = |queue: &mut ManuallyDrop<Queue>| std::mem::replace(&mut **queue, Queue::EMPTY);
+    Ok((!is_open()).then(|| QUEUE.with_borrow_mut(take)))
+}
+
 /// Like [`result::guard`], for a call whose failure also cancels the open group.
 #[inline(always)]
 pub(super) fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> collrsResult_t {
@@ -149,12 +171,5 @@ pub extern "C" fn collrsGroupStart() -> collrsResult_t {
 /// failed, this returns that error and only the finalizes and destroys run.
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsGroupEnd() -> collrsResult_t {
-    guard_progress("collrsGroupEnd", || {
-        let depth = DEPTH.get().checked_sub(1);
-        DEPTH.set(depth.ok_or_else(|| Error::usage("no group is open on this thread"))?);
-        if is_open() {
-            return Ok(Progress::Done);
-        }
-        QUEUE.with_borrow_mut(|queue| std::mem::replace(&mut **queue, Queue::EMPTY)).launch()
-    })
+    guard_progress("collrsGroupEnd", || close()?.map_or(Ok(Progress::Done), Queue::launch))
 }

@@ -31,7 +31,13 @@ mod redop;
 
 mod collectives;
 
+mod varying;
+
+mod blobs;
+
 mod group;
+
+mod request;
 
 /// cbindgen:ignore
 mod formation;
@@ -46,8 +52,30 @@ pub use {
     unique_id::*, version::*,
 };
 
+pub use {blobs::*, request::*, varying::*};
+
 use crate::{Error, Result};
 use std::ptr::NonNull;
+
+/// The caller's array, which may be null if it is empty.
+///
+/// # Safety
+/// Unless it is null, `start` leads to `len` items that last for `'a`.
+unsafe fn array<'a, T>(
+    start: *const T,
+    len: usize,
+    name: impl std::fmt::Display,
+) -> Result<&'a [T]> {
+    match len {
+        0 => Ok(&[]),
+        _ if start.is_null() => Err(Error::argument(format!("{name} is null"))),
+        _ if std::alloc::Layout::array::<T>(len).is_err() => {
+            Err(Error::argument(format!("{name} would have {len} entries, which overflows")))
+        }
+        // SAFETY: the caller promises it.
+        _ => Ok(unsafe { std::slice::from_raw_parts(start, len) }),
+    }
+}
 
 /// Refuses a null pointer, by its parameter's name.
 fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {

@@ -3,15 +3,15 @@
 use super::comm::Comm;
 use super::result::guard;
 use super::{RawDataType, collrsComm_t, collrsResult_t, datatype, required};
-use crate::reduce::Operator;
+use crate::reduce::{CustomOp, Operator};
 use crate::{DataType, Error, ReduceOp, Result};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-/// A reduction: one of these, or a value from `collrsRedOpCreatePreMulSum`. The negative ones are
-/// not in NCCL.
+/// A reduction: one of these, or a created one. The negative ones are not in NCCL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub enum collrsRedOp_t {
@@ -148,6 +148,48 @@ pub unsafe extern "C" fn collrsRedOpCreatePreMulSum(
         };
         // SAFETY: the caller's pointer is valid if it is not null.
         unsafe { out.write(comm.operators.insert(created)) };
+        Ok(())
+    })
+}
+
+/// Combines `count` pairs of elements: each of `left`, which stands for lower ranks, is replaced by
+/// its result with that of `right`. The arrays are apart, aligned to 16 bytes, and often copies. It
+/// may run on any thread, and must not throw, or make a call on the same communicator.
+pub type collrsReduceFn_t = Option<
+    unsafe extern "C" fn(
+        left: *mut c_void,
+        right: *const c_void,
+        count: usize,
+        context: *mut c_void,
+    ),
+>;
+
+/// Creates in `*op` an operator over elements of `elementSize` bytes, which serves only `comm`. A
+/// call that uses it counts in these elements, whatever its `datatype`. `combine` sees the ranks in
+/// the fixed tree, so it need be neither commutative nor associative. `context` is passed to it, and
+/// must stay valid until those calls have ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsRedOpCreateCustom(
+    op: *mut RawRedOp,
+    combine: collrsReduceFn_t,
+    context: *mut c_void,
+    elementSize: usize,
+    comm: collrsComm_t,
+) -> collrsResult_t {
+    guard("collrsRedOpCreateCustom", || {
+        let comm = Comm::ready(comm)?;
+        let out = required(op, "op")?;
+        let combine = combine.ok_or_else(|| Error::argument("combine is null"))?;
+        let context = context.expose_provenance();
+        let combine = Box::new(move |left: *mut u8, right: *const u8, count| {
+            let context = std::ptr::with_exposed_provenance_mut(context);
+            // SAFETY: the caller lets any thread make this call while the operator is in use.
+            unsafe { combine(left.cast(), right.cast(), count, context) }
+        });
+        let operator = Operator::Custom(Arc::new(CustomOp { element_size: elementSize, combine }));
+        operator.check(DataType::U8).map_err(|error| error.context("elementSize"))?;
+        // SAFETY: the caller's pointer is valid if it is not null.
+        unsafe { out.write(comm.operators.insert(Created::Fixed(operator))) };
         Ok(())
     })
 }

@@ -4,7 +4,7 @@ mod layout;
 mod lower;
 mod traffic;
 
-pub use layout::{Cut, Layout, Limits, Varying};
+pub use layout::{Cut, Extent, Layout, Limits, Varying};
 pub use lower::{Action, Plan};
 
 use crate::algorithms::{self, Algorithm, Forced};

@@ -25,6 +25,9 @@ pub enum Operator {
     Custom(Arc<CustomOp>),
 }
 
+/// Keeps the size of a few elements for each rank from overflowing.
+const LARGEST_ELEMENT: usize = u32::MAX as usize;
+
 const PRE_MUL_SUM: u8 = 0x40;
 const CUSTOM: u8 = 0x41;
 
@@ -35,7 +38,8 @@ impl Operator {
         use DataType::*;
         use ReduceOp::*;
         let accepted = match *self {
-            Self::Builtin(Sum | Prod) | Self::Custom(_) => true,
+            Self::Builtin(Sum | Prod) => true,
+            Self::Custom(ref custom) => (1..=LARGEST_ELEMENT).contains(&custom.element_size),
             Self::Builtin(Avg) => dtype != Bool,
             Self::Builtin(Max | Min) => !matches!(dtype, Complex32 | Complex64 | Complex128),
             Self::Builtin(BitAnd | BitOr | BitXor) => {
@@ -53,6 +57,10 @@ impl Operator {
             Self::PreMulSum { dtype: made_for, .. } if made_for != dtype => {
                 format!("operator {name} was made for type {made_for}, not for type {dtype}")
             }
+            Self::Custom(ref custom) => format!(
+                "a custom operator's elements have {} bytes; expected 1 to {LARGEST_ELEMENT}",
+                custom.element_size
+            ),
             _ => format!("operator {name} is not defined for type {dtype}"),
         })
     }

@@ -36,11 +36,13 @@ impl Schedule {
                 _ => {}
             }
         }
-        let scale = sent.chunk_by(|a, b| a + 1 == *b).map(|run| {
+        // A schedule of one round also serves blocks that differ in size and lie apart.
+        let scale = sent.chunk_by(|a, b| a + 1 == *b && self.rounds.len() > 1).map(|run| {
             let input = Span { buffer: Buffer::Input, start: run[0], len: run.len() };
             Step::Fold { into: scaled(input), operands: vec![Operand::Local(input)] }
         });
-        self.rounds.insert(0, scale.collect());
+        let scale = scale.collect();
+        self.rounds.insert(0, scale);
         self.partial.extend(&sent);
         self.scratch_bound += self.blocks;
         self

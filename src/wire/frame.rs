@@ -20,6 +20,9 @@ pub struct Fingerprint(pub Header);
 const SEQUENCE_BITS: u32 = 48;
 /// Marks a type code that is the size of a custom operator's element.
 const OPAQUE: u16 = 0x8000;
+/// Marks a size that is too large for the code, which then has its remainder by a prime.
+const LARGE: u16 = 0x4000;
+const MODULUS: usize = 16381;
 
 impl Fingerprint {
     /// `operator` is zero for a call that has none.
@@ -34,7 +37,8 @@ impl Fingerprint {
 
     /// The type code for elements of `size` bytes that only a custom operator understands.
     pub fn opaque_type(size: usize) -> u16 {
-        OPAQUE | size.min(usize::from(!OPAQUE)) as u16
+        OPAQUE
+            | if size < usize::from(LARGE) { size as u16 } else { LARGE | (size % MODULUS) as u16 }
     }
 
     /// This call as number `sequence`, counted from 1, of the communicator with `epoch`.
@@ -82,6 +86,9 @@ impl Fingerprint {
 fn type_name(code: u16) -> String {
     match DataType::from_code(code.into()) {
         Some(dtype) => dtype.name().into(),
+        None if code >= OPAQUE | LARGE => {
+            format!("elements of {} + k * {MODULUS} bytes", code & (LARGE - 1))
+        }
         None if code & OPAQUE != 0 => format!("{}-byte elements", code & !OPAQUE),
         None => format!("unknown ({code})"),
     }

@@ -1,0 +1,187 @@
+//! The collectives whose blocks differ in size.
+
+use super::collectives::submit;
+use super::comm::Comm;
+use super::{RawDataType, RawRedOp, array, collrsComm_t, collrsResult_t, collrsStream_t, datatype};
+use crate::comm::Side;
+use crate::types::Collective;
+use crate::{Call, Error, Result};
+use std::ffi::{c_int, c_void};
+
+/// A buffer with a block for each rank. `name` begins its parameters' names.
+///
+/// # Safety
+/// Each array is null, or has an entry for each rank.
+unsafe fn blocks(
+    buffer: *const c_void,
+    (counts, offsets): (*const usize, *const usize),
+    comm: &Comm,
+    name: &str,
+) -> Result<Side> {
+    let ranks = comm.inner.size();
+    // SAFETY: the caller promises it.
+    let (counts, offsets) = unsafe {
+        (
+            array(counts, ranks, format_args!("{name}counts"))?,
+            (!offsets.is_null()).then(|| std::slice::from_raw_parts(offsets, ranks)),
+        )
+    };
+    let mut end = 0_usize;
+    let block = |(rank, &count): (usize, &usize)| {
+        let start = offsets.map_or(end, |offsets| offsets[rank]);
+        end = start.checked_add(count).ok_or_else(|| {
+            Error::argument(format!(
+                "{name}counts[{rank}] is {count}, which overflows from {start}"
+            ))
+        })?;
+        Ok(start..end)
+    };
+    Ok(Side::raw(buffer.cast(), counts.iter().enumerate().map(block).collect::<Result<_>>()?))
+}
+
+/// # Safety
+/// As for [`blocks`], on the root.
+unsafe fn root_blocks(
+    buffer: *const c_void,
+    arrays: (*const usize, *const usize),
+    comm: &Comm,
+    name: &str,
+    root: c_int,
+) -> Result<Side> {
+    if usize::try_from(root) != Ok(comm.inner.rank()) {
+        return Ok(Side::raw(std::ptr::null(), Vec::new()));
+    }
+    // SAFETY: the caller promises it.
+    unsafe { blocks(buffer, arrays, comm, name) }
+}
+
+/// Puts rank `i`'s `sendcount` elements, which must be `recvcounts[i]`, at element `recvoffsets[i]`
+/// of every rank's `recvbuff`. In place when `sendbuff == recvbuff + recvoffsets[rank]`.
+///
+/// In every call whose name ends in V, the arrays have an entry for each rank, and are read before
+/// the call returns, even in a group. NULL offsets put the blocks back to back. Blocks may be empty,
+/// leave gaps and lie in any order, but those that are written may not overlap.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsAllGatherV(
+    sendbuff: *const c_void,
+    sendcount: usize,
+    recvbuff: *mut c_void,
+    recvcounts: *const usize,
+    recvoffsets: *const usize,
+    datatype: RawDataType,
+    comm: collrsComm_t,
+    stream: collrsStream_t,
+) -> collrsResult_t {
+    submit("collrsAllGatherV", comm, stream, |comm| {
+        let dtype = datatype::parse(datatype)?;
+        let send = Side::raw_whole(sendbuff.cast(), sendcount);
+        // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
+        unsafe {
+            let recv = blocks(recvbuff, (recvcounts, recvoffsets), comm, "recv")?;
+            Ok(Call::raw_varying(Collective::AllGather, (send, recv), dtype, None, 0))
+        }
+    })
+}
+
+/// Gives rank `i`, whose `recvcount` must be `sendcounts[i]`, the reduction of every rank's
+/// `sendcounts[i]` elements from `sendoffsets[i]` on. In place when
+/// `recvbuff == sendbuff + sendoffsets[rank]`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsReduceScatterV(
+    sendbuff: *const c_void,
+    sendcounts: *const usize,
+    sendoffsets: *const usize,
+    recvbuff: *mut c_void,
+    recvcount: usize,
+    datatype: RawDataType,
+    op: RawRedOp,
+    comm: collrsComm_t,
+    stream: collrsStream_t,
+) -> collrsResult_t {
+    submit("collrsReduceScatterV", comm, stream, |comm| {
+        let (dtype, op) = (datatype::parse(datatype)?, Some(comm.operators.get(op)?));
+        let recv = Side::raw_whole(recvbuff.cast(), recvcount);
+        // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
+        unsafe {
+            let send = blocks(sendbuff, (sendcounts, sendoffsets), comm, "send")?;
+            Ok(Call::raw_varying(Collective::ReduceScatter, (send, recv), dtype, op, 0))
+        }
+    })
+}
+
+/// Puts rank `i`'s `sendcount` elements, which must be `recvcounts[i]`, at element `recvoffsets[i]`
+/// of the root's `recvbuff`. Other ranks' `recvbuff` and arrays are unused. In place when
+/// `sendbuff == recvbuff + recvoffsets[root]`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsGatherV(
+    sendbuff: *const c_void,
+    sendcount: usize,
+    recvbuff: *mut c_void,
+    recvcounts: *const usize,
+    recvoffsets: *const usize,
+    datatype: RawDataType,
+    root: c_int,
+    comm: collrsComm_t,
+    stream: collrsStream_t,
+) -> collrsResult_t {
+    submit("collrsGatherV", comm, stream, |comm| {
+        let dtype = datatype::parse(datatype)?;
+        let send = Side::raw_whole(sendbuff.cast(), sendcount);
+        // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
+        unsafe {
+            let recv = root_blocks(recvbuff, (recvcounts, recvoffsets), comm, "recv", root)?;
+            Ok(Call::raw_varying(Collective::Gather, (send, recv), dtype, None, root.into()))
+        }
+    })
+}
+
+/// Gives rank `i`, whose `recvcount` must be `sendcounts[i]`, the elements from `sendoffsets[i]` on
+/// of the root's `sendbuff`. Other ranks' `sendbuff` and arrays are unused. In place when
+/// `recvbuff == sendbuff + sendoffsets[root]`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsScatterV(
+    sendbuff: *const c_void,
+    sendcounts: *const usize,
+    sendoffsets: *const usize,
+    recvbuff: *mut c_void,
+    recvcount: usize,
+    datatype: RawDataType,
+    root: c_int,
+    comm: collrsComm_t,
+    stream: collrsStream_t,
+) -> collrsResult_t {
+    submit("collrsScatterV", comm, stream, |comm| {
+        let dtype = datatype::parse(datatype)?;
+        let recv = Side::raw_whole(recvbuff.cast(), recvcount);
+        // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
+        unsafe {
+            let send = root_blocks(sendbuff, (sendcounts, sendoffsets), comm, "send", root)?;
+            Ok(Call::raw_varying(Collective::Scatter, (send, recv), dtype, None, root.into()))
+        }
+    })
+}
+
+/// Block `j` of rank `i`'s `sendbuff` becomes block `i` of rank `j`'s `recvbuff`, and the two must
+/// have the same count. In place when the buffers, the counts and the offsets are equal.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsAlltoAllV(
+    sendbuff: *const c_void,
+    sendcounts: *const usize,
+    sendoffsets: *const usize,
+    recvbuff: *mut c_void,
+    recvcounts: *const usize,
+    recvoffsets: *const usize,
+    datatype: RawDataType,
+    comm: collrsComm_t,
+    stream: collrsStream_t,
+) -> collrsResult_t {
+    submit("collrsAlltoAllV", comm, stream, |comm| {
+        let dtype = datatype::parse(datatype)?;
+        // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
+        unsafe {
+            let send = blocks(sendbuff, (sendcounts, sendoffsets), comm, "send")?;
+            let recv = blocks(recvbuff, (recvcounts, recvoffsets), comm, "recv")?;
+            Ok(Call::raw_varying(Collective::AllToAll, (send, recv), dtype, None, 0))
+        }
+    })
+}
