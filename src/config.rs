@@ -64,7 +64,7 @@ pub fn environment(name: &str) -> Option<String> {
 
 impl Variable {
     /// The name that is set and its trimmed value. An empty value counts as not set.
-    fn find(&self, lookup: Lookup) -> Option<(&'static str, String)> {
+    pub fn find(&self, lookup: Lookup) -> Option<(&'static str, String)> {
         [Some(self.name), self.fallback].into_iter().flatten().find_map(|name| {
             let value = lookup(name)?.trim().to_owned();
             (!value.is_empty()).then_some((name, value))

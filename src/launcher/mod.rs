@@ -12,6 +12,7 @@ mod variables;
 
 pub use address::{Meeting, parse_comm_id};
 
+use crate::config::{COMM_ID, JOB, RANK, WORLD_SIZE};
 use crate::error::{Error, Result};
 use variables::Variables;
 
@@ -29,12 +30,12 @@ pub struct Launch {
 
 const MEET_BY_HAND: &str = "set COLLRS_COMM_ID on every rank to rank 0's host and a free port";
 
-const OWN_VARIABLES: &[&str] = &["COLLRS_RANK", "COLLRS_WORLD_SIZE"];
+const OWN_VARIABLES: &[&str] = &[RANK.name, WORLD_SIZE.name];
 const TORCH_VARIABLES: &[&str] = &["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"];
 const OPEN_MPI_VARIABLES: &[&str] = &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
 const PMI_VARIABLES: &[&str] = &["PMI_RANK", "PMI_SIZE"];
 /// Variables that mean "this is one rank of many", without saying which.
-const STRAY_VARIABLES: &[&str] = &["COLLRS_JOB", "COLLRS_COMM_ID", "NCCL_COMM_ID", "PMIX_RANK"];
+const STRAY_VARIABLES: &[&str] = &[JOB.name, COMM_ID.name, COMM_ID.fallback.unwrap(), "PMIX_RANK"];
 
 /// Slurm numbers the batch script, and other steps that `srun` did not start, from here up.
 const SLURM_RESERVED_STEPS: u64 = 0xffff_fff0;
@@ -75,7 +76,7 @@ pub fn detect(var: &dyn Fn(&str) -> Option<String>) -> Result<Option<Launch>> {
 
 /// The meeting place that the user chose, if any.
 fn comm_id(env: &Variables) -> Result<Option<Meeting>> {
-    let found = ["COLLRS_COMM_ID", "NCCL_COMM_ID"].into_iter().find_map(|n| Some((n, env.get(n)?)));
+    let found = env.setting(&COMM_ID);
     found.map(|(name, text)| parse_comm_id(&text).map_err(|error| error.context(name))).transpose()
 }
 
@@ -95,8 +96,8 @@ fn meeting(
 
 /// `collrs run`, or ranks started by hand.
 fn own(env: &Variables) -> Result<Launch> {
-    let (rank, size) = env.place("COLLRS_RANK", "COLLRS_WORLD_SIZE")?;
-    let name = env.get("COLLRS_JOB");
+    let (rank, size) = env.place(RANK.name, WORLD_SIZE.name)?;
+    let name = env.get(JOB.name);
     let job = format!("collrs/{}", name.as_deref().unwrap_or_default());
     let meeting = meeting(env, &job, name.is_some() || size == 1, || {
         Err(Error::argument(format!(

@@ -1,6 +1,6 @@
 //! Typed reads of environment variables, with errors that name them.
 
-use crate::config::{Lookup, Settings};
+use crate::config::{Lookup, Settings, Variable};
 use crate::error::{Error, Result};
 use std::str::FromStr;
 
@@ -14,6 +14,11 @@ impl<'a> Variables<'a> {
 
     pub fn get(&self, name: &str) -> Option<String> {
         self.0(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    /// The name under which one of our own variables is set, and its value.
+    pub fn setting(&self, variable: &Variable) -> Option<(&'static str, String)> {
+        variable.find(self.0)
     }
 
     pub fn settings(&self) -> Result<Settings> {
