@@ -93,6 +93,21 @@
 #define COLLRS_SPLIT_NOCOLOR -1
 
 /**
+ * The only flag of `collrsCommRevoke`.
+ */
+#define COLLRS_REVOKE_DEFAULT 0
+
+/**
+ * A flag of `collrsCommShrink`: the parent is left as it is.
+ */
+#define COLLRS_SHRINK_DEFAULT 0
+
+/**
+ * A flag of `collrsCommShrink`: the parent is revoked first.
+ */
+#define COLLRS_SHRINK_ABORT 1
+
+/**
  * The `peer` of a `collrsRecvTagged` that takes a message from any rank.
  */
 #define COLLRS_ANY_SOURCE -1
@@ -142,6 +157,44 @@ typedef enum {
    */
   collrsNumResults = 9,
 } collrsResult_t;
+
+/**
+ * Why a communicator has stopped working. Later versions may add values.
+ */
+typedef enum {
+  /**
+   * It has not stopped.
+   */
+  collrsFaultNone = 0,
+  /**
+   * Ranks made different calls.
+   */
+  collrsFaultMismatch = 1,
+  /**
+   * A rank's process ended without a word, or its host cannot be reached.
+   */
+  collrsFaultDied = 2,
+  /**
+   * A rank destroyed its communicator, or exited, while others still needed it.
+   */
+  collrsFaultLeft = 3,
+  /**
+   * A rank aborted the communicator.
+   */
+  collrsFaultAborted = 4,
+  /**
+   * A rank revoked the communicator.
+   */
+  collrsFaultRevoked = 5,
+  /**
+   * Ranks were absent for longer than the timeout.
+   */
+  collrsFaultTimeout = 6,
+  /**
+   * A rank ran out of a resource, or met a bug in collrs.
+   */
+  collrsFaultBroken = 7,
+} collrsFault_t;
 
 /**
  * The type of a buffer's elements. Values from 256 up are not in NCCL.
@@ -543,7 +596,8 @@ collrsResult_t collrsCommUserRank(collrsComm_t comm, int *rank);
 /**
  * Stores the communicator's state in `*asyncError`: `collrsSuccess`, `collrsInProgress` during an
  * init or a non-blocking split, or the error that stopped it, whose text becomes the last error.
- * An error stays. Any thread may call this, also while another is blocked in a call.
+ * An error stays until this rank revokes the communicator. Any thread may call this, also while
+ * another is blocked in a call.
  */
 collrsResult_t collrsCommGetAsyncError(collrsComm_t comm, collrsResult_t *asyncError);
 
@@ -565,6 +619,92 @@ collrsResult_t collrsCommDestroy(collrsComm_t comm);
  * It acts at once, even in a group. NULL is accepted.
  */
 collrsResult_t collrsCommAbort(collrsComm_t comm);
+
+/**
+ * Says what this rank knows of the communicator's trouble: why it has stopped, the ranks that this
+ * is about together with any others that have died, and the ranks that a wait is held up by, or
+ * was when it timed out. Both arrays need room for every rank, and are filled in ascending order.
+ * Any output may be NULL. Any thread may call this. While another waits in a call, finding the
+ * absent ranks takes about a third of a second.
+ */
+collrsResult_t collrsCommGetFault(collrsComm_t comm,
+                                  collrsFault_t *fault,
+                                  int *failedRanks,
+                                  int *failedCount,
+                                  int *absentRanks,
+                                  int *absentCount);
+
+/**
+ * Stores how many collectives this rank has completed on `comm`, which is also the number of the
+ * last. Empty ones count, and so does each split and grow; sends and receives do not.
+ */
+collrsResult_t collrsCommGetCompleted(collrsComm_t comm, unsigned long long *completed);
+
+/**
+ * Sets how long a call of this rank may wait for a peer before it gives `collrsTimeout`, in place
+ * of `COLLRS_TIMEOUT`. Zero is for ever. Any thread may call this. It reaches a collective or a
+ * message that is waiting already, and the communicators that are made from `comm` afterwards.
+ */
+collrsResult_t collrsCommSetTimeout(collrsComm_t comm, double seconds);
+
+/**
+ * Stops the communicator on every rank, and keeps the handle. Any thread may call this, and it
+ * waits for no peer. Calls that cannot finish fail, and later ones give `collrsInvalidUsage`.
+ * Shrink, recover, destroy and abort remain valid, and split once all ranks have revoked; a
+ * finalize or a second revoke is refused. It acts at once, even in a group. NULL is accepted.
+ */
+collrsResult_t collrsCommRevoke(collrsComm_t comm, int revokeFlags);
+
+/**
+ * Makes a communicator of all ranks of `comm` but the listed ones, in their order. Only the ranks
+ * that stay call, with the same list in any order; the excluded may be alive, stopped or dead, and
+ * `comm` may have failed. The list must not be empty or name the caller. Either all callers that
+ * survive get the communicator, or none does. `config` and `newcomm` are as in `collrsCommSplit`.
+ */
+collrsResult_t collrsCommShrink(collrsComm_t comm,
+                                const int *excludeRanksList,
+                                int excludeRanksCount,
+                                collrsComm_t *newcomm,
+                                const collrsConfig_t *config,
+                                int shrinkFlags);
+
+/**
+ * A shrink that needs no list. It revokes `comm`, and makes a communicator of the ranks that are
+ * left, in their order. A rank is left out if it has died, or has aborted or destroyed `comm`;
+ * every other rank must call. All get the same answers: `members`, which needs room for every rank
+ * of `comm`, gets each new rank's old number, and `*completed` the number of the last collective
+ * on `comm` that all of them completed. Both may be NULL, and stay valid as long as `newcomm`.
+ * `config` and `newcomm` are as in `collrsCommSplit`.
+ *
+ * The new communicator can have lost a rank already; it then fails, and is recovered in its turn.
+ * After `collrsTimeout`, call again to go on waiting, or shrink without the absent ranks.
+ */
+collrsResult_t collrsCommRecover(collrsComm_t comm,
+                                 collrsComm_t *newcomm,
+                                 const collrsConfig_t *config,
+                                 int *members,
+                                 unsigned long long *completed);
+
+/**
+ * Makes the id for one `collrsCommGrow` of `comm`. One member calls this, and hands `*uniqueId` to
+ * the newcomers. It is good until that member frees `comm`.
+ */
+collrsResult_t collrsCommGetUniqueId(collrsComm_t comm, collrsUniqueId *uniqueId);
+
+/**
+ * Makes a communicator of `nRanks` ranks: the members of `comm`, which keep their numbers, and
+ * newcomers. Members pass `comm` and a `rank` of -1; the one that made `uniqueId` passes it, and
+ * the others may pass NULL. Newcomers pass a NULL `comm`, the id, and a `rank` above the members'.
+ * Either all members that survive get the new communicator, or none does; `comm` stays usable
+ * unless one of its own ranks failed. `*newcomm` is set as by `collrsCommInitRankConfig`, and a
+ * member's NULL `config` inherits from `comm`.
+ */
+collrsResult_t collrsCommGrow(collrsComm_t comm,
+                              int nRanks,
+                              const collrsUniqueId *uniqueId,
+                              int rank,
+                              collrsComm_t *newcomm,
+                              const collrsConfig_t *config);
 
 /**
  * Creates in `*op` a sum in which this rank's input is first multiplied by `*scalar`, one element

@@ -31,6 +31,6 @@ mod wire;
 pub mod ffi;
 
 pub use comm::{Blobs, Request, Scope, scope};
-pub use comm::{Call, Communicator, Config, Group, Reduction, UniqueId};
+pub use comm::{Call, Communicator, Config, Diagnosis, Group, Recovery, Reduction, UniqueId};
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use types::{Bool, DataType, Element, F8E4M3, F8E5M2, ReduceOp};

@@ -2,13 +2,16 @@
 
 use super::call::Call;
 use super::check::pair_with_self;
+use super::growth::Offer;
+use super::recovery::Lineage;
 use crate::algorithms::Forced;
 use crate::config::Settings;
 use crate::control::{self, Membership};
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::exec::{Executor, Setup, Stop, Work};
 use crate::logging;
 use crate::os::fork::Birth;
+use parking_lot::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock};
@@ -52,7 +55,11 @@ pub(super) struct State {
     birth: Birth,
     formed: OnceLock<Formed>,
     pub aborted: AtomicBool,
-    finalized: AtomicBool,
+    /// Whether calls are refused, for a finalize or a revoke.
+    pub finalized: AtomicBool,
+    pub revoked: AtomicBool,
+    pub lineage: Mutex<Lineage>,
+    pub offers: Mutex<Vec<Offer>>,
     /// How many communicators have been derived from this one.
     pub children: AtomicU64,
 }
@@ -90,6 +97,9 @@ impl State {
             Error::usage(
                 "this process is a fork of the one that made the communicator, and cannot use it",
             )
+        } else if let Some(formed) = self.formed.get().filter(|_| self.revoked.load(Relaxed)) {
+            let error = Error::usage("this rank has revoked the communicator");
+            error.with_fault(Fault::Revoked, vec![formed.rank])
         } else if self.formed.get().is_some() {
             Error::usage("the communicator has been finalized")
         } else {
@@ -114,6 +124,9 @@ impl Communicator {
             formed: OnceLock::new(),
             aborted: AtomicBool::new(false),
             finalized: AtomicBool::new(false),
+            revoked: AtomicBool::new(false),
+            lineage: Mutex::default(),
+            offers: Mutex::default(),
             children: AtomicU64::new(0),
         };
         Ok(Self { state: Arc::new(state) })
@@ -153,7 +166,9 @@ impl Communicator {
 
     /// What a split inherits: all but the name.
     pub(crate) fn config(&self) -> Config {
-        Config { name: None, ..self.state.config.clone() }
+        let timeout =
+            self.state.formed().map(|formed| formed.executor.timeout().unwrap_or_default());
+        Config { name: None, timeout: timeout.ok() }
     }
 
     pub(crate) fn is_formed(&self) -> bool {
@@ -210,7 +225,7 @@ impl Communicator {
     pub fn finalize(&self) -> Result<()> {
         let executor = &self.state.formed()?.executor;
         if self.state.finalized.swap(true, Relaxed) {
-            return Err(Error::argument("the communicator (comm) has been finalized already"));
+            return Err(Error::argument("the communicator (comm) is revoked or finalized already"));
         }
         executor.finalize();
         Ok(())
@@ -235,7 +250,8 @@ impl Drop for State {
     fn drop(&mut self) {
         // A forked child has neither the threads nor the memory that these refer to.
         if self.birth.is_inherited() {
-            std::mem::forget(self.formed.take());
+            std::mem::forget((self.formed.take(), std::mem::take(self.offers.get_mut())));
+            std::mem::forget(std::mem::take(self.lineage.get_mut()));
         }
     }
 }

@@ -3,8 +3,9 @@
 use super::call::Call;
 use super::communicator::{Communicator, Config, Formed, State};
 use super::id::UniqueId;
+use super::recovery::SplitChoices;
 use crate::config;
-use crate::control::{self, Patience, Rendezvous};
+use crate::control::{self, Lookout, Membership, Patience, Rendezvous};
 use crate::error::{Error, Result};
 use crate::exec::Work;
 use crate::launcher;
@@ -75,7 +76,7 @@ impl Communicator {
     /// Makes a communicator of each set of ranks that give the same `color`, ordered by `key` and
     /// then by their rank here. All ranks call it; one with no colour gets `None`.
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
-        let child = Self::with_settings(self.config(), self.state.settings.clone())?;
+        let child = self.heir()?;
         Ok(child.join_split(self, color, key)?.then_some(child))
     }
 
@@ -116,45 +117,61 @@ impl Communicator {
 
     /// False if this rank has no colour, and so stays unformed.
     pub(crate) fn join_split(&self, parent: &Self, color: Option<u32>, key: i32) -> Result<bool> {
-        let formed = parent.state.usable()?;
-        let mut choices = vec![[0; 2]; formed.size];
-        choices[formed.rank] = [color.map_or(-1, i64::from), key.into()];
-        let mut work = Call::all_gather_in_place(choices.as_flattened_mut()).check(formed)?;
-        if let Work::Collective(operation) = &mut work {
-            (operation.routine, operation.payload) = (Routine::Split, false);
-        }
-        formed.executor.run(work)?;
-        let number = parent.state.children.fetch_add(1, Relaxed);
+        let own = [color.map_or(-1, i64::from), key.into()];
+        let ((choices, occasion), call) = if parent.is_revoked() {
+            (self.agree_on_choices(&parent.state, own)?, 0)
+        } else {
+            (gather_choices(&parent.state, own)?, parent.completed())
+        };
         let Some(color) = color else { return Ok(false) };
+        let formed @ Formed { executor, size, .. } = parent.state.formed()?;
         let mut ranks: Vec<usize> =
-            (0..formed.size).filter(|&rank| choices[rank][0] == i64::from(color)).collect();
+            (0..*size).filter(|&rank| choices[rank][0] == i64::from(color)).collect();
         ranks.sort_by_key(|&rank| choices[rank][1]);
-        let name = format!("{}/{color}", formed.executor.name());
-        self.derive(&parent.state, &ranks, &wire::encode(&("split", number)), name)
+        let lookout = Lookout { parent: executor.member(), ranks: &ranks, call };
+        let child = self
+            .meet_as_child(&parent.state, lookout, &occasion)
             .map_err(|error| error.context("split"))?;
-        Ok(true)
+        self.form_child(child, format!("{}/{color}", executor.name()), formed).map(|()| true)
     }
 
-    /// Joins `ranks` of `parent`, which all give the same `occasion`, and have never given it before.
-    pub(super) fn derive(
+    pub(super) fn form_child(
+        &self,
+        child: Membership,
+        name: String,
+        parent: &Formed,
+    ) -> Result<()> {
+        self.form(child, name, &parent.settings)?;
+        self.set_length_limit(parent.length_limit.load(Relaxed));
+        Ok(())
+    }
+
+    /// Meets some ranks of `parent`, which all give the same `occasion`, and never have before.
+    pub(super) fn meet_as_child(
         &self,
         parent: &State,
-        ranks: &[usize],
+        lookout: Lookout,
         occasion: &[u8],
-        name: String,
-    ) -> Result<()> {
-        let Formed { executor, settings, length_limit, .. } = parent.formed()?;
-        let member = executor.member();
+    ) -> Result<Membership> {
+        let Formed { executor, settings, .. } = parent.formed()?;
+        let Lookout { parent: member, ranks, .. } = lookout;
         let context =
             wire::digest(&[&member.context.to_le_bytes(), occasion, &wire::encode(&ranks)]);
         let aborted = || self.state.aborted.load(Relaxed) || parent.aborted.load(Relaxed);
-        let patience = Patience::new(settings, &aborted);
-        self.form(
-            control::derive(member, ranks, u64::from_le_bytes(context), &patience)?,
-            name,
-            settings,
-        )?;
-        self.set_length_limit(length_limit.load(Relaxed));
-        Ok(())
+        let patience =
+            Patience::new(settings, &aborted).within(executor.timeout()).watching(lookout);
+        control::derive(member, ranks, u64::from_le_bytes(context), &patience)
     }
+}
+
+fn gather_choices(parent: &State, own: [i64; 2]) -> Result<SplitChoices> {
+    let formed = parent.usable()?;
+    let mut choices = vec![[0; 2]; formed.size];
+    choices[formed.rank] = own;
+    let mut work = Call::all_gather_in_place(choices.as_flattened_mut()).check(formed)?;
+    if let Work::Collective(operation) = &mut work {
+        (operation.routine, operation.payload) = (Routine::Split, false);
+    }
+    formed.executor.run(work)?;
+    Ok((choices, wire::encode(&("split", parent.children.fetch_add(1, Relaxed)))))
 }

@@ -359,6 +359,7 @@ impl Node {
             Message::Outcome { .. } | Message::Absent { .. } | Message::Memory { .. } => {
                 self.deliver(job, message, memory);
             }
+            Message::Agree { .. } => self.hear_stance(job, from, message),
             Message::Ready | Message::Goodbye | Message::Retire => {}
         }
     }

@@ -6,20 +6,24 @@
 //! *presence* is one rank of one communicator, as the control thread sees it.
 
 mod accept;
+mod agreement;
 mod bootstrap;
 mod channel;
 mod dial;
 mod form;
 mod interfaces;
 mod job;
+mod lookout;
 mod meeting;
 mod node;
 mod presence;
 mod rendezvous;
 mod seat;
 
+pub use agreement::Agreement;
 pub use bootstrap::{check_size, init, solitary};
 pub use form::derive;
+pub use lookout::{Lookout, cancel};
 pub use node::interrupt;
 pub use presence::{Membership, News, list};
 pub use rendezvous::{Rendezvous, invite, invite_here};

@@ -122,6 +122,13 @@ pub fn with<T>(action: impl FnOnce(&mut Node) -> T) -> T {
     result
 }
 
+/// Runs `action` on the node, if there is one.
+pub fn if_running(action: impl FnOnce(&mut Node)) {
+    let mut guard = SHARED.get().node.lock();
+    guard.as_mut().map(action);
+    finish(guard);
+}
+
 /// Waits until `ready` gives something, or until `deadline`.
 pub fn wait<T>(deadline: Instant, mut ready: impl FnMut(&mut Node) -> Option<T>) -> Option<T> {
     let shared = SHARED.get();

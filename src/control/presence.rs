@@ -1,5 +1,6 @@
 //! One rank of one communicator, as its executor and the control thread share it.
 
+use super::agreement::Ballot;
 use super::job::JobHandle;
 use super::node::{self, Poller, Token};
 use crate::config::Transport;
@@ -81,6 +82,8 @@ pub struct News {
     pub sockets: Vec<(LinkId, Result<Socket, String>)>,
     /// The links that are being dialed (false) or are connected (true).
     links: HashMap<(usize, Lane), bool>,
+    /// Its agreements, by topic.
+    pub(super) ballots: HashMap<u64, Ballot>,
 }
 
 impl News {

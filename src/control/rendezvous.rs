@@ -28,7 +28,7 @@ pub enum Rendezvous {
     Known { job: String, place: Meeting },
 }
 
-fn tag_of(key: &Key) -> Name {
+pub(super) fn tag_of(key: &Key) -> Name {
     wire::digest(&[b"id", &key.0])
 }
 

@@ -1,6 +1,8 @@
 //! A rank's side of a meeting. It blocks the calling thread.
 
+use super::agreement::{FIRST_PAUSE, LONGEST_PAUSE};
 use super::job::JobHandle;
+use super::lookout::Lookout;
 use super::node::{self, Node, Token};
 use super::presence::list;
 use crate::config::Settings;
@@ -21,12 +23,33 @@ pub struct Patience<'a> {
     pub settings: &'a Settings,
     aborted: &'a dyn Fn() -> bool,
     started: Instant,
+    /// What the wait is part of, for warnings.
+    purpose: &'static str,
+    /// When to give up, and the setting that says so.
+    limit: Option<(Duration, &'static str)>,
+    lookout: Option<Lookout<'a>>,
 }
 
 impl<'a> Patience<'a> {
     /// Whoever makes `aborted` true then calls [`interrupt`](super::interrupt).
     pub fn new(settings: &'a Settings, aborted: &'a dyn Fn() -> bool) -> Self {
-        Self { settings, aborted, started: Instant::now() }
+        let limit = settings.init_timeout.map(|limit| (limit, "COLLRS_INIT_TIMEOUT"));
+        Self { settings, aborted, started: Instant::now(), purpose: "init", limit, lookout: None }
+    }
+
+    /// For a wait that is no init, and has no limit of its own.
+    pub fn for_ever(self, purpose: &'static str) -> Self {
+        Self { purpose, limit: None, ..self }
+    }
+
+    /// Gives up no later than after a communicator's `timeout`.
+    pub fn within(self, timeout: Option<Duration>) -> Self {
+        let timeout = timeout.map(|timeout| (timeout, "the communicator's timeout"));
+        Self { limit: [self.limit, timeout].into_iter().flatten().min(), ..self }
+    }
+
+    pub fn watching(self, lookout: Lookout<'a>) -> Self {
+        Self { lookout: Some(lookout), ..self }
     }
 
     pub(super) fn check(&self, rank: usize) -> Result<()> {
@@ -40,10 +63,7 @@ impl<'a> Patience<'a> {
     /// The next time to warn or to give up.
     pub(super) fn next_look(&self) -> Instant {
         let day = Duration::from_secs(86400);
-        let left = self
-            .settings
-            .init_timeout
-            .map_or(day, |limit| limit.saturating_sub(self.started.elapsed()));
+        let left = self.limit.map_or(day, |limit| limit.0.saturating_sub(self.started.elapsed()));
         Instant::now() + self.settings.warn_interval.unwrap_or(day).min(left).min(day)
     }
 
@@ -51,13 +71,12 @@ impl<'a> Patience<'a> {
     pub(super) fn look(&self, what: &str, absent: Vec<usize>) -> Result<()> {
         let waited = self.started.elapsed();
         let seconds = waited.as_secs_f64();
-        if self.settings.init_timeout.is_some_and(|limit| waited >= limit) {
-            let text =
-                format!("gave up after {seconds:.1} s (COLLRS_INIT_TIMEOUT) waiting for {what}");
+        if let Some((_, setting)) = self.limit.filter(|limit| waited >= limit.0) {
+            let text = format!("gave up after {seconds:.1} s ({setting}) waiting for {what}");
             return Err(Error::new(ErrorKind::Timeout, text).with_fault(Fault::Timeout, absent));
         }
         if self.settings.warn_interval.is_some() {
-            emit!(Warn, "init has waited {seconds:.1} s for {what}");
+            emit!(Warn, "{} has waited {seconds:.1} s for {what}", self.purpose);
         }
         Ok(())
     }
@@ -156,7 +175,7 @@ impl<'a> Seat<'a> {
         let mut look =
             |node: &mut Node| ready(node).map(Ok).or_else(|| self.obstacle(node).map(Err));
         loop {
-            if let Some(end) = node::wait(self.patience.next_look(), &mut look) {
+            if let Some(end) = self.wait_until(self.patience.next_look(), &mut look) {
                 return end;
             }
             self.tell_host(Message::AskAbsent { meeting: self.meeting });
@@ -173,6 +192,29 @@ impl<'a> Seat<'a> {
                     self.ranks_in(self.host),
                 )?,
             }
+        }
+    }
+
+    fn wait_until<T>(
+        &self,
+        deadline: Instant,
+        mut look: impl FnMut(&mut Node) -> Option<Result<T>>,
+    ) -> Option<Result<T>> {
+        // After the first round all have come, and in the last they may rightly leave the parent.
+        let Some(lookout) = self.patience.lookout.filter(|_| self.round <= 1) else {
+            return node::wait(deadline, look);
+        };
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let end = node::wait(deadline.min(Instant::now() + pause), &mut look);
+            if end.is_some() || Instant::now() >= deadline {
+                return end;
+            }
+            if let Err(error) = lookout.look() {
+                // A rank that the meeting's failure drove away is not the cause.
+                return node::with(look).or(Some(Err(error)));
+            }
+            pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
 

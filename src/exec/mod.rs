@@ -7,6 +7,7 @@
 mod drive;
 mod engine;
 mod explain;
+mod inquiry;
 mod messages;
 mod order;
 mod queue;

@@ -5,11 +5,12 @@
 
 use super::drive::{self, drive, drive_all, guarded};
 use super::engine::Engine;
+use super::inquiry::Inquiry;
 use super::order::Batch;
 use super::request::Completion;
 use super::run::Run;
 use super::stopwatch;
-use super::watch::{Watch, known_failure};
+use super::watch::{Watch, is_death, known_failure};
 use super::wires::Wires;
 use super::work::Work;
 use crate::algorithms::{Algorithm, Forced};
@@ -64,6 +65,7 @@ pub struct Desk {
     pub member: Membership,
     pub name: String,
     pub ledger: Arc<Ledger>,
+    pub(super) inquiry: Inquiry,
     failure: OnceLock<Error>,
     inbox: Mutex<Inbox>,
     /// Tells the progress thread of work, or of the end.
@@ -169,6 +171,7 @@ impl Executor {
             ledger: Arc::new(ledger(&member, settings)),
             member,
             name,
+            inquiry: Inquiry::default(),
             failure: OnceLock::new(),
             inbox,
             posted: Condvar::new(),
@@ -191,6 +194,24 @@ impl Executor {
 
     pub fn set_timeout(&self, timeout: Option<Duration>) {
         self.desk.inbox.lock().timeout = timeout;
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        self.desk.timeout()
+    }
+
+    /// The ranks that are known to have died.
+    pub fn dead(&self) -> Vec<usize> {
+        let news = self.desk.member.news();
+        news.gone.iter().filter(|(_, how)| is_death(how)).map(|(rank, _)| *rank).collect()
+    }
+
+    /// The ranks that hold up the wait that another thread is in, if one is.
+    pub fn absent(&self) -> Vec<usize> {
+        let board = self.desk.member.board();
+        let completed = board.completed();
+        let is_idle = || !self.engine.is_locked() && self.desk.queued.load(Relaxed) == 0;
+        self.desk.inquiry.ask(|| is_idle() || board.completed() != completed)
     }
 
     /// Why the communicator has stopped working, or is about to.

@@ -4,6 +4,7 @@
 //! only when it is shown to need something that will not come.
 
 use super::explain::{self, Absence};
+use super::inquiry::INQUIRY_TIME;
 use super::queue::Desk;
 use super::wires::{Wait, Wires};
 use crate::control::News;
@@ -34,6 +35,8 @@ struct Vigil {
     doubt: Option<Instant>,
     /// The pulse of each rank in shared memory when the survey began.
     survey: Option<Vec<Option<u32>>>,
+    /// When to tell another thread who is absent, and the survey that was begun for that.
+    inquiry: Option<(Instant, Vec<Option<u32>>)>,
 }
 
 #[derive(Default)]
@@ -49,7 +52,7 @@ pub struct Watch {
     vigil: Option<Vigil>,
 }
 
-fn is_death(how: &Departure) -> bool {
+pub fn is_death(how: &Departure) -> bool {
     matches!(how, Departure::Died | Departure::Unreachable(_))
 }
 
@@ -94,6 +97,7 @@ impl Watch {
             looks: 0,
             doubt: None,
             survey: None,
+            inquiry: None,
         });
         let deadline = after(since, desk.timeout());
         let due = now >= vigil.next_look;
@@ -110,6 +114,14 @@ impl Watch {
                 Some(_) => {}
                 None => vigil.doubt = None,
             }
+        }
+        if !desk.inquiry.is_open() {
+            vigil.inquiry = None;
+        } else if let Some((_, pulses)) = vigil.inquiry.take_if(|inquiry| now >= inquiry.0) {
+            let absent = absent(desk, call, wires, &pulses);
+            desk.inquiry.answer(absent.iter().map(|absence| absence.rank).collect());
+        } else if vigil.inquiry.is_none() {
+            vigil.inquiry = Some((now + INQUIRY_TIME, survey(desk, call, wires)));
         }
         let report_at = [vigil.next_warning, deadline].into_iter().flatten().min();
         let survey_at = report_at.map(|at| at - SURVEY_TIME.min((at - since) / 2));

@@ -178,7 +178,8 @@ pub unsafe extern "C" fn collrsCommUserRank(
 
 /// Stores the communicator's state in `*asyncError`: `collrsSuccess`, `collrsInProgress` during an
 /// init or a non-blocking split, or the error that stopped it, whose text becomes the last error.
-/// An error stays. Any thread may call this, also while another is blocked in a call.
+/// An error stays until this rank revokes the communicator. Any thread may call this, also while
+/// another is blocked in a call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommGetAsyncError(
     comm: collrsComm_t,
@@ -192,6 +193,8 @@ pub unsafe extern "C" fn collrsCommGetAsyncError(
             collrsResult_t::collrsInProgress
         } else if let Some(error) = comm.failure.get() {
             report(NAME, error)
+        } else if comm.inner.is_revoked() {
+            collrsResult_t::collrsSuccess
         } else {
             guard(NAME, || comm.inner.status())
         };

@@ -2,8 +2,10 @@
 
 use super::collrsComm_t;
 use super::comm::{CommRef, handle_of};
+use super::recovery::{store, store_ranks};
 use super::result::catch;
-use crate::{Error, Result, UniqueId};
+use crate::{Error, Recovery, Result, UniqueId};
+use std::ffi::{c_int, c_ulonglong};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -19,7 +21,39 @@ pub struct Formation {
 pub enum Source {
     Id { id: UniqueId, rank: usize, size: usize },
     Environment,
-    Split { parent: CommRef, color: Option<u32>, key: i32, newcomm: Destination },
+    Grow { parent: CommRef, id: Option<UniqueId>, size: usize },
+    Child { parent: CommRef, succession: Succession, newcomm: Destination },
+}
+
+/// How some ranks of a parent are chosen. The shrinks are run and reported as splits are.
+pub enum Succession {
+    Split { color: Option<u32>, key: i32 },
+    Shrink { ranks: Vec<usize>, revoke: bool },
+    Recover(Verdict),
+}
+
+/// The caller's variables for what a recovery agrees on. Either may be null.
+pub struct Verdict(*mut c_int, *mut c_ulonglong);
+
+// SAFETY: only the thread that runs the recovery stores through the pointers.
+unsafe impl Send for Verdict {}
+// SAFETY: as above.
+unsafe impl Sync for Verdict {}
+
+impl Verdict {
+    /// # Safety
+    /// Both are null or stay valid until the recovery has ended, `members` for the parent's ranks.
+    pub unsafe fn new(members: *mut c_int, completed: *mut c_ulonglong) -> Self {
+        Self(members, completed)
+    }
+
+    fn store(&self, recovery: &Recovery) {
+        // SAFETY: valid by the promise made to `new`.
+        unsafe {
+            store_ranks(self.0, &recovery.members);
+            store(self.1, recovery.completed);
+        }
+    }
 }
 
 /// The caller's variable that a split fills, and which the caller may be polling.
@@ -50,7 +84,7 @@ impl Destination {
 impl Formation {
     pub fn parent(&self) -> Option<&CommRef> {
         match &self.source {
-            Source::Split { parent, .. } => Some(parent),
+            Source::Child { parent, .. } => Some(parent),
             _ => None,
         }
     }
@@ -65,11 +99,21 @@ impl Formation {
         let is_member = catch(|| match &self.source {
             Source::Id { id, rank, size } => inner.join(id, *rank, *size).map(|()| true),
             Source::Environment => inner.join_env().map(|()| true),
-            Source::Split { parent, color, key, .. } => {
-                inner.join_split(&parent.inner, *color, *key)
+            Source::Grow { parent, id, size } => {
+                inner.join_grow(&parent.inner, id.as_ref(), *size).map(|()| true)
             }
+            Source::Child { parent, succession, .. } => match succession {
+                Succession::Split { color, key } => inner.join_split(&parent.inner, *color, *key),
+                Succession::Shrink { ranks, revoke } => {
+                    inner.join_shrink(&parent.inner, ranks, *revoke).map(|()| true)
+                }
+                Succession::Recover(verdict) => {
+                    verdict.store(&inner.join_recover(&parent.inner)?);
+                    Ok(true)
+                }
+            },
         })?;
-        if let Source::Split { parent, newcomm, .. } = &self.source
+        if let Source::Child { parent, newcomm, .. } = &self.source
             && is_member
         {
             let aborted = parent.aborted.lock();
@@ -86,8 +130,8 @@ impl Formation {
     /// failure; a split's is freed here unless the caller was given it.
     pub fn end(self, outcome: &Result<()>) {
         match self.source {
-            Source::Split { .. } if self.comm.is_ready() => {}
-            Source::Split { .. } => drop(self.comm.close()),
+            Source::Child { .. } if self.comm.is_ready() => {}
+            Source::Child { .. } => drop(self.comm.close()),
             _ => self.comm.end(outcome),
         }
     }

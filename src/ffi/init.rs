@@ -2,7 +2,7 @@
 
 use super::comm::{CAPACITY, Comm, handle_of};
 use super::config::Options;
-use super::formation::{self, Destination, Formation, Source};
+use super::formation::{self, Destination, Formation, Source, Succession};
 use super::group::{self, Progress};
 use super::{collrsComm_t, collrsConfig_t, collrsResult_t, collrsUniqueId, required};
 use crate::{Communicator, Error, Result};
@@ -100,24 +100,46 @@ pub unsafe extern "C" fn collrsCommSplit(
     newcomm: *mut collrsComm_t,
     config: *const collrsConfig_t,
 ) -> collrsResult_t {
-    group::guard_progress("collrsCommSplit", || {
-        // Read by value already, so `newcomm` may point at the variable that held the parent.
-        let parent = Comm::ready(comm)?;
-        // SAFETY: the caller keeps the variable valid until the split has ended.
-        let newcomm = unsafe { Destination::new(required(newcomm, "newcomm")?) };
+    let succession = |_: &Comm| {
         if color < COLLRS_SPLIT_NOCOLOR {
             let text = format!("color {color} is negative, and not COLLRS_SPLIT_NOCOLOR");
             return Err(Error::argument(text));
         }
-        let inherit = || Options { config: parent.inner.config(), blocking: parent.blocking };
-        // SAFETY: the caller's pointer is valid if it is not null.
-        let options = unsafe { Options::read(config) }?.unwrap_or_else(inherit);
-        let source = Source::Split { parent, color: color.try_into().ok(), key, newcomm };
+        Ok(Succession::Split { color: color.try_into().ok(), key })
+    };
+    // SAFETY: the caller's pointers are valid if they are not null.
+    unsafe { succeed("collrsCommSplit", comm, newcomm, config, succession) }
+}
+
+/// Makes a communicator of some ranks of `comm`.
+///
+/// # Safety
+/// `config` is null or valid, and `newcomm` is null or valid until the work has ended.
+pub(super) unsafe fn succeed(
+    name: &str,
+    comm: collrsComm_t,
+    newcomm: *mut collrsComm_t,
+    config: *const collrsConfig_t,
+    succession: impl FnOnce(&Comm) -> Result<Succession>,
+) -> collrsResult_t {
+    group::guard_progress(name, || {
+        // Read by value already, so `newcomm` may point at the variable that held the parent.
+        let parent = Comm::ready(comm)?;
+        // SAFETY: promised by the caller.
+        let newcomm = unsafe { Destination::new(required(newcomm, "newcomm")?) };
+        let succession = succession(&parent)?;
+        // SAFETY: promised by the caller.
+        let options = unsafe { Options::read(config) }?.unwrap_or_else(|| inherited(&parent));
+        let source = Source::Child { parent, succession, newcomm };
         form(Formation { comm: Comm::unformed(options)?, source })
     })
 }
 
-fn by_id(id: &collrsUniqueId, rank: c_int, nranks: c_int) -> Result<Source> {
+fn inherited(parent: &Comm) -> Options {
+    Options { config: parent.inner.config(), blocking: parent.blocking }
+}
+
+pub(super) fn by_id(id: &collrsUniqueId, rank: c_int, nranks: c_int) -> Result<Source> {
     if nranks < 1 {
         return Err(Error::argument(format!("nranks {nranks} is not positive")));
     }
@@ -129,7 +151,7 @@ fn by_id(id: &collrsUniqueId, rank: c_int, nranks: c_int) -> Result<Source> {
 
 /// # Safety
 /// `out` and `config` are null or valid.
-unsafe fn init(
+pub(super) unsafe fn init(
     name: &str,
     out: *mut collrsComm_t,
     config: *const collrsConfig_t,
@@ -140,7 +162,11 @@ unsafe fn init(
         let out = unsafe { Destination::new(required(out, "comm")?) };
         let source = source()?;
         // SAFETY: promised by the caller.
-        let comm = Comm::unformed(unsafe { Options::read(config) }?.unwrap_or_default())?;
+        let options = unsafe { Options::read(config) }?.unwrap_or_else(|| match &source {
+            Source::Grow { parent, .. } => inherited(parent),
+            _ => Options::default(),
+        });
+        let comm = Comm::unformed(options)?;
         let handle = handle_of(&comm);
         out.store(handle);
         form(Formation { comm, source }).inspect_err(|_| {

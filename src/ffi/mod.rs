@@ -25,6 +25,8 @@ mod init;
 
 mod comm;
 
+mod recovery;
+
 mod datatype;
 
 mod redop;
@@ -48,8 +50,8 @@ mod handle;
 mod nccl;
 
 pub use {
-    collectives::*, comm::*, config::*, datatype::*, group::*, init::*, redop::*, result::*,
-    unique_id::*, version::*,
+    collectives::*, comm::*, config::*, datatype::*, group::*, init::*, recovery::*, redop::*,
+    result::*, unique_id::*, version::*,
 };
 
 pub use {blobs::*, request::*, varying::*};

@@ -63,6 +63,22 @@ pub struct Report {
     pub calls: Vec<Fingerprint>,
 }
 
+/// The ranks that took part in an agreement, each with its vote.
+pub type Votes = Vec<(usize, u64)>;
+
+/// What one rank says to another in an agreement.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stance {
+    /// To the coordinator, which answers once it has a decision.
+    Vote(u64),
+    /// Wants an answer at once, and passes on the communicator's failure.
+    Ask(Option<(u64, Error)>),
+    /// From a coordinator, with the ranks that it waits for.
+    Undecided(Vec<usize>),
+    Decided(Result<Votes>),
+    Gone(Departure),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
     /// A dialer's first message. Until it comes, the end of the connection means nothing.
@@ -124,6 +140,14 @@ pub enum Message {
     Goodbye,
     /// Its sender will send no more on this connection, and stays in the job.
     Retire,
+    /// Between two ranks of a communicator, in its agreement on `topic`.
+    Agree {
+        context: u64,
+        topic: u64,
+        from: usize,
+        to: usize,
+        stance: Stance,
+    },
 }
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {

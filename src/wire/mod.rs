@@ -5,7 +5,7 @@ mod frame;
 mod handshake;
 mod id;
 
-pub use control::{Address, Departure, Member, Message, Report, decode, encode};
+pub use control::{Address, Departure, Member, Message, Report, Stance, Votes, decode, encode};
 pub use frame::{Envelope, Fingerprint, Header, Lane, Parcel};
 pub use handshake::{Challenge, Hello, Key, Proof, Purpose, Refusal, Verdict};
 pub use id::{ID_BYTES, Invitation, Venue};

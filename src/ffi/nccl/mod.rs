@@ -61,6 +61,16 @@ forward! {
         comm: collrsComm_t, color: c_int, key: c_int, newcomm: *mut collrsComm_t,
         config: *const collrsConfig_t
     );
+    ncclCommRevoke = collrsCommRevoke(comm: collrsComm_t, revokeFlags: c_int);
+    ncclCommShrink = collrsCommShrink(
+        comm: collrsComm_t, excludeRanksList: *const c_int, excludeRanksCount: c_int,
+        newcomm: *mut collrsComm_t, config: *const collrsConfig_t, shrinkFlags: c_int
+    );
+    ncclCommGetUniqueId = collrsCommGetUniqueId(comm: collrsComm_t, uniqueId: *mut collrsUniqueId);
+    ncclCommGrow = collrsCommGrow(
+        comm: collrsComm_t, nRanks: c_int, uniqueId: *const collrsUniqueId, rank: c_int,
+        newcomm: *mut collrsComm_t, config: *const collrsConfig_t
+    );
     ncclCommCount = collrsCommCount(comm: collrsComm_t, count: *mut c_int);
     ncclCommUserRank = collrsCommUserRank(comm: collrsComm_t, rank: *mut c_int);
     ncclCommGetAsyncError = collrsCommGetAsyncError(

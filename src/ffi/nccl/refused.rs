@@ -65,13 +65,6 @@ refuse! { "use ncclCommInitRankConfig" =>
     );
 }
 
-refuse! { "abort the communicator and make a new one" =>
-    ncclCommRevoke(Comm, c_int);
-    ncclCommShrink(Comm, *mut c_int, c_int, *mut Comm, *mut collrsConfig_t, c_int);
-    ncclCommGetUniqueId(Comm, *mut collrsUniqueId);
-    ncclCommGrow(Comm, c_int, *const collrsUniqueId, c_int, *mut Comm, *mut collrsConfig_t);
-}
-
 refuse! { "buffers are ordinary host memory, and need no registration" =>
     ncclMemAlloc(*mut Out, usize);
     ncclMemFree(Out);

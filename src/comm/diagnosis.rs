@@ -1,0 +1,64 @@
+//! A communicator's health as data, and its timeout.
+
+use super::communicator::Communicator;
+use crate::error::{Fault, Result};
+use std::time::Duration;
+
+/// What one rank knows of its communicator's trouble. Other ranks may know more, or less.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    /// Why the communicator has stopped working, if it has.
+    pub fault: Option<Fault>,
+    /// The ranks that the fault is about, and any others that have died, in ascending order.
+    pub failed: Vec<usize>,
+    /// The ranks that a wait is held up by, or was when it timed out, in ascending order.
+    pub absent: Vec<usize>,
+}
+
+impl Communicator {
+    /// Says what is wrong, if anything is. Any thread may ask at any time. While another thread
+    /// waits in a call, this takes about a third of a second to ask the peers where they stand.
+    pub fn diagnose(&self) -> Result<Diagnosis> {
+        let executor = &self.state.formed()?.executor;
+        let awaited = executor.absent();
+        let mut diagnosis = self.diagnose_at_once()?;
+        if diagnosis.absent.is_empty() {
+            diagnosis.absent = awaited;
+        }
+        Ok(diagnosis)
+    }
+
+    /// Leaves out the ranks that a collective or a message is still waiting for.
+    pub(crate) fn diagnose_at_once(&self) -> Result<Diagnosis> {
+        let executor = &self.state.formed()?.executor;
+        let (mut failed, mut absent) = (executor.dead(), executor.member().absent_from_agreement());
+        let error = executor.status().err();
+        match &error {
+            Some(error) if error.fault() != Some(Fault::Timeout) => failed.extend(error.ranks()),
+            Some(error) if absent.is_empty() => absent.extend(error.ranks()),
+            _ => {}
+        }
+        for ranks in [&mut failed, &mut absent] {
+            ranks.retain(|rank| *rank < self.size());
+            ranks.sort_unstable();
+            ranks.dedup();
+        }
+        Ok(Diagnosis { fault: error.and_then(|error| error.fault()), failed, absent })
+    }
+
+    /// How many collectives this rank has completed here, which is also the number of the last.
+    /// Empty ones count, and so does each split and grow; sends and receives do not.
+    pub fn completed(&self) -> u64 {
+        self.state.formed().map_or(0, |formed| formed.executor.member().board().completed())
+    }
+
+    /// Sets how long a call of this rank may wait for a peer before it fails, in place of
+    /// `COLLRS_TIMEOUT`. Zero is for ever. It reaches a collective or a message that is waiting
+    /// already, and the communicators that are made from this one afterwards.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        let executor = &self.state.formed()?.executor;
+        executor.set_timeout(Some(timeout).filter(|timeout| !timeout.is_zero()));
+        Ok(())
+    }
+}

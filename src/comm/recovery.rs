@@ -1,0 +1,289 @@
+//! Going on after a fault: revoke, and the shrinks with and without a list.
+//!
+//! A meeting can end well for some ranks and badly for others, if its host dies while it tells
+//! them. So the ranks then *commit*: they agree on whether all that are left have the child. That
+//! leaves all of them with it or none, and they know on which communicator to meet next.
+
+use super::communicator::{Communicator, Formed, State};
+use crate::control::{Agreement, Lookout, Membership, Patience, list};
+use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::exec::Stop;
+use crate::wire::{self, Votes};
+use parking_lot::MutexGuard;
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// What the survivors of [`Communicator::recover`] have agreed on. All of them get the same.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Recovery {
+    /// For each rank of the new communicator, its rank in the old one. They ascend.
+    pub members: Vec<usize>,
+    /// The number of the last collective on the old communicator that all of them completed. Some
+    /// may have completed later ones; see [`Communicator::completed`].
+    pub completed: u64,
+}
+
+/// How far a rank has come in making children of a communicator, outside its collectives.
+#[derive(Default)]
+pub(super) struct Lineage {
+    /// The number of the recovery's current try. It moves on only when all ranks must see that.
+    round: u64,
+    /// The last try's members and why it failed, if it did.
+    setback: Option<(Vec<usize>, Error)>,
+    /// The child of a try that ran out of time in its commit.
+    uncommitted: Option<(Membership, Recovery)>,
+    /// How often each list of ranks has been tried. Ranks that are not on a list need not know.
+    attempts: HashMap<Vec<usize>, u64>,
+    /// The splits since a revoke.
+    splits: u64,
+}
+
+pub(super) fn topic(what: &str, occasion: &[u8]) -> u64 {
+    u64::from_le_bytes(wire::digest(&[what.as_bytes(), occasion]))
+}
+
+/// Gives the child only if every one of the agreement's ranks that is left has it.
+pub(super) fn commit(
+    agreement: &Agreement,
+    child: Result<Membership>,
+    patience: &Patience,
+) -> Result<Membership> {
+    let committed = child.and_then(|child| agreement.vote(0, patience)?.map(|_| child));
+    committed.inspect_err(|error| agreement.veto(&for_peers(error)))
+}
+
+/// Only the rank that aborted, or that set a timeout, expects the result code for that.
+fn for_peers(error: &Error) -> Error {
+    match error.fault() {
+        Some(Fault::Aborted | Fault::Timeout) => error.clone().with_kind(ErrorKind::Remote),
+        _ => error.clone(),
+    }
+}
+
+/// Turns the child's rank numbers in a meeting's error into the parent's.
+fn renumbered(error: Error, ranks: &[usize]) -> Error {
+    let old: Vec<usize> = error.ranks().iter().filter_map(|new| ranks.get(*new).copied()).collect();
+    match error.fault() {
+        Some(fault) if old != error.ranks() => {
+            let note = format!(" (by the new numbers; that is {} of the parent)", list(&old));
+            error.append(&note).with_fault(fault, old)
+        }
+        _ => error,
+    }
+}
+
+impl State {
+    /// The parts of a communicator that may have been revoked, but not finalized or aborted.
+    fn surviving(&self) -> Result<(&Formed, MutexGuard<'_, Lineage>)> {
+        let formed = if self.revoked.load(Relaxed) { self.formed() } else { self.usable() }?;
+        if self.aborted.load(Relaxed) {
+            let error = Error::usage("this rank has aborted the communicator, and so left it");
+            return Err(error.with_fault(Fault::Aborted, vec![formed.rank]));
+        }
+        let busy = || Error::usage("another thread is shrinking or splitting this communicator");
+        Ok((formed, self.lineage.try_lock().ok_or_else(busy)?))
+    }
+
+    fn revoke(&self, formed: &Formed) {
+        self.revoked.store(true, Relaxed);
+        self.finalized.store(true, Relaxed);
+        formed.executor.stop(Stop::Revoke);
+    }
+}
+
+impl Communicator {
+    /// Stops the communicator on every rank, from any thread: calls that cannot finish fail, and so
+    /// do all later ones. It waits for no peer. The communicator can still be shrunk or recovered,
+    /// and split once every rank has revoked it. Revoking twice is an error.
+    pub fn revoke(&self) -> Result<()> {
+        let formed = self.state.formed()?;
+        if self.state.finalized.load(Relaxed) {
+            return Err(Error::argument("the communicator (comm) is revoked or finalized already"));
+        }
+        self.state.revoke(formed);
+        Ok(())
+    }
+
+    /// Makes a communicator of all ranks but `excluded`, in their order. Only those ranks call,
+    /// all with the same list; the excluded may be alive, stopped or dead. This communicator may
+    /// have failed, and is left as it is: [`revoke`](Self::revoke) it first to stop its calls.
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        let ranks = self.all_but(excluded)?;
+        let child = self.heir()?;
+        child.join_shrink(self, &ranks, false).map(|()| child)
+    }
+
+    /// Revokes this communicator, and makes a new one of the ranks that are left, in their order.
+    ///
+    /// A rank is left out if it has died, or has aborted or dropped this communicator. Every other
+    /// rank must call. The new communicator can have lost a rank already; it then fails, and is
+    /// recovered in its turn. After a timeout, call again to go on waiting, or
+    /// [`shrink`](Self::shrink) without the absent ranks.
+    pub fn recover(&self) -> Result<(Self, Recovery)> {
+        let child = self.heir()?;
+        child.join_recover(self).map(|recovery| (child, recovery))
+    }
+
+    pub(super) fn heir(&self) -> Result<Self> {
+        Self::with_settings(self.config(), self.state.settings.clone())
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.state.revoked.load(Relaxed)
+    }
+
+    /// Checks a shrink's list, and gives the ranks that stay.
+    pub(crate) fn all_but(&self, excluded: &[usize]) -> Result<Vec<usize>> {
+        let Formed { rank: own, size, .. } = *self.state.formed()?;
+        let refuse = |why: String| Err(Error::argument(format!("the ranks to exclude {why}")));
+        let mut stays = vec![true; size];
+        for &rank in excluded {
+            match stays.get_mut(rank) {
+                None => return refuse(format!("include {rank}, and there are only {size} ranks")),
+                Some(_) if rank == own => return refuse(format!("include the caller, {rank}")),
+                Some(stays) => *stays = false,
+            }
+        }
+        if excluded.is_empty() {
+            return refuse("are none; name at least one".into());
+        }
+        Ok((0..size).filter(|rank| stays[*rank]).collect())
+    }
+
+    pub(crate) fn join_shrink(&self, parent: &Self, ranks: &[usize], revoke: bool) -> Result<()> {
+        let (formed, mut lineage) = parent.state.surviving()?;
+        if revoke {
+            parent.state.revoke(formed);
+        }
+        let attempt = lineage.attempts.entry(ranks.to_vec()).or_default();
+        *attempt += 1;
+        let occasion = wire::encode(&("shrink", ranks, *attempt));
+        let (member, name) = (formed.executor.member(), formed.executor.name());
+        let agreement = Agreement { member, ranks, topic: topic("commit", &occasion) };
+        let child = self
+            .meet_as_child(&parent.state, Lookout { parent: member, ranks, call: 0 }, &occasion)
+            .map_err(|error| renumbered(error, ranks));
+        let child = self
+            .with_patience(&parent.state, "shrink", |patience| commit(&agreement, child, &patience))
+            .map_err(|error| error.context(format!("shrink of {name:?}")))?;
+        self.form_child(child, name.into(), formed)
+    }
+
+    pub(crate) fn join_recover(&self, parent: &Self) -> Result<Recovery> {
+        let (formed, mut lineage) = parent.state.surviving()?;
+        parent.state.revoke(formed);
+        let name = formed.executor.name();
+        let (child, recovery) = loop {
+            let end = self.try_recovery(&parent.state, &mut lineage);
+            match end.map_err(|error| error.context(format!("recovery of {name:?}")))? {
+                Some(end) => break end,
+                None => continue,
+            }
+        };
+        self.form_child(child, name.into(), formed).map(|()| recovery)
+    }
+
+    /// Agrees on the members, meets them, and commits. `None` if all of them will try again.
+    fn try_recovery(
+        &self,
+        parent: &State,
+        lineage: &mut Lineage,
+    ) -> Result<Option<(Membership, Recovery)>> {
+        let formed = parent.formed()?;
+        let member = formed.executor.member();
+        let occasion = wire::encode(&("recover", lineage.round));
+        let vote = |ranks: &[usize], what: &str, vote: u64| {
+            let agreement = Agreement { member, ranks, topic: topic(what, &occasion) };
+            self.with_patience(parent, "recovery", |patience| agreement.vote(vote, &patience))
+        };
+        let (child, recovery) = match lineage.uncommitted.take() {
+            Some((child, recovery)) => (Ok(child), recovery),
+            None => {
+                let everyone: Vec<usize> = (0..formed.size).collect();
+                let votes = vote(&everyone, "members", member.board().completed())??;
+                let recovery = Recovery::of(&votes, formed.rank)?;
+                // A death shortens the list. Any other cause that lasts would never let it end.
+                if let Some((_, error)) = lineage.setback.take().filter(|s| s.0 == recovery.members)
+                {
+                    return Err(error);
+                }
+                let lookout = Lookout { parent: member, ranks: &recovery.members, call: 0 };
+                let child = self.meet_as_child(parent, lookout, &occasion);
+                (child.map_err(|error| renumbered(error, &recovery.members)), recovery)
+            }
+        };
+        let ranks = &recovery.members;
+        let error = match child {
+            Ok(child) => match vote(ranks, "commit", 0) {
+                Ok(Ok(_)) => {
+                    (lineage.round, lineage.setback) = (lineage.round + 1, None);
+                    return Ok(Some((child, recovery)));
+                }
+                Ok(Err(veto)) => veto,
+                Err(impatience) => {
+                    lineage.uncommitted = Some((child, recovery));
+                    return Err(impatience);
+                }
+            },
+            Err(error) => {
+                Agreement { member, ranks, topic: topic("commit", &occasion) }.veto(&error);
+                error
+            }
+        };
+        lineage.round += 1;
+        if error.fault() != Some(Fault::Timeout) {
+            lineage.setback = Some((recovery.members, error));
+        } else if formed.executor.timeout().is_some() {
+            return Err(error);
+        }
+        Ok(None)
+    }
+
+    /// A revoked communicator has no collectives, so a split's ranks agree on their choices.
+    pub(super) fn agree_on_choices(&self, parent: &State, own: [i64; 2]) -> Result<SplitChoices> {
+        let (formed, mut lineage) = parent.surviving()?;
+        let occasion = wire::encode(&("revoked split", lineage.splits));
+        let (member, ranks) = (formed.executor.member(), Vec::from_iter(0..formed.size));
+        let vote = |what: &str, value: i64| {
+            let agreement = Agreement { member, ranks: &ranks, topic: topic(what, &occasion) };
+            self.with_patience(parent, "split", |patience| agreement.vote(value as u64, &patience))?
+        };
+        let (colors, keys) = (vote("color", own[0])?, vote("key", own[1])?);
+        lineage.splits += 1;
+        // A rank that is gone has no colour.
+        let mut choices = vec![[-1, 0]; formed.size];
+        let colors: HashMap<usize, u64> = colors.into_iter().collect();
+        for (rank, key) in keys {
+            choices[rank] = [colors.get(&rank).map_or(-1, |color| *color as i64), key as i64];
+        }
+        choices[formed.rank] = own;
+        Ok((choices, occasion))
+    }
+
+    /// Runs a wait for other ranks of `parent`, which only an abort or its timeout cuts short.
+    pub(super) fn with_patience<T>(
+        &self,
+        parent: &State,
+        purpose: &'static str,
+        wait: impl FnOnce(Patience) -> Result<T>,
+    ) -> Result<T> {
+        let Formed { executor, settings, .. } = parent.formed()?;
+        let aborted = || self.state.aborted.load(Relaxed) || parent.aborted.load(Relaxed);
+        wait(Patience::new(settings, &aborted).for_ever(purpose).within(executor.timeout()))
+    }
+}
+
+/// Each rank's colour and key, and the occasion on which they were given.
+pub(super) type SplitChoices = (Vec<[i64; 2]>, Vec<u8>);
+
+impl Recovery {
+    fn of(votes: &Votes, own: usize) -> Result<Self> {
+        let members: Vec<usize> = votes.iter().map(|vote| vote.0).collect();
+        if !members.contains(&own) {
+            let text = format!("the others could not reach rank {own}, and went on without it");
+            return Err(Error::remote(text).with_fault(Fault::Died, vec![own]));
+        }
+        Ok(Self { members, completed: votes.iter().map(|vote| vote.1).min().unwrap_or(0) })
+    }
+}

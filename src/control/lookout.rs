@@ -1,0 +1,57 @@
+//! Watches for ranks of a parent that will never come to the meeting of its child.
+//!
+//! A meeting's host sees a rank go only once it has come.
+
+use super::meeting::FIRST_MEETING;
+use super::node;
+use super::presence::{Membership, list};
+use super::rendezvous::tag_of;
+use crate::error::{Error, Result};
+use crate::wire::{Invitation, Message};
+
+#[derive(Clone, Copy)]
+pub struct Lookout<'a> {
+    pub parent: &'a Membership,
+    /// The parent's ranks that are expected, in the child's order.
+    pub ranks: &'a [usize],
+    /// The collective on the parent that a rank must finish before it can come, or zero.
+    pub call: u64,
+}
+
+impl Lookout<'_> {
+    /// Fails if one of the ranks cannot come, naming it by its number in the child.
+    pub(super) fn look(&self) -> Result<()> {
+        let Self { parent, ranks, call } = *self;
+        let Some(job) = parent.job() else { return Ok(()) };
+        if let Some((_, error)) = parent.failure().filter(|failure| call > 0 && failure.0 <= call) {
+            return Err(error);
+        }
+        let own = parent.roster.rank;
+        // The first asks after all the others, and they after it.
+        let asked = if ranks[0] == own { &ranks[1..] } else { &ranks[..1] };
+        asked.iter().for_each(|rank| parent.probe(*rank));
+        let gone = node::with(|node| {
+            for rank in asked {
+                node.connect(job.tag, parent.roster.members[*rank].address.name);
+            }
+            let mut others = ranks.iter().enumerate().filter(|(_, rank)| **rank != own);
+            others.find_map(|(new, rank)| Some((new, parent.departure_of(node, job.tag, *rank)?)))
+        });
+        gone.map_or(Ok(()), |(rank, how)| {
+            let error = Error::remote(format!("{} {how}", list(&[rank])));
+            Err(error.with_fault(how.fault(), vec![rank]))
+        })
+    }
+}
+
+/// If this process made the id and still waits for its ranks, fails them with `error`.
+pub fn cancel(invitation: &Invitation, error: Error) {
+    let tag = tag_of(&invitation.key);
+    node::if_running(|node| {
+        if let Some(job) = node.jobs.get_mut(&tag).filter(|job| job.admits) {
+            job.meetings.entry(FIRST_MEETING).or_default();
+            let withdrawal = Message::Withdraw { meeting: FIRST_MEETING, error };
+            node.send(tag, node.address.name, withdrawal, None);
+        }
+    });
+}
