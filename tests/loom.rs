@@ -1,0 +1,137 @@
+//! Model-checks the shared-memory ring and the sleep handshake. The library's own two files are
+//! compiled here over loom's atomics.
+
+#[path = "../src/transport/shm/bell.rs"]
+mod bell;
+#[path = "../src/transport/shm/ring.rs"]
+mod ring;
+
+mod sync {
+    pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+    /// A futex with no timeout, so that a lost wake-up is a deadlock, which loom reports.
+    pub mod futex {
+        use super::AtomicU32;
+        use loom::sync::{Condvar, Mutex};
+        use std::sync::atomic::Ordering::Relaxed;
+
+        loom::lazy_static! {
+            static ref QUEUE: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
+        }
+
+        /// Loom orders a static's first use before the others; do that before any thread starts.
+        pub fn prepare() {
+            drop(QUEUE.0.lock());
+        }
+
+        pub fn wait(word: &AtomicU32, expected: u32, _: std::time::Duration) {
+            let queue = QUEUE.0.lock().unwrap();
+            if word.load(Relaxed) == expected {
+                drop(QUEUE.1.wait(queue));
+            }
+        }
+
+        pub fn wake(_: &AtomicU32) {
+            let _queue = QUEUE.0.lock().unwrap();
+            QUEUE.1.notify_all();
+        }
+    }
+}
+
+use bell::Bell;
+use loom::cell::UnsafeCell;
+use ring::{Reader, Ring, Writer};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+const LINE: usize = 64;
+
+/// Two cells, and two lines of staging. Loom checks every access to the lines for a race.
+#[derive(Default)]
+struct Link {
+    ring: Ring<2>,
+    staging: [UnsafeCell<u64>; 2],
+    writer_bell: Bell,
+    reader_bell: Bell,
+}
+
+// SAFETY: that the ring orders the accesses to `staging` is what the models check.
+unsafe impl Sync for Link {}
+
+/// The executor's way to wait: look, arm, look again, sleep.
+fn wait_for<T>(bell: &Bell, reason: u32, mut look: impl FnMut() -> Option<T>) -> T {
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        bell.arm(reason | bell::NEWS);
+        let found = look();
+        if found.is_none() {
+            bell.sleep(reason | bell::NEWS, std::time::Duration::MAX);
+        }
+        bell.disarm();
+        if let Some(found) = found {
+            return found;
+        }
+    }
+}
+
+/// Sends a frame of each size in `staged`; zero is an inline one.
+fn model(staged: &'static [usize], before_ringing: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(move || {
+        sync::futex::prepare();
+        let link = Arc::new(Link::default());
+        let theirs = link.clone();
+        let writer = loom::thread::spawn(move || {
+            let (link, mut writer) = (theirs, Writer::<2>::new(2 * LINE));
+            for (number, &bytes) in (1..).zip(staged) {
+                let offset =
+                    wait_for(&link.writer_bell, bell::ROOM, || writer.reserve(&link.ring, bytes));
+                if bytes > 0 {
+                    // SAFETY: loom checks that nobody else has the line.
+                    link.staging[offset / LINE].with_mut(|line| unsafe { *line = number });
+                }
+                let posted =
+                    writer.post(&link.ring, bytes as u32, &[number; 3], &[offset as u64; 4]);
+                assert!(!writer.is_consumed(posted));
+                before_ringing();
+                link.reader_bell.ring(bell::DATA);
+            }
+        });
+        let mut reader = Reader::default();
+        for (number, &bytes) in (1..).zip(staged) {
+            let cell = wait_for(&link.reader_bell, bell::DATA, || reader.front(&link.ring));
+            assert_eq!(
+                (cell.descriptor.load(Relaxed) as usize, cell.header[2].load(Relaxed)),
+                (bytes, number)
+            );
+            if bytes > 0 {
+                let line = &link.staging[cell.body[0].load(Relaxed) as usize / LINE];
+                // SAFETY: loom checks that nobody writes the line.
+                assert_eq!(line.with(|line| unsafe { *line }), number);
+            }
+            reader.pop(&link.ring);
+            before_ringing();
+            link.writer_bell.ring(bell::ROOM);
+        }
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn cells_are_reused_without_a_race_or_a_lost_wake_up() {
+    model(&[0, 0, 0], bell::before_ringing);
+}
+
+#[test]
+fn staging_is_reused_without_a_race_or_a_lost_wake_up() {
+    model(&[LINE, 40, LINE], bell::before_ringing);
+}
+
+#[test]
+#[should_panic(expected = "deadlock")]
+fn without_the_fence_a_wake_up_is_lost() {
+    model(&[0], || {});
+}
