@@ -83,7 +83,7 @@ pub fn explain(request: &Request, settings: &Settings) -> Result<Explanation> {
     }
 
     let forced = Forced::parse(settings.algo.as_deref().unwrap_or_default())?.get(collective);
-    let algorithm = forced.unwrap_or_else(|| cost::choose(&machine, &query));
+    let algorithm = forced.unwrap_or_else(|| cost::choose(&machine, &query.rounded()));
     let rank = request.rank;
     let schedule = algorithms::build(collective, algorithm, Place { rank, size, root, topology });
     let schedule = if premultiplies { schedule.premultiplied() } else { schedule };
@@ -163,8 +163,15 @@ impl fmt::Display for Explanation {
         writeln!(f, "call:      {collective} of {}{each}{details}", counted(bytes, "byte"))?;
         writeln!(f, "job:       {} on {}{links}", counted(size, "rank"), counted(hosts, "host"))?;
         writeln!(f, "algorithm: {algorithm}, because {why}\n")?;
+        if query.rounded().bytes > bytes.max(1) {
+            writeln!(
+                f,
+                "estimates are for {} bytes, the next power of two",
+                query.rounded().bytes
+            )?;
+        }
 
-        for (candidate, estimate) in cost::estimates(machine, query) {
+        for (candidate, estimate) in cost::estimates(machine, &query.rounded()) {
             let mark = if candidate == *algorithm { '*' } else { ' ' };
             writeln!(f, "{mark} {candidate:<22}{}", verdict(estimate))?;
         }

@@ -14,7 +14,7 @@ pub(super) fn refuse(call: &str, why: Arguments) -> Error {
     Error::argument(format!("{call}: {why}"))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn rank_below(size: usize, value: i64, call: &str, argument: &str) -> Result<usize> {
     let rank = usize::try_from(value).ok().filter(|rank| *rank < size);
     rank.ok_or_else(|| {
@@ -23,7 +23,7 @@ pub(super) fn rank_below(size: usize, value: i64, call: &str, argument: &str) ->
 }
 
 /// The size of a buffer of `blocks` blocks, which must be there unless it is empty.
-#[inline]
+#[inline(always)]
 fn buffer_bytes(
     start: *const u8,
     count: usize,
@@ -48,7 +48,7 @@ fn buffer_bytes(
 }
 
 impl Call<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(self, formed: &Formed) -> Result<Work> {
         let (rank, ranks) = (formed.rank, formed.size);
         let Self { input, output, dtype, .. } = self;
@@ -101,7 +101,7 @@ impl Call<'_> {
 }
 
 /// Checks a collective's buffers, and sets its count.
-#[inline]
+#[inline(always)]
 fn measure(operation: &mut Operation, size: Size, rank: usize, ranks: usize) -> Result<()> {
     use Collective::{Broadcast, Gather, Reduce, Scatter};
     let Operation { collective, root, mut input, mut output, dtype, .. } = *operation;

@@ -201,7 +201,7 @@ impl Communicator {
 
     /// Makes `call`, and returns when it is complete. A refused argument leaves the communicator
     /// usable. After an error that has a [`fault`](Error::fault), every call gives that error.
-    #[inline]
+    #[inline(always)]
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         let formed = self.state.usable()?;
         let work = call.check(formed)?;

@@ -29,7 +29,7 @@ pub struct Machine {
 }
 
 /// A call, as far as the choice depends on it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Query {
     pub collective: Collective,
     /// The count times the element size: one rank's block, where a buffer has one for each rank.
@@ -38,6 +38,13 @@ pub struct Query {
     pub widening: usize,
     /// Whether ranks may combine in any order.
     pub any_order: bool,
+}
+
+impl Query {
+    /// The query that a call's algorithm is chosen by: sizes up to one power of two share a choice.
+    pub fn rounded(&self) -> Self {
+        Self { bytes: self.bytes.min(1 << 48).next_power_of_two(), ..*self }
+    }
 }
 
 /// An algorithm's estimated microseconds for a call, or why it may not be chosen.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 /// Polls before the first yield, if every rank has a core. Otherwise spinning keeps the very rank
 /// that is waited for off its core, and the first wait yields.
-const SPINS: u32 = 256;
+const SPINS: u32 = 64;
 /// A wait yields at least this often and this long before it sleeps. A wake-up costs tens of
 /// microseconds, and on a crowded host one yield can outlast the time.
 const YIELDS: u32 = 16;
@@ -50,7 +50,7 @@ impl Idle {
 pub fn spins(crowded: bool, uses_tcp: bool) -> u32 {
     match (crowded, uses_tcp) {
         (true, _) => 0,
-        (false, true) => SPINS / 16,
+        (false, true) => SPINS / 4,
         (false, false) => SPINS,
     }
 }
@@ -65,16 +65,28 @@ pub fn guarded(engine: &mut Engine, action: impl FnOnce(&mut Engine)) {
 
 #[inline]
 pub fn drive(engine: &mut Engine, done: impl Fn(&Engine) -> bool) {
-    let mut idle = Idle::default();
+    let mut polls = 0;
     while !done(engine) {
-        if engine.poll()
-            || idle
-                .pause(engine.watch.spins)
-                .is_some_and(|since| rest(engine, since, Duration::MAX))
-        {
-            idle = Idle::default();
-        } else if idle.polls > engine.watch.spins {
-            idle.stopwatch.lap(std::iter::once(&*engine));
+        if engine.poll() {
+            polls = 0;
+        } else if polls < engine.watch.spins {
+            polls += 1;
+            engine.wires.linger();
+        } else {
+            wait(engine);
+            polls = 0;
+        }
+    }
+}
+
+/// Yields, then sleeps, until something moves.
+#[inline(never)]
+fn wait(engine: &mut Engine) {
+    let mut idle = Idle::default();
+    while !idle.pause(0).is_some_and(|since| rest(engine, since, Duration::MAX)) {
+        idle.stopwatch.lap(std::iter::once(&*engine));
+        if engine.poll() {
+            return;
         }
     }
 }

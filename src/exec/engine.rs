@@ -92,6 +92,14 @@ impl Engine {
         self.accept(work, Ticket::Driver);
     }
 
+    /// As [`submit`](Self::submit), on an engine that has no work. The operation is not moved.
+    #[inline(always)]
+    pub fn submit_first(&mut self, operation: &mut Operation) {
+        self.attend();
+        self.own += 1;
+        if self.failed { self.give_up() } else { self.begin(operation, Ticket::Driver) }
+    }
+
     /// How the driver's work ended.
     #[inline]
     pub fn take_result(&mut self) -> Result<()> {
@@ -104,8 +112,10 @@ impl Engine {
             return self.give_up();
         }
         match work {
-            Work::Collective(operation) if self.current.is_none() && self.waiting.is_empty() => {
-                self.begin(operation, ticket)
+            Work::Collective(mut operation)
+                if self.current.is_none() && self.waiting.is_empty() =>
+            {
+                self.begin(&mut operation, ticket)
             }
             other => self.accept_other(other, ticket),
         }
@@ -134,7 +144,7 @@ impl Engine {
     }
 
     /// Gives a collective its number, unless it is known that it cannot finish.
-    #[inline]
+    #[inline(always)]
     fn enter(
         &mut self,
         call: Fingerprint,
@@ -154,8 +164,8 @@ impl Engine {
         Some(call)
     }
 
-    #[inline]
-    fn begin(&mut self, operation: Operation, ticket: Ticket) {
+    #[inline(always)]
+    fn begin(&mut self, operation: &mut Operation, ticket: Ticket) {
         match self.enter(operation.fingerprint(), ticket, None) {
             Some(call) if operation.is_empty() => self.end_without_run(call, None),
             Some(call) => self.start(operation, call),
@@ -163,9 +173,9 @@ impl Engine {
         }
     }
 
-    #[inline]
-    fn start(&mut self, operation: Operation, call: Fingerprint) {
-        if let Err(error) = self.run.start(operation, call) {
+    #[inline(always)]
+    fn start(&mut self, operation: &mut Operation, call: Fingerprint) {
+        if let Err(error) = self.run.start(operation, call, &self.wires.links) {
             self.break_down(error);
         }
     }
@@ -177,9 +187,9 @@ impl Engine {
             let call = *call;
             match chain.next() {
                 Ok(Some(operation)) if operation.is_empty() => {}
-                Ok(Some(operation)) => {
+                Ok(Some(mut operation)) => {
                     let stage = call.with_count(operation.count);
-                    return self.start(operation, stage);
+                    return self.start(&mut operation, stage);
                 }
                 Ok(None) => return self.end_without_run(call, None),
                 Err(error) if error.kind() == ErrorKind::System => return self.break_down(error),
@@ -202,7 +212,7 @@ impl Engine {
         self.end(error);
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, error: Option<Error>) {
         let Some(current) = self.current.take() else { return };
         self.completed += 1;
@@ -210,7 +220,7 @@ impl Engine {
         self.finish(current.ticket, error);
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, ticket: Ticket, error: Option<Error>) {
         self.wires.moved = true;
         match ticket {
@@ -284,7 +294,7 @@ impl Engine {
         {
             self.wires.moved = true;
             match work {
-                Work::Collective(operation) => self.begin(operation, ticket),
+                Work::Collective(mut operation) => self.begin(&mut operation, ticket),
                 Work::Chain(chain) => {
                     self.enter(chain.fingerprint(), ticket, Some(chain));
                     self.continue_chain();

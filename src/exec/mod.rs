@@ -10,6 +10,7 @@ mod explain;
 mod inquiry;
 mod messages;
 mod order;
+mod program;
 mod queue;
 mod request;
 mod run;

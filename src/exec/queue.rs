@@ -226,13 +226,27 @@ impl Executor {
     }
 
     /// Does one piece of work, and returns when it is finished.
-    #[inline]
-    pub fn run(&self, work: Work) -> Result<()> {
-        let Some(mut engine) = self.claim() else {
-            return Self::wait_for(vec![(self, vec![work])]);
-        };
+    #[inline(always)]
+    pub fn run(&self, mut work: Work) -> Result<()> {
+        if let Work::Collective(operation) = &mut work
+            && let Some(engine) = self.claim()
+        {
+            return Self::drive_own(engine, |engine| engine.submit_first(operation));
+        }
+        self.run_other(work)
+    }
+
+    fn run_other(&self, work: Work) -> Result<()> {
+        match self.claim() {
+            Some(engine) => Self::drive_own(engine, |engine| engine.submit(work)),
+            None => Self::wait_for(vec![(self, vec![work])]),
+        }
+    }
+
+    #[inline(never)]
+    fn drive_own(mut engine: MutexGuard<Engine>, submit: impl FnOnce(&mut Engine)) -> Result<()> {
         guarded(&mut engine, |engine| {
-            engine.submit(work);
+            submit(engine);
             drive(engine, |engine| engine.own == 0);
         });
         engine.take_result()

@@ -1,5 +1,6 @@
 //! One step of a schedule over one contiguous piece of memory, advanced a frame at a time.
 
+use super::program::Bases;
 use super::wires::{Checked, Clash, Wires, garbled};
 use crate::reduce::{self, Reducer, Source, Store};
 use crate::transport::{Frame, LinkId, Links};
@@ -22,11 +23,26 @@ pub enum Kind {
     },
 }
 
+/// A place in the buffers of whichever call a task is run for.
+#[derive(Clone, Copy, Default)]
+pub struct Home {
+    pub base: u8,
+    pub offset: usize,
+}
+
+impl Home {
+    #[inline(always)]
+    pub fn address(self, bases: &Bases) -> *mut u8 {
+        bases[usize::from(self.base) % bases.len()].wrapping_add(self.offset)
+    }
+}
+
 /// A destination of a send, or an operand.
 #[derive(Clone, Copy)]
 pub struct Port {
     /// `None` for a local operand.
     pub peer: Option<usize>,
+    pub home: Home,
     pub data: *const u8,
     /// Bytes in one of a fold's elements here.
     pub width: usize,
@@ -36,6 +52,7 @@ pub struct Port {
 
 pub struct Task {
     pub kind: Kind,
+    pub home: Home,
     /// What a send reads, or what the others write.
     pub data: *mut u8,
     /// Bytes in one unit of `total` and `done`: an element for a fold, otherwise a byte.
@@ -66,7 +83,7 @@ fn link_to(peer: usize) -> LinkId {
 }
 
 impl Task {
-    #[inline]
+    #[inline(always)]
     fn check(&self, peer: usize, frame: &Frame) -> Checked<()> {
         #[cold]
         fn clash(peer: usize, ours: Fingerprint, theirs: Fingerprint) -> Box<Clash> {
@@ -79,7 +96,7 @@ impl Task {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, units: usize, wires: &mut Wires) {
         self.done += units;
         if self.done == self.total {
@@ -89,7 +106,7 @@ impl Task {
     }
 
     /// `own` is this rank, whose hold stands for the staging that shared sends use.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, ports: &mut [Port], wires: &mut Wires, own: usize) {
         let shared = self.kind == Kind::SharedSend;
         if shared {
@@ -149,7 +166,7 @@ impl Task {
     }
 
     /// `limit` is how many units may be written now.
-    #[inline]
+    #[inline(always)]
     pub fn copy(&mut self, from: &Port, limit: usize, wires: &mut Wires) -> Checked<()> {
         let into = self.data.wrapping_add(self.done);
         let may_move = limit > 0 || self.total == 0;
@@ -182,7 +199,7 @@ impl Task {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn fold(
         &mut self,
         ports: &[Port],
@@ -236,7 +253,7 @@ impl Task {
     }
 
     /// The bytes that have come from `peer`, once they hold a whole element.
-    #[inline]
+    #[inline(always)]
     fn operand(
         &self,
         peer: usize,
@@ -263,7 +280,7 @@ impl Task {
 }
 
 impl Workbench {
-    #[inline]
+    #[inline(always)]
     fn is_carrying(&self, peer: usize) -> bool {
         self.carried > 0 && self.carries.get(peer).is_some_and(|carry| !carry.is_empty())
     }

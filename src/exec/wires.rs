@@ -69,6 +69,14 @@ impl Wires {
         self.waits.clear();
     }
 
+    /// Spins for a moment. If the pass is stuck on one frame, it ends as soon as that is there.
+    #[inline]
+    pub fn linger(&self) {
+        if !matches!(self.waits[..], [Wait { link, reading: true, .. }] if self.links.watch(link)) {
+            std::hint::spin_loop();
+        }
+    }
+
     #[inline]
     pub fn is_held(&self, peer: usize, reading: bool) -> bool {
         self.holds[peer][usize::from(reading)] == self.pass

@@ -117,6 +117,15 @@ impl Operation {
         )
     }
 
+    /// Whether the smaller buffer is `rank`'s block of the larger, or both are the same.
+    #[inline]
+    pub fn is_in_place(&self, rank: usize) -> bool {
+        let shift =
+            |per_rank: bool| usize::from(per_rank) * rank * self.count * self.element_size();
+        self.input.wrapping_add(shift(self.collective.input_per_rank()))
+            == self.output.wrapping_add(shift(self.collective.output_per_rank()))
+    }
+
     /// Whether no rank has anything to do.
     #[inline]
     pub fn is_empty(&self) -> bool {

@@ -13,6 +13,16 @@ pub struct Action {
     pub is_last_use: bool,
 }
 
+impl Action {
+    /// What a send reads, or what another step writes.
+    pub fn span(&self) -> Span {
+        let (Step::Send { span, .. }
+        | Step::Copy { into: span, .. }
+        | Step::Fold { into: span, .. }) = self.step;
+        span
+    }
+}
+
 #[derive(Default)]
 pub struct Plan {
     /// `None` for a schedule that a caller brought.

@@ -24,9 +24,7 @@ impl Layout {
         messages: &mut Vec<Message>,
     ) {
         for action in plan.rounds.iter().flatten() {
-            let (Step::Send { span, .. }
-            | Step::Copy { into: span, .. }
-            | Step::Fold { into: span, .. }) = action.step;
+            let span = action.span();
             let cut = |segment| self.cut(plan, varying, span, segment);
             let count: usize = (0..self.segments).map(cut).map(|cut| cut.count * cut.pieces).sum();
             if count == 0 {

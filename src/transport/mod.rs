@@ -101,7 +101,7 @@ impl Links {
     ///
     /// # Safety
     /// `data` is readable for `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(
         &mut self,
         id: LinkId,
@@ -172,7 +172,7 @@ impl Links {
     }
 
     /// Shows the front frame where it lies. Its bytes stay valid until the link is next used.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self, id: LinkId) -> Result<Option<Frame>, Broken> {
         match &mut self.links[id.0] {
             Link::Shm(link) => link.peek(),
@@ -181,8 +181,14 @@ impl Links {
         }
     }
 
-    /// Drops the first `bytes` of what [`peek`](Self::peek) last showed.
+    /// Looks for a frame a few hundred times, where that needs no system call. True if one came.
     #[inline]
+    pub fn watch(&self, id: LinkId) -> bool {
+        matches!(&self.links[id.0], Link::Shm(link) if (0..256).any(|_| link.has_frame()))
+    }
+
+    /// Drops the first `bytes` of what [`peek`](Self::peek) last showed.
+    #[inline(always)]
     pub fn consume(&mut self, id: LinkId, bytes: usize) {
         match &mut self.links[id.0] {
             Link::Shm(link) => {
@@ -198,7 +204,7 @@ impl Links {
     }
 
     /// The front frame's header, ahead of a [`read`](Self::read). The frame's bytes are not shown.
-    #[inline]
+    #[inline(always)]
     pub fn front(&mut self, id: LinkId) -> Result<Option<Frame>, Broken> {
         match &mut self.links[id.0] {
             Link::Tcp(link) => {
@@ -214,7 +220,7 @@ impl Links {
     ///
     /// # Safety
     /// `into` is writable for `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn read(
         &mut self,
         id: LinkId,
@@ -236,7 +242,7 @@ impl Links {
 
     /// Wakes the peers that sleep on what was sent or consumed. It must precede any wait, and the
     /// return to the caller.
-    #[inline]
+    #[inline(always)]
     pub fn wake_peers(&mut self) {
         if self.owing.is_empty() {
             return;

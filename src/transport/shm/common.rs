@@ -40,7 +40,7 @@ impl Common {
         len: usize,
         mut has_consumed: impl FnMut(usize, u32) -> bool,
     ) -> Result<(usize, usize), usize> {
-        let len = len.min(frame_bytes(self.staging.bytes));
+        let len = frame_bytes(len, self.staging.bytes);
         // Asking a reader costs a cache miss, so ask only for room, or to keep the list short.
         while self.loans.len() > 1024 && has_consumed(self.loans[0].peer, self.loans[0].number) {
             self.loans.pop_front();

@@ -15,9 +15,11 @@ const INLINE: u32 = 0;
 const STAGED: u32 = 1;
 const COMMON: u32 = 2;
 
-/// The largest frame for a staging area: small enough that the reader starts while the writer goes on.
-pub fn frame_bytes(staging: usize) -> usize {
-    (staging / 8).max(16 << 10).min(staging / 2)
+/// How much of `len` bytes goes in the next frame. A message is cut into several, so that the reader
+/// starts while the writer goes on.
+#[inline]
+pub fn frame_bytes(len: usize, staging: usize) -> usize {
+    (len / 4).next_multiple_of(4096).clamp(8 << 10, 32 << 10).min(staging / 2).min(len)
 }
 
 /// Its pointers lead into a segment that its owner keeps mapped.
@@ -58,13 +60,13 @@ impl ShmLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn rings<'a>(&self) -> (&'a Ring<CELLS>, &'a Ring<CELLS>) {
         // SAFETY: the segment outlives this link, and no reference is kept beyond a method.
         unsafe { (&*self.outgoing, &*self.incoming) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, place: u32, len: usize, header: &Header, body: &[u64; 4]) -> u32 {
         self.owed |= bell::DATA;
         self.writer.post(self.rings().0, place << PLACE_SHIFT | len as u32, header, body)
@@ -72,7 +74,7 @@ impl ShmLink {
 
     /// # Safety
     /// `data` is readable for `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(&mut self, header: &Header, data: *const u8, len: usize) -> Option<usize> {
         let mut body = [0; 4];
         if len <= INLINE_BYTES {
@@ -82,7 +84,7 @@ impl ShmLink {
             self.post(INLINE, len, header, &body);
             return Some(len);
         }
-        let len = len.min(frame_bytes(self.staging.bytes));
+        let len = frame_bytes(len, self.staging.bytes);
         let offset = self.writer.reserve(self.rings().0, len)?;
         // SAFETY: the caller's promise; the reserved bytes are in the staging, and ours until posted.
         unsafe { self.store.copy(self.staging.base.add(offset), data, len) };
@@ -108,7 +110,12 @@ impl ShmLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.reader.front(self.rings().1).is_some()
+    }
+
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Frame>, Broken> {
         let Some(cell) = self.reader.front(self.rings().1) else { return Ok(None) };
         let descriptor = cell.descriptor.load(Relaxed);
@@ -129,7 +136,7 @@ impl ShmLink {
         Ok(Some(Frame { header, data: base.wrapping_add(self.offset), len: length - self.offset }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn consume(&mut self, bytes: usize) {
         self.offset += bytes;
         if self.offset == self.length {
@@ -139,13 +146,13 @@ impl ShmLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn owes_ring(&self) -> bool {
         self.owed != 0
     }
 
     /// Follows [`bell::before_ringing`].
-    #[inline]
+    #[inline(always)]
     pub fn ring(&mut self) {
         // SAFETY: the segment outlives this link.
         unsafe { &*self.peer_bell }.ring(std::mem::take(&mut self.owed));

@@ -26,11 +26,11 @@ struct Geometry {
 }
 
 impl Geometry {
-    /// Shares `budget` among a rank's peers. A few peers get less than their share: staging that
-    /// outgrows the cache is slower.
+    /// Shares `budget` among a rank's peers, and half as much again for messages. Even two ranks
+    /// use their whole share: a line is much cheaper to write once it has left the reader's own cache.
     fn new(ranks: usize, budget: usize) -> Self {
-        let share = |budget: usize, most: usize| 1 << (budget / ranks).min(most).max(PAGE).ilog2();
-        Self { ranks, staging: [share(budget, budget / 16), share(budget / 2, budget / 16)] }
+        let share = |budget: usize| 1 << (budget / ranks).max(PAGE).ilog2();
+        Self { ranks, staging: [share(budget), share(budget / 2)] }
     }
 
     fn lane_bytes(&self, lane: Lane) -> usize {

@@ -10,8 +10,11 @@ use crate::reduce::{self, Store};
 /// Smaller frames are not timed, and always use cached stores.
 const SMALLEST_TIMED: usize = 4096;
 /// Of this many frames, the last `TRIAL` use the other kind of store.
-const PERIOD: u32 = 128;
+const PERIOD: u32 = 256;
 const TRIAL: u32 = 3;
+/// The ticks that a KiB costs the reader more when it must come from memory, which the writer
+/// cannot see: about 100 ns.
+const READER_PENALTY: u64 = 256;
 
 pub struct StoreChoice {
     best: Store,
@@ -58,7 +61,7 @@ impl StoreChoice {
         *known = if fresh { cost } else { cost.min(*known + *known / 8) };
         if self.frames < PERIOD - TRIAL || self.frames == PERIOD - 1 {
             let [cached, streaming] = self.cost;
-            let far = streaming != 0 && cached > streaming + streaming / 2;
+            let far = streaming != 0 && cached > streaming + READER_PENALTY;
             self.best = if far { Store::Streaming } else { Store::Cached };
         }
     }
