@@ -20,6 +20,7 @@
 
 #include <limits.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /** An integer field of `collrsConfig_t` that keeps its default. */
 #define COLLRS_CONFIG_UNDEF_INT INT_MIN
@@ -33,6 +34,12 @@
     INT_MIN, INT_MIN, INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, NULL, \
     INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, \
     INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN }
+
+/** Initialises a `collrsStats_t`. */
+#define COLLRS_STATS_INITIALIZER { sizeof(collrsStats_t), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 }
+
+/** Initialises a `collrsStatistic_t`. */
+#define COLLRS_STATISTIC_INITIALIZER { sizeof(collrsStatistic_t), 0, 0, 0 }
 
 /** No communicator. */
 #define COLLRS_COMM_NULL NULL
@@ -354,6 +361,11 @@ typedef struct collrsComm collrsComm;
 typedef struct collrsRequest collrsRequest;
 
 /**
+ * What a snapshot's handle points to, as far as C knows.
+ */
+typedef struct collrsSnapshot collrsSnapshot;
+
+/**
  * One rank's handle on a communicator. It is valid until `collrsCommDestroy` or `collrsCommAbort`;
  * after that, calls refuse it.
  */
@@ -503,6 +515,89 @@ typedef void *collrsStream_t;
  * `result` must stay valid as long as the buffers.
  */
 typedef collrsBlobs *collrsBlobs_t;
+
+/**
+ * The built-in statistics over all operations and peers. Start from `COLLRS_STATS_INITIALIZER`.
+ */
+typedef struct {
+  /**
+   * The size of the caller's struct. Nothing beyond it is written, and fields that the library
+   * does not know are left alone.
+   */
+  size_t size;
+  /**
+   * Finished calls: collectives, sends and receives.
+   */
+  uint64_t calls;
+  /**
+   * Messages with payload that were sent to other ranks.
+   */
+  uint64_t messagesSent;
+  /**
+   * Their payload.
+   */
+  uint64_t bytesSent;
+  /**
+   * Messages with payload that were received from other ranks.
+   */
+  uint64_t messagesReceived;
+  /**
+   * Their payload.
+   */
+  uint64_t bytesReceived;
+  /**
+   * The part of `bytesSent` that went through shared memory.
+   */
+  uint64_t shmBytesSent;
+  /**
+   * The part of `bytesReceived` that came through shared memory.
+   */
+  uint64_t shmBytesReceived;
+  /**
+   * The part of `bytesSent` that went over TCP.
+   */
+  uint64_t tcpBytesSent;
+  /**
+   * The part of `bytesReceived` that came over TCP.
+   */
+  uint64_t tcpBytesReceived;
+  /**
+   * Waits for peers that were long enough to be timed.
+   */
+  uint64_t waits;
+  /**
+   * Their time.
+   */
+  uint64_t waitNanoseconds;
+} collrsStats_t;
+
+/**
+ * One statistic: a series of values. Start from `COLLRS_STATISTIC_INITIALIZER`.
+ */
+typedef struct {
+  /**
+   * The size of the caller's struct. Nothing beyond it is written.
+   */
+  size_t size;
+  /**
+   * How many values there were.
+   */
+  uint64_t count;
+  /**
+   * Their sum.
+   */
+  uint64_t value;
+  /**
+   * The greatest of them.
+   */
+  uint64_t max;
+} collrsStatistic_t;
+
+/**
+ * A copy of statistics that never changes. It, and the strings that it gives, are valid until
+ * `collrsSnapshotDestroy`, even after the communicator has gone. Any thread may use it.
+ */
+typedef collrsSnapshot *collrsSnapshot_t;
 
 /**
  * A group that runs in the background. Any thread may use it, until `collrsRequestFree`.
@@ -1054,6 +1149,90 @@ collrsResult_t collrsGroupStart(void);
  * failed, this returns that error and only the finalizes and destroys run.
  */
 collrsResult_t collrsGroupEnd(void);
+
+/**
+ * Stores this rank's totals in `*stats`. Like every query of statistics, it may come from any
+ * thread, during a call, and after a failure. A call is counted when it has finished.
+ */
+collrsResult_t collrsCommGetStats(collrsComm_t comm, collrsStats_t *stats);
+
+/**
+ * Stores this rank's statistic `name`, such as "allreduce-payload-send", in `*statistic`.
+ */
+collrsResult_t collrsCommGetStatistic(collrsComm_t comm,
+                                      const char *name,
+                                      collrsStatistic_t *statistic);
+
+/**
+ * Adds one `value` to a statistic of the caller's own, which begins at its first use. `name` is 1
+ * to 255 bytes of UTF-8, and not that of a built-in statistic. Any thread may call this.
+ */
+collrsResult_t collrsCommAddStatistic(collrsComm_t comm, const char *name, uint64_t value);
+
+/**
+ * Zeroes this rank's statistics. Their names stay. Any thread may call this.
+ */
+collrsResult_t collrsCommResetStats(collrsComm_t comm);
+
+/**
+ * Switches this rank's counting, and its timeline, off if `on` is 0 and otherwise on. It starts
+ * on. Any thread may call this.
+ */
+collrsResult_t collrsCommEnableStats(collrsComm_t comm, int on);
+
+/**
+ * Stores a new snapshot of this rank's statistics in `*snapshot`.
+ */
+collrsResult_t collrsCommSnapshotStats(collrsComm_t comm, collrsSnapshot_t *snapshot);
+
+/**
+ * Stores a new snapshot of all ranks' statistics in `*snapshot`: under each name that any rank
+ * has, the sums and the largest max. It is a collective, and is refused in a group; a thread that
+ * drives several ranks uses `collrsSnapshotMerge`. Each rank's own statistics stay its own.
+ */
+collrsResult_t collrsCommMergeStats(collrsComm_t comm, collrsSnapshot_t *snapshot);
+
+/**
+ * Stores in `*snapshot` a new one that merges the `count` snapshots in `parts`.
+ */
+collrsResult_t collrsSnapshotMerge(const collrsSnapshot_t *parts,
+                                   size_t count,
+                                   collrsSnapshot_t *snapshot);
+
+/**
+ * Stores the snapshot's totals in `*stats`.
+ */
+collrsResult_t collrsSnapshotGetStats(collrsSnapshot_t snapshot, collrsStats_t *stats);
+
+/**
+ * Stores the snapshot's statistic `name` in `*statistic`.
+ */
+collrsResult_t collrsSnapshotGetStatistic(collrsSnapshot_t snapshot,
+                                          const char *name,
+                                          collrsStatistic_t *statistic);
+
+/**
+ * Stores in `*names` an array of all the snapshot's names, sorted, and its length in `*count`.
+ */
+collrsResult_t collrsSnapshotGetNames(collrsSnapshot_t snapshot,
+                                      const char *const **names,
+                                      size_t *count);
+
+/**
+ * Stores in `*report` the snapshot as tables with units, for people to read.
+ */
+collrsResult_t collrsSnapshotGetReport(collrsSnapshot_t snapshot, const char **report);
+
+/**
+ * Stores in `*json` the snapshot as `{"version": 1, "statistics": {NAME: {"count", "value",
+ * "max"}}}`, with exact integers.
+ */
+collrsResult_t collrsSnapshotGetJson(collrsSnapshot_t snapshot, const char **json);
+
+/**
+ * Frees a snapshot and its strings. NULL is accepted.
+ */
+collrsResult_t collrsSnapshotDestroy(collrsSnapshot_t snapshot);
 
 /**
  * Closes the outermost group as `collrsGroupEnd` does, but returns at once, with a request in

@@ -167,6 +167,7 @@ named_enum! {
         ScatterV = 16, "scatterv";
         AllToAllV = 17, "alltoallv";
         SparseAllToAll = 18, "sparsealltoall";
+        MergeStats = 48, "mergestats";
     }
 }
 

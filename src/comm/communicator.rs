@@ -4,6 +4,7 @@ use super::call::Call;
 use super::check::pair_with_self;
 use super::growth::Offer;
 use super::recovery::Lineage;
+use super::stats_files::{self, Recorder};
 use crate::algorithms::Forced;
 use crate::config::Settings;
 use crate::control::{self, Membership};
@@ -41,6 +42,8 @@ impl Config {
 
 pub(super) struct Formed {
     pub executor: Executor,
+    /// Dropped after the executor, which first finishes its queued work.
+    recorder: Option<Recorder>,
     pub rank: usize,
     pub size: usize,
     /// What the job's init agreed on. The environment may have changed since.
@@ -117,6 +120,7 @@ impl Communicator {
 
     pub(super) fn with_settings(config: Config, settings: Settings) -> Result<Self> {
         forced(&settings)?;
+        stats_files::check(&settings)?;
         let state = State {
             config,
             settings,
@@ -145,8 +149,10 @@ impl Communicator {
         let timeout =
             state.config.timeout.or(state.settings.timeout).filter(|timeout| !timeout.is_zero());
         let setup = Setup { name, timeout, settings, forced: forced(settings)? };
+        let executor = Executor::new(member, setup);
         let formed = Formed {
-            executor: Executor::new(member, setup),
+            recorder: Recorder::new(&executor, settings)?,
+            executor,
             rank,
             size,
             settings: settings.clone(),
@@ -242,6 +248,7 @@ impl Communicator {
         control::interrupt();
         if let Some(formed) = self.state.formed.get() {
             formed.executor.stop(Stop::Abort);
+            formed.recorder.iter().for_each(Recorder::write);
         }
     }
 }

@@ -14,6 +14,8 @@ mod recovery;
 mod request;
 mod shorthand;
 mod sparse;
+mod stats;
+mod stats_files;
 mod survey;
 mod varying;
 

@@ -231,7 +231,7 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
             call.routine(),
             Some(AllReduce | AllGather | ReduceScatter | AllToAll | Barrier | Split)
                 | Some(AllGatherV | ReduceScatterV | AllToAllV)
-                | Some(BroadcastBytes | AllGatherBytes | SparseAllToAll)
+                | Some(BroadcastBytes | AllGatherBytes | SparseAllToAll | MergeStats)
         )
     };
     let stuck = wires.waits.iter().any(|wait| match (wait.link.lane(), call.filter(needs_all)) {

@@ -39,6 +39,8 @@ mod blobs;
 
 mod group;
 
+mod stats;
+
 mod request;
 
 /// cbindgen:ignore
@@ -51,7 +53,7 @@ mod nccl;
 
 pub use {
     collectives::*, comm::*, config::*, datatype::*, group::*, init::*, recovery::*, redop::*,
-    result::*, unique_id::*, version::*,
+    result::*, stats::*, unique_id::*, version::*,
 };
 
 pub use {blobs::*, request::*, varying::*};

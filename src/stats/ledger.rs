@@ -3,12 +3,12 @@
 //! Programs repeat their calls, and a repeated call moves the same messages. So the ledger keeps an
 //! [`Entry`] for each recent shape of call, and a repeat only bumps that entry's counter, however
 //! many peers it has. The counters have one writer, the holder of the engine, and never go back.
-//! *Settling* adds the repeats not yet seen to the totals, under the lock; a query, a reset and a
+//! *Settling* adds the repeats not yet seen to the sums, under the lock; a query, a reset and a
 //! switch all settle first, so none of them writes anything that the driver does.
 
 use super::snapshot::Statistics;
+use super::sums::Sums;
 use super::timeline::Timeline;
-use super::totals::Totals;
 use crate::error::Result;
 use crate::types::Routine;
 use parking_lot::{Mutex, MutexGuard};
@@ -60,7 +60,7 @@ struct Slot {
 
 struct Books {
     on: bool,
-    totals: Totals,
+    sums: Sums,
     /// For each slot, its entry and the repeats that have been settled.
     entries: Vec<(Entry, u64)>,
     /// For work that has no key.
@@ -87,7 +87,7 @@ impl Books {
         let repeats = slot.repeats.load(Relaxed);
         let times = repeats - std::mem::replace(settled, repeats);
         if self.on && times > 0 {
-            self.totals.add(entry, times);
+            self.sums.add(entry, times);
         }
     }
 
@@ -107,7 +107,7 @@ impl Ledger {
         let blank = || Entry::new(Routine::SendRecv);
         let books = Books {
             on: true,
-            totals: Totals::new(shared_memory, algorithms),
+            sums: Sums::new(shared_memory, algorithms),
             entries: (0..SLOTS).map(|_| (blank(), 0)).collect(),
             spare: blank(),
             timeline: tracing.then(Timeline::new),
@@ -145,7 +145,7 @@ impl Ledger {
         entry.clear(routine);
         describe(entry);
         if books.on {
-            books.totals.add(entry, 1);
+            books.sums.add(entry, 1);
             if let Some(timeline) = books.timeline.as_mut().filter(|_| routine != Routine::SendRecv)
             {
                 timeline.progress(entry);
@@ -201,7 +201,7 @@ impl Ledger {
     pub fn wait(&self, peers: &[usize], before: Duration, more: Duration) {
         let mut books = self.books.lock();
         if books.on {
-            books.totals.wait(peers, before, more);
+            books.sums.wait(peers, before, more);
         }
         if let Some(timeline) = books.timeline() {
             timeline.wait(peers, before, more);
@@ -212,7 +212,7 @@ impl Ledger {
     pub fn add(&self, name: &str, value: u64) -> Result<()> {
         let mut books = self.books.lock();
         let on = books.on;
-        books.totals.named(name)?.add(value, u64::from(on));
+        books.sums.named(name)?.add(value, u64::from(on));
         Ok(())
     }
 
@@ -223,13 +223,13 @@ impl Ledger {
     }
 
     pub fn snapshot(&self) -> Statistics {
-        // Naming the totals takes far longer than copying them, so the lock is let go first.
-        let totals = self.settled().totals.clone();
-        totals.into_statistics()
+        // Naming the sums takes far longer than copying them, so the lock is let go first.
+        let sums = self.settled().sums.clone();
+        sums.into_statistics()
     }
 
     pub fn reset(&self) {
-        self.settled().totals.reset();
+        self.settled().sums.reset();
     }
 
     pub fn switch(&self, on: bool) {

@@ -1,10 +1,19 @@
 //! What a communicator counts, and the forms in which it is shown.
 
+mod file;
+mod job;
 mod ledger;
 mod names;
+mod path;
+mod report;
 mod snapshot;
+mod sums;
+#[cfg(test)]
+mod tests;
 mod timeline;
-mod totals;
 
+pub use file::Origin;
+pub use job::JobStatistics;
 pub use ledger::{Ledger, Message};
-pub use snapshot::{Statistic, Statistics};
+pub use path::Destination;
+pub use snapshot::{Statistic, Statistics, Totals};

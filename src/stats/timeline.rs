@@ -1,8 +1,10 @@
 //! The most recent calls, messages and waits of one rank, in the Trace Event Format.
 
+use super::file::Origin;
 use super::ledger::Entry;
 use serde_json::{Value, json};
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -151,20 +153,17 @@ impl Timeline {
         }
     }
 
-    /// Writes the file of `rank`, shown as process `track` under `title`. `about` describes it.
-    pub fn write(
-        &self,
-        out: &mut impl Write,
-        rank: usize,
-        track: u32,
-        title: &str,
-        about: Value,
-    ) -> io::Result<()> {
+    pub fn write(&self, out: &mut impl Write, origin: &Origin) -> io::Result<()> {
+        let Origin { rank, communicator, host, pid, id, .. } = origin;
+        let title = format!("{communicator}: rank {rank} ({host}, pid {pid})");
+        // Each rank of each communicator is a process of its own, so that files can be joined.
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((id, communicator));
+        let track = ((hash as u32 % 0x3fff + 1) << 16) + *rank as u32;
         let label = json!({
             "ph": "M", "name": "process_name", "pid": track, "tid": track,
             "args": { "name": title },
         });
-        let about = json!({ "version": VERSION, "dropped": self.dropped, "origin": about });
+        let about = json!({ "version": VERSION, "dropped": self.dropped, "origin": origin });
         write!(
             out,
             "{{\"otherData\":{about},\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{label}"
@@ -176,7 +175,7 @@ impl Timeline {
         // A call comes before the waits within it.
         events.sort_by_key(|event| (event.start, std::cmp::Reverse(event.end)));
         for (number, event) in events.into_iter().enumerate() {
-            for mut record in self.records(event, format!("{track}.{number}"), rank) {
+            for mut record in self.records(event, format!("{track}.{number}"), *rank) {
                 (record["pid"], record["tid"]) = (track.into(), track.into());
                 write!(out, ",\n{record}")?;
             }

@@ -3,6 +3,7 @@
 mod bench;
 mod explain;
 mod run;
+mod stats;
 
 use clap::Parser;
 use std::process::ExitCode;
@@ -17,6 +18,7 @@ enum Command {
     Run(run::Args),
     Bench(bench::Args),
     Explain(explain::Args),
+    Stats(stats::Args),
 }
 
 fn main() -> ExitCode {
@@ -24,6 +26,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Explain(args) => explain::main(args),
+        Command::Stats(args) => stats::main(args),
     };
     outcome.unwrap_or_else(|error| {
         say(error);

@@ -28,7 +28,7 @@ struct OfPeer {
 }
 
 #[derive(Clone)]
-pub struct Totals {
+pub struct Sums {
     routines: Vec<OfRoutine>,
     peers: Vec<OfPeer>,
     wait: Statistic,
@@ -45,7 +45,7 @@ impl OfRoutine {
     }
 }
 
-impl Totals {
+impl Sums {
     pub fn new(
         shared_memory: Vec<bool>,
         algorithms: impl Iterator<Item = (Routine, &'static str)>,
@@ -120,6 +120,10 @@ impl Totals {
         let mut put = |name: Name, statistic| all.merge_one(name.to_string(), statistic);
         put(Name::Wait, self.wait);
         for (&routine, of) in Routine::ALL.iter().zip(self.routines) {
+            // Looking at the statistics does not change them.
+            if routine == Routine::MergeStats {
+                continue;
+            }
             put(Name::Calls(routine), of.calls);
             put(Name::Payload(routine, false), of.payload[0]);
             put(Name::Payload(routine, true), of.payload[1]);

@@ -1,0 +1,141 @@
+//! Statistics as tables with units.
+
+use super::names::Name;
+use super::snapshot::{Statistic, Statistics};
+use crate::types::Routine;
+use std::collections::BTreeSet;
+use std::fmt;
+
+/// `value` in the largest of `units` that leaves it at 1 or more. Each is `step` times the last.
+fn scaled(value: u64, step: f64, units: &[&str]) -> String {
+    let power =
+        (1..units.len()).take_while(|&power| value as f64 >= step.powi(power as i32)).last();
+    match power {
+        None => format!("{value} {}", units[0]),
+        Some(power) => format!("{:.2} {}", value as f64 / step.powi(power as i32), units[power]),
+    }
+}
+
+pub(super) fn bytes(value: u64) -> String {
+    scaled(value, 1024.0, &["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"])
+}
+
+pub(super) fn time(nanoseconds: u64) -> String {
+    scaled(nanoseconds, 1000.0, &["ns", "us", "ms", "s"])
+}
+
+/// Text from a user or a file, without the characters that would break a line or steer a terminal.
+pub(super) fn printable(text: &str) -> String {
+    let show =
+        |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
+    text.chars().map(show).collect()
+}
+
+/// A blank line and aligned columns, unless there are no rows.
+pub(super) fn table(
+    f: &mut fmt::Formatter,
+    heading: &[impl ToString],
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> fmt::Result {
+    let mut lines = vec![heading.iter().map(ToString::to_string).collect::<Vec<_>>()];
+    lines.extend(rows);
+    if lines.len() == 1 {
+        return Ok(());
+    }
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
+    let widths: Vec<_> = (0..heading.len()).filter_map(width).collect();
+    writeln!(f)?;
+    for line in &lines {
+        let mut text = format!("{:1$}", line[0], widths[0]);
+        text.extend(
+            line.iter().zip(&widths).skip(1).map(|(cell, width)| format!("  {cell:>width$}")),
+        );
+        writeln!(f, "{}", text.trim_end())?;
+    }
+    Ok(())
+}
+
+fn traffic(payload: [Statistic; 2]) -> [String; 5] {
+    let [sent, received] = payload;
+    let largest = bytes(sent.max.max(received.max));
+    let (out, into) = (sent.count.to_string(), received.count.to_string());
+    [bytes(sent.value), out, bytes(received.value), into, largest]
+}
+
+impl Statistics {
+    /// All of the report but the peers.
+    pub(super) fn summarise(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let totals = self.totals();
+        writeln!(f, "calls:    {}", totals.calls.count)?;
+        for (label, all, shm, tcp) in [
+            ("sent:    ", totals.sent, totals.shm_sent, totals.tcp_sent),
+            ("received:", totals.received, totals.shm_received, totals.tcp_received),
+        ] {
+            let [sum, shm, tcp] = [all, shm, tcp].map(|part| bytes(part.value));
+            writeln!(
+                f,
+                "{label} {sum} in {} messages (shared memory {shm}, TCP {tcp})",
+                all.count
+            )?;
+        }
+        let Statistic { count, value, max } = totals.wait;
+        writeln!(f, "waiting:  {} in {count} waits (longest {})", time(value), time(max))?;
+
+        let heading =
+            ["operation", "calls", "size", "sent", "messages", "received", "messages", "largest"];
+        table(f, &heading, Routine::ALL.iter().flat_map(|&routine| self.rows_of(routine)))?;
+
+        let named = self.iter().filter(|(name, _)| Name::parse(name).is_none());
+        let row = |(name, Statistic { count, value, max })| {
+            vec![printable(name), count.to_string(), value.to_string(), max.to_string()]
+        };
+        table(f, &["statistic", "count", "value", "max"], named.map(row))
+    }
+
+    /// A routine that was used, and under it the algorithms that were.
+    fn rows_of(&self, routine: Routine) -> Vec<Vec<String>> {
+        let calls = self.of(Name::Calls(routine));
+        let payload = [false, true].map(|received| self.of(Name::Payload(routine, received)));
+        if calls.count == 0 && payload == [Statistic::default(); 2] {
+            return Vec::new();
+        }
+        let row = |label: String, calls: Statistic, traffic: [String; 5]| {
+            [label, calls.count.to_string(), bytes(calls.value)]
+                .into_iter()
+                .chain(traffic)
+                .collect()
+        };
+        let algorithms = self.built_in().filter_map(|(name, runs)| match name {
+            Name::Algorithm(of, name) if of == routine && runs.count > 0 => {
+                Some(row(format!("  {}", printable(name)), runs, Default::default()))
+            }
+            _ => None,
+        });
+        std::iter::once(row(routine.to_string(), calls, traffic(payload)))
+            .chain(algorithms)
+            .collect()
+    }
+}
+
+impl fmt::Display for Statistics {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.summarise(f)?;
+        let peers = self.built_in().filter_map(|(name, statistic)| match name {
+            Name::Peer(peer, _) | Name::PeerWait(peer) if statistic.count > 0 => Some(peer),
+            _ => None,
+        });
+        let row = |peer: usize| {
+            let [to, from] = [false, true].map(|received| self.of(Name::Peer(peer, received)));
+            let wait = self.of(Name::PeerWait(peer));
+            vec![
+                peer.to_string(),
+                bytes(to.value),
+                bytes(from.value),
+                time(wait.value),
+                time(wait.max),
+            ]
+        };
+        let heading = ["peer", "sent to", "received from", "waited for", "longest wait"];
+        table(f, &heading, peers.collect::<BTreeSet<_>>().into_iter().map(row))
+    }
+}
