@@ -54,3 +54,19 @@ pub fn ticks() -> u64 {
         now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
     }
 }
+
+/// [`ticks`], once every earlier load has finished and before any later one starts.
+#[inline]
+pub fn ordered_ticks() -> u64 {
+    let fence = || {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has the instruction.
+        unsafe {
+            std::arch::x86_64::_mm_lfence()
+        }
+    };
+    fence();
+    let now = ticks();
+    fence();
+    now
+}

@@ -65,7 +65,8 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, store: Store) {
     // SAFETY: the caller's promise; each arm's width is at most `bytes`.
     unsafe {
         match bytes {
-            65.. if store == Store::Streaming => {
+            // The C library would use `rep movsb`, which reads another core's lines at half the speed.
+            256.. => {
                 Level::best().copy()(to, from, from, bytes, store);
                 store.fence();
             }

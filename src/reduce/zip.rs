@@ -99,7 +99,7 @@ pub unsafe fn zip<V: Vector, O: Op>(
             macro_rules! lines {
                 ($write:ident) => {
                     while at < end {
-                        if O::COMMON {
+                        if O::COMMON && O::GROWTH > 1 {
                             // Not past the end: another core may be writing there.
                             let ahead = (at + AHEAD).min(bytes - 1);
                             prefetch(left.add(ahead));

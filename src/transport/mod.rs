@@ -156,11 +156,15 @@ impl Links {
         if let Some(full) = ids.clone().find(|id| !shm(links, *id).has_cell()) {
             return Err(full);
         }
+        // One far reader makes every cached store slow. The two ends of the list stand for all.
+        let ends = [ids.clone().next(), ids.clone().last()].into_iter().flatten();
+        let far = ends.filter(|id| shm(links, *id).store_for(len) == Store::Streaming).count() > 0;
+        let store = if far { Store::Streaming } else { Store::Cached };
         let lane_to = |peer| LinkId::new(peer, Lane::Collective);
         let has_consumed = |peer, number| shm(links, lane_to(peer)).has_consumed(number);
         // SAFETY: the caller's promise.
         let (offset, len) =
-            unsafe { self.common.write(data, len, has_consumed) }.map_err(lane_to)?;
+            unsafe { self.common.write(data, len, store, has_consumed) }.map_err(lane_to)?;
         for id in ids {
             let link = shm(links, id);
             if !link.owes_ring() {

@@ -3,7 +3,7 @@
 use super::link::frame_bytes;
 use super::ring::Space;
 use super::segment::Staging;
-use super::store::StoreChoice;
+use crate::reduce::{self, Store};
 use std::collections::VecDeque;
 
 /// A reader that has yet to finish with a frame.
@@ -16,7 +16,6 @@ struct Loan {
 pub struct Common {
     staging: Staging,
     space: Space,
-    store: StoreChoice,
     /// Oldest first.
     loans: VecDeque<Loan>,
     /// The position of the frame last written.
@@ -26,7 +25,7 @@ pub struct Common {
 impl Common {
     pub fn new(staging: Staging) -> Self {
         let space = Space::new(staging.bytes);
-        Self { staging, space, store: StoreChoice::default(), loans: VecDeque::new(), newest: 0 }
+        Self { staging, space, loans: VecDeque::new(), newest: 0 }
     }
 
     /// Stages the first frame of `data` and gives its offset and length, or else the peer that
@@ -38,6 +37,7 @@ impl Common {
         &mut self,
         data: *const u8,
         len: usize,
+        store: Store,
         mut has_consumed: impl FnMut(usize, u32) -> bool,
     ) -> Result<(usize, usize), usize> {
         let len = frame_bytes(len, self.staging.bytes);
@@ -51,7 +51,7 @@ impl Common {
             {
                 self.newest = position;
                 // SAFETY: the caller's promise; the bytes are in the staging, and no reader has them.
-                unsafe { self.store.copy(self.staging.base.add(offset), data, len) };
+                unsafe { reduce::copy(self.staging.base.add(offset), data, len, store) };
                 return Ok((offset, len));
             }
             let oldest = oldest.expect("empty staging holds any frame");

@@ -86,11 +86,19 @@ impl ShmLink {
         }
         let len = frame_bytes(len, self.staging.bytes);
         let offset = self.writer.reserve(self.rings().0, len)?;
+        let store = self.store_for(len);
         // SAFETY: the caller's promise; the reserved bytes are in the staging, and ours until posted.
-        unsafe { self.store.copy(self.staging.base.add(offset), data, len) };
+        unsafe { reduce::copy(self.staging.base.add(offset), data, len, store) };
         body[0] = offset as u64;
         self.post(STAGED, len, header, &body);
         Some(len)
+    }
+
+    /// The kind of store that gets `bytes` to this peer fastest.
+    #[inline(always)]
+    pub fn store_for(&mut self, bytes: usize) -> Store {
+        let ring = self.rings().0;
+        self.store.choose(bytes, || self.writer.refresh(ring))
     }
 
     /// Whether [`point_to`](Self::point_to) may be called.

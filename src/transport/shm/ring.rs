@@ -91,11 +91,12 @@ impl<const N: usize> Writer<N> {
         Self { posted: 0, freed: 0, space: Space::new(staging_bytes), marks: [0; N] }
     }
 
-    /// Learns how far the reader has come.
+    /// Learns how far the reader has come. True if it has moved.
     #[inline]
-    pub fn refresh(&mut self, ring: &Ring<N>) {
+    pub fn refresh(&mut self, ring: &Ring<N>) -> bool {
         // Acquires the release in `Reader::pop`: the reader is done with what we now overwrite.
-        self.freed = ring.consumed.0.load(Acquire);
+        let consumed = ring.consumed.0.load(Acquire);
+        std::mem::replace(&mut self.freed, consumed) != consumed
     }
 
     /// Finds a free cell and `staged` bytes of staging, and gives their offset. The caller fills

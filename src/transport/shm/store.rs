@@ -1,68 +1,79 @@
 //! Finds out which kind of store a link should fill its staging with.
 //!
 //! Cached stores win when the two cores share a last-level cache. When they do not, each line must
-//! first be taken from the reader's cache, and stores that bypass the caches win. A hypervisor can
-//! change which is true at any moment, so the writer times both, and keeps checking.
+//! first be taken from the reader's cache, and stores that bypass the caches are several times
+//! faster. A hypervisor can change which is true at any moment, and tells nobody. So the writer
+//! keeps timing how long it takes to fetch a line that the reader has just written.
+//!
+//! Timing the two kinds of store themselves does not work: what a store costs depends on how the
+//! line was written a lap earlier, so a short trial of the other kind misleads.
 
 use crate::os;
-use crate::reduce::{self, Store};
+use crate::reduce::Store;
 
-/// Smaller frames are not timed, and always use cached stores.
-const SMALLEST_TIMED: usize = 4096;
-/// Of this many frames, the last `TRIAL` use the other kind of store.
-const PERIOD: u32 = 256;
-const TRIAL: u32 = 3;
-/// The ticks that a KiB costs the reader more when it must come from memory, which the writer
-/// cannot see: about 100 ns.
-const READER_PENALTY: u64 = 256;
+/// Smaller frames always use cached stores, and take no timing.
+const SMALLEST_STREAMED: usize = 2048;
+const FRAMES_A_SAMPLE: u32 = 4;
+/// A line that takes longer, about 80 ns, comes no faster than it would from memory.
+const FAR_TICKS: u64 = 220;
+/// The votes saturate here, so that a few agreeing samples change the choice and one does not.
+const MOST_VOTES: i8 = 3;
 
+#[derive(Default)]
 pub struct StoreChoice {
-    best: Store,
     frames: u32,
-    /// Recent ticks for a KiB: cached, then streaming.
-    cost: [u64; 2],
-}
-
-impl Default for StoreChoice {
-    fn default() -> Self {
-        Self { best: Store::Cached, frames: 0, cost: [0; 2] }
-    }
+    /// Positive if the reader is far.
+    votes: i8,
 }
 
 impl StoreChoice {
-    /// # Safety
-    /// As for [`reduce::copy`].
-    #[inline]
-    pub unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize) {
-        if bytes < SMALLEST_TIMED {
-            // SAFETY: the caller's promise.
-            return unsafe { reduce::copy(to, from, bytes, Store::Cached) };
+    /// The store for a frame of `bytes`. `fetch` reads a line of the reader's, and says whether that
+    /// has changed.
+    #[inline(always)]
+    pub fn choose(&mut self, bytes: usize, fetch: impl FnMut() -> bool) -> Store {
+        if bytes < SMALLEST_STREAMED {
+            return Store::Cached;
         }
-        let store = self.next();
-        let start = os::ticks();
-        // SAFETY: the caller's promise.
-        unsafe { reduce::copy(to, from, bytes, store) };
-        self.record(store, os::ticks().wrapping_sub(start).saturating_mul(1024) / bytes as u64);
+        self.frames = self.frames.wrapping_add(1);
+        if self.frames.is_multiple_of(FRAMES_A_SAMPLE) {
+            self.sample(fetch);
+        }
+        if self.votes > 0 { Store::Streaming } else { Store::Cached }
     }
 
-    fn next(&mut self) -> Store {
-        self.frames = (self.frames + 1) % PERIOD;
-        match (self.frames >= PERIOD - TRIAL, self.best) {
-            (false, best) => best,
-            (true, Store::Cached) => Store::Streaming,
-            (true, Store::Streaming) => Store::Cached,
+    #[inline(never)]
+    fn sample(&mut self, mut fetch: impl FnMut() -> bool) {
+        let start = os::ordered_ticks();
+        let changed = fetch();
+        let middle = os::ordered_ticks();
+        // The line is here now, so this times the timing.
+        let changed_again = fetch();
+        let overhead = os::ordered_ticks().wrapping_sub(middle);
+        if changed && !changed_again {
+            self.vote(middle.wrapping_sub(start).saturating_sub(overhead));
         }
     }
 
-    fn record(&mut self, store: Store, cost: u64) {
-        let known = &mut self.cost[usize::from(store == Store::Streaming)];
-        // An interrupt or a page fault only ever adds time, so believe a fall at once.
-        let fresh = *known == 0 || self.frames == PERIOD - TRIAL;
-        *known = if fresh { cost } else { cost.min(*known + *known / 8) };
-        if self.frames < PERIOD - TRIAL || self.frames == PERIOD - 1 {
-            let [cached, streaming] = self.cost;
-            let far = streaming != 0 && cached > streaming + READER_PENALTY;
-            self.best = if far { Store::Streaming } else { Store::Cached };
-        }
+    fn vote(&mut self, ticks: u64) {
+        self.votes =
+            (self.votes + if ticks > FAR_TICKS { 1 } else { -1 }).clamp(-MOST_VOTES, MOST_VOTES);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_choice_follows_the_distance_and_ignores_a_stray_sample() {
+        let mut choice = StoreChoice::default();
+        let mut after = |samples: &[u64]| {
+            samples.iter().for_each(|ticks| choice.vote(*ticks));
+            (choice.choose(32 << 10, || false), choice.choose(1024, || false))
+        };
+        assert_eq!(after(&[90, 90, 90, 50_000, 90]), (Store::Cached, Store::Cached));
+        assert_eq!(after(&[330; 4]), (Store::Streaming, Store::Cached));
+        assert_eq!(after(&[330, 330, 0]), (Store::Streaming, Store::Cached));
+        assert_eq!(after(&[90; 3]), (Store::Cached, Store::Cached));
     }
 }
