@@ -182,7 +182,9 @@ impl Presence {
     fn hear(&self, topic: u64, from: usize, stance: Stance) -> Option<Stance> {
         let size = self.roster.members.len();
         match &stance {
-            Stance::Gone(how) => self.reported(from, None, Some(how.clone())),
+            Stance::Gone(how) => {
+                self.reported(self.roster.members[from].address.name, from, None, Some(how.clone()))
+            }
             // The notice of a failure may not have got here, if the ranks on its way died.
             Stance::Ask(Some((from_call, error))) => drop(self.failed(*from_call, error)),
             Stance::Decided(Ok(votes)) if votes.iter().any(|vote| vote.0 >= size) => return None,

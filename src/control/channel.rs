@@ -1,5 +1,6 @@
 //! An authenticated control connection between two processes of a job.
 
+use super::neighbours::SPARE_LIFE;
 use super::node::{Node, Poller, Token};
 use crate::error::{Error, Result};
 use crate::logging::emit;
@@ -10,13 +11,19 @@ use rustix::fd::{AsFd, OwnedFd};
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::sync::Arc;
+use std::time::Instant;
 
 pub type File = Arc<Private<OwnedFd>>;
 
 pub struct Channel {
     pub job: Name,
     pub peer: Name,
+    pub dialed: bool,
+    /// When we last sent.
+    pub used: Instant,
     socket: Socket,
+    /// Turns readable when the peer's process has ended.
+    process: Option<Private<OwnedFd>>,
     input: Vec<u8>,
     /// The memory that came with the messages in `input`.
     memory: VecDeque<Result<Arc<Mapping>>>,
@@ -33,6 +40,7 @@ pub struct Channel {
 impl Channel {
     pub fn push(&mut self, message: &Message, file: Option<File>, poller: &Poller, token: Token) {
         self.output.push_back((message.frame(), file));
+        self.used = Instant::now();
         self.flush(poller, token);
     }
 
@@ -66,7 +74,11 @@ impl Channel {
 
     fn read(&mut self) -> io::Result<()> {
         let mut bytes = [0; 16 << 10];
+        let has_ended = self.process.as_ref().is_some_and(net::is_readable);
         let (read, file) = net::receive_with_file(&self.socket, &mut bytes)?;
+        if read == 0 && has_ended {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         self.input.extend(&bytes[..read]);
         self.memory.extend(file.map(|file| {
             let file = file.map_err(|error| Error::system("receive shared memory", error))?;
@@ -95,7 +107,10 @@ impl Node {
         let mut channel = Channel {
             job,
             peer,
+            dialed,
+            used: Instant::now(),
             socket,
+            process: None,
             input: Vec::new(),
             memory: VecDeque::new(),
             output: VecDeque::new(),
@@ -109,8 +124,28 @@ impl Node {
             channel.push(message, None, &self.poller, token);
         }
         self.channels.insert(token, channel);
+        if dialed {
+            self.set_alarm(Instant::now() + SPARE_LIFE);
+        }
         self.connected(job, peer, token);
         token
+    }
+
+    /// Has a Unix channel end with its peer's process, where the kernel can tell. A child that was
+    /// made without the C library's `fork` keeps its parent's sockets open.
+    pub(super) fn watch_process(&mut self, token: Token) {
+        if let Some(channel) = self.channels.get_mut(&token).filter(|open| open.process.is_none()) {
+            channel.process = net::peer_process(&channel.socket)
+                .filter(|process| self.poller.watch(process, token, EventFlags::IN).is_ok());
+        }
+    }
+
+    /// Such a child also keeps a closed socket in the poller.
+    pub(super) fn remove_channel(&mut self, token: Token) -> Option<Channel> {
+        let channel = self.channels.remove(&token)?;
+        self.poller.forget(&channel.socket);
+        channel.process.iter().for_each(|process| self.poller.forget(process));
+        Some(channel)
     }
 
     pub(super) fn push(&mut self, token: Token, message: &Message, file: Option<File>) {
@@ -168,7 +203,7 @@ impl Node {
     }
 
     fn close_channel(&mut self, token: Token, how: Option<Departure>) {
-        if let Some(channel) = self.channels.remove(&token) {
+        if let Some(channel) = self.remove_channel(token) {
             self.disconnected(channel.job, channel.peer, token, how);
         }
     }

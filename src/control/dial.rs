@@ -42,7 +42,7 @@ impl Endpoint {
 
     /// Where a process in another network namespace listens.
     pub fn remote(address: &Address) -> Vec<Self> {
-        let own = if address.addresses.is_empty() { Vec::new() } else { interfaces::all() };
+        let own = interfaces::all().unwrap_or_default();
         let endpoint = |ip: &_| match SocketAddr::new(*ip, address.port) {
             decoy if interfaces::is_local(*ip, &own) => Self::Decoy(decoy),
             address => Self::Tcp(address),
@@ -152,6 +152,7 @@ impl Dial {
             BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof, WouldBlock,
         };
         self.next_at = Instant::now();
+        let is_unix = matches!(endpoint, Endpoint::Unix(_));
         let why = match setback {
             Setback::Refused(refusal) => {
                 self.missing |= refusal == Refusal::OtherJob;
@@ -171,10 +172,13 @@ impl Dial {
                 if busy && self.retries < MOST_RETRIES {
                     self.retries += 1;
                     self.next_at += RETRY_AFTER;
-                    match endpoint {
-                        Endpoint::Unix(_) => self.untried.push_front(endpoint),
-                        _ => self.untried.push_back(endpoint),
-                    }
+                    self.untried.insert(if is_unix { 0 } else { self.untried.len() }, endpoint);
+                    return Ok(());
+                }
+                // A process on another host has no Unix socket here, so that says nothing.
+                let may_be_remote =
+                    self.untried.iter().any(|next| matches!(next, Endpoint::Tcp(_)));
+                if is_unix && may_be_remote {
                     return Ok(());
                 }
                 self.missing |= error.kind() == ConnectionRefused;

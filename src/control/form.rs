@@ -1,15 +1,18 @@
 //! Makes a communicator of ranks that know where the others are: shares each host's memory, and
 //! connects each process to the few others that it watches.
 
+use super::meeting::FIRST_MEETING;
+use super::neighbours::Neighbours;
 use super::node;
 use super::presence::{Membership, Presence, Roster};
 use super::seat::{Patience, Seat};
 use crate::error::Result;
 use crate::logging::emit;
 use crate::transport::shm::Segment;
-use crate::wire::{Member, Message, Name};
+use crate::wire::{Member, Message};
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// Forms the communicator of `ranks` of `parent`, in that order. Only they call, with the same
 /// `context`, which no other communicator of the job has.
@@ -39,36 +42,18 @@ pub(super) fn gathered(
     body: impl FnOnce(&mut Seat) -> Result<Membership>,
 ) -> Result<Membership> {
     let formed = body(&mut seat).inspect_err(|error| seat.withdraw(error))?;
-    let job = seat.job.clone();
-    let host = seat.host;
+    let is_init = seat.meeting == FIRST_MEETING;
     drop(seat);
     // The host would otherwise keep a socket for every process.
-    node::with(|node| {
-        let here = node.job(job.tag);
-        let needed = !here.mail.is_empty()
-            || here.ranks.values().any(|rank| neighbours(&rank.roster, true).contains(&host));
-        let channels = node.peer(job.tag, host).channels.clone();
-        channels.into_iter().filter(|_| !needed).for_each(|token| node.retire(token));
-    });
+    if is_init && formed.job().is_some() {
+        node::with(|node| node.retire_spares(Duration::ZERO));
+    }
     Ok(formed)
-}
-
-/// The processes 1, 2, 4, ... places after this one, which it dials, and if asked those as far
-/// before it. News reaches all in a logarithmic number of hops, around any few that are gone.
-fn neighbours(roster: &Roster, both_ways: bool) -> BTreeSet<Name> {
-    let mut seen = BTreeSet::new();
-    let names = roster.members.iter().map(|member| member.address.name);
-    let circle: Vec<Name> = names.filter(|name| seen.insert(*name)).collect();
-    let own = circle.iter().position(|name| *name == roster.own().address.name).expect("a member");
-    let steps = (0..).map(|power| 1 << power).take_while(|step| *step < circle.len());
-    let places =
-        steps.flat_map(|step| [Some(own + step), both_ways.then_some(own + circle.len() - step)]);
-    places.flatten().map(|place| circle[place % circle.len()]).collect()
 }
 
 pub(super) fn complete(seat: &mut Seat, members: Vec<Member>, context: u64) -> Result<Membership> {
     let roster = Roster::new(members, seat.rank, seat.patience.settings.transport);
-    let watched = neighbours(&roster, false);
+    let watched = Neighbours::new(&roster.members, roster.own()).dialed;
     let tag = seat.job.tag;
     node::with(|node| {
         for member in &roster.members {
@@ -87,6 +72,7 @@ pub(super) fn complete(seat: &mut Seat, members: Vec<Member>, context: u64) -> R
     let segment = share_memory(seat, &roster, context)?;
     for name in watched {
         seat.wait(|node| {
+            node.connect(tag, name);
             node.channel_to(tag, name).map(|_| Ok(())).or_else(|| seat.gone(node, name).map(Err))
         })??;
     }

@@ -1,6 +1,7 @@
 //! Which of this host's addresses to offer to other hosts.
 
 use crate::error::{Error, Result};
+use crate::os::net;
 use std::net::IpAddr;
 
 /// More would only make a failing connection take longer.
@@ -12,14 +13,16 @@ pub struct Interface {
 }
 
 /// Every address of an interface that is up. An IPv6 link-local one means nothing to another host.
-pub fn all() -> Vec<Interface> {
+pub fn all() -> Result<Vec<Interface>> {
     use if_addrs::IfOperStatus::{Down, LowerLayerDown, NotPresent};
-    let found = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
-    found
+    let found =
+        if_addrs::get_if_addrs().map_err(|error| Error::system("list the interfaces", error))?;
+    let usable = found
+        .into_iter()
         .filter(|found| !matches!(found.oper_status, Down | LowerLayerDown | NotPresent))
         .filter(|found| !(found.ip().is_ipv6() && found.is_link_local()))
-        .map(|found| Interface { address: found.ip(), name: found.name })
-        .collect()
+        .map(|found| Interface { address: found.ip(), name: found.name });
+    Ok(usable.collect())
 }
 
 pub fn is_local(address: IpAddr, interfaces: &[Interface]) -> bool {
@@ -28,7 +31,11 @@ pub fn is_local(address: IpAddr, interfaces: &[Interface]) -> bool {
 
 /// The addresses to offer, best first, under `COLLRS_SOCKET_IFNAME`. Loopback is not among them.
 pub fn offered(filter: Option<&str>) -> Result<Vec<Interface>> {
-    select(all(), filter)
+    match all() {
+        // A sandbox may forbid the question. Ranks on one host need no address.
+        Err(_) if filter.is_none() && net::has_spare_descriptor() => Ok(Vec::new()),
+        found => select(found?, filter),
+    }
 }
 
 fn select(mut interfaces: Vec<Interface>, filter: Option<&str>) -> Result<Vec<Interface>> {

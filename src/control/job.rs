@@ -2,7 +2,7 @@
 
 use super::channel::File;
 use super::dial::{Connection, Endpoint, Failure};
-use super::meeting::Meeting;
+use super::meeting::{FIRST_MEETING, Meeting};
 use super::node::{self, Node, Token};
 use super::presence::Presence;
 use super::seat::Mail;
@@ -132,7 +132,7 @@ impl Node {
         let peers = self.jobs.remove(&tag).into_iter().flat_map(|job| job.peers.into_values());
         for token in peers.flat_map(|peer| peer.channels) {
             self.push(token, &Message::Goodbye, None);
-            self.channels.remove(&token);
+            self.remove_channel(token);
         }
         self.dials.retain(|_, dial| dial.hello.job != tag);
     }
@@ -186,6 +186,7 @@ impl Node {
         for (message, file) in peer.backlog.take().into_iter().flatten() {
             self.push(token, &message, file);
         }
+        self.keep_in_touch(job, name);
         self.changed = true;
     }
 
@@ -200,9 +201,10 @@ impl Node {
         peer.channels.retain(|open| *open != token);
         match how {
             Some(Departure::Left) if peer.channels.is_empty() => {
-                drop(self.mark_gone(job, name, Departure::Left))
+                self.mark_gone(job, name, Departure::Left);
             }
-            Some(Departure::Left) | None => {}
+            Some(Departure::Left) => {}
+            None => self.keep_in_touch(job, name),
             Some(how) => self.receive(job, name, Message::Vanished { process: name, how }, None),
         }
     }
@@ -229,9 +231,13 @@ impl Node {
                 .sort_by_key(|address| *address != winner.ip());
         }
         match (hello.purpose, hello.listener, end) {
-            (Purpose::Data { context, from, to, lane }, _, end) => {
-                if let Ok(connection) = &end {
-                    self.poller.forget(&connection.socket);
+            (Purpose::Data { context, from, to, lane }, name, end) => {
+                match (&end, name) {
+                    (Ok(connection), _) => self.poller.forget(&connection.socket),
+                    (Err(Failure::Unreachable(why)), Some(name)) => {
+                        self.mark_gone(job, name, Departure::Unreachable(why.clone()));
+                    }
+                    _ => {}
                 }
                 let Some(presence) = self.job(job).ranks.get(&(context, from as usize)) else {
                     return;
@@ -259,7 +265,7 @@ impl Node {
                     Failure::Local(error) => self.fail_for_want_of(&error, true),
                     _ if self.channel_to(job, name).is_some() => {}
                     Failure::Missing(why) => {
-                        drop(self.mark_gone(job, name, Departure::Missing(why)))
+                        self.mark_gone(job, name, Departure::Missing(why));
                     }
                     Failure::Unreachable(why) | Failure::Refused(why) => {
                         self.mark_gone(job, name, Departure::Unreachable(why));
@@ -284,7 +290,11 @@ impl Node {
     /// connection was only one for asking after a peer.
     pub(super) fn fail_for_want_of(&mut self, error: &Error, control_only: bool) {
         for job in self.jobs.values_mut() {
-            job.mail.values_mut().for_each(|mail| mail.trouble = Some(error.clone()));
+            // The ranks of an init that is still being joined here hear through its meeting.
+            let hears_later = |mail: &&mut Mail| job.admits && mail.meeting == FIRST_MEETING;
+            for mail in job.mail.values_mut().filter(|mail| !hears_later(mail)) {
+                mail.trouble = Some(error.clone());
+            }
             for presence in
                 job.ranks.values().filter(|presence| !control_only && presence.uses_tcp())
             {
@@ -320,8 +330,14 @@ impl Node {
             |context: u64| here.ranks.values().filter(move |presence| presence.context == context);
         match message {
             Message::Probe { context, rank } => {
-                let board = here.ranks.get(&(context, rank)).map(|presence| presence.board());
-                let departure = board.map_or(Some(Departure::Left), |board| board.departure());
+                let is_ours = |presence: &&Arc<Presence>| presence.roster.rank == rank;
+                let departure = ranks_of(context)
+                    .find(is_ours)
+                    .map_or(Some(Departure::Left), |presence| presence.board().departure());
+                // A rank that is stopped is asked after at another that shares its memory.
+                let board = ranks_of(context)
+                    .filter(|presence| rank < presence.roster.members.len())
+                    .find_map(|presence| presence.board_of(rank));
                 let status = Message::Status {
                     context,
                     rank,
@@ -338,7 +354,7 @@ impl Node {
             }
             Message::Status { context, rank, report, departure } => {
                 ranks_of(context).for_each(|presence| {
-                    presence.reported(rank, report.clone(), departure.clone())
+                    presence.reported(from, rank, report.clone(), departure.clone())
                 });
             }
             Message::Failed { context, from_call, ref error } => {
@@ -356,7 +372,10 @@ impl Node {
             Message::Contribute { .. } | Message::Withdraw { .. } | Message::AskAbsent { .. } => {
                 self.host_meeting(job, from, message);
             }
-            Message::Outcome { .. } | Message::Absent { .. } | Message::Memory { .. } => {
+            Message::Outcome { .. }
+            | Message::Absent { .. }
+            | Message::Hosting { .. }
+            | Message::Memory { .. } => {
                 self.deliver(job, message, memory);
             }
             Message::Agree { .. } => self.hear_stance(job, from, message),

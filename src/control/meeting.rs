@@ -1,5 +1,6 @@
 //! The host's side of a meeting: it gathers a part from every rank, and gives all parts to all.
 
+use super::job::Job;
 use super::node::Node;
 use super::presence::list;
 use crate::error::{Error, Fault, Result};
@@ -21,12 +22,16 @@ pub struct Meeting {
     /// The process of each rank that has come.
     homes: BTreeMap<usize, Name>,
     audience: BTreeSet<Name>,
+    /// A rank of the host's own process.
+    host_rank: Option<usize>,
     /// How many parts have come, and the largest size given: the difference may still come.
     arrivals: usize,
     largest_size: usize,
     failure: Option<Error>,
     /// When to announce the failure; `None` once that is done.
     announce_at: Option<Instant>,
+    /// The host is out of descriptors. Ranks hear so as they come, and leave room for the next.
+    overflows: bool,
 }
 
 impl Meeting {
@@ -91,6 +96,9 @@ impl Node {
                     None => part.and_then(|part| state.add(round, rank, size, part, from)),
                 };
                 match added {
+                    Ok(None) if meeting == FIRST_MEETING && round == 0 => {
+                        self.name_host(job, from, rank)
+                    }
                     Ok(None) => {}
                     Ok(Some(parts)) => {
                         self.announce(job, meeting, Ok(parts));
@@ -105,6 +113,9 @@ impl Node {
                     {
                         state.failure = Some(error);
                         let at = *state.announce_at.get_or_insert(Instant::now() + STRAGGLER_GRACE);
+                        if state.overflows {
+                            self.turn_away(job);
+                        }
                         self.set_alarm(at);
                     }
                     Err(error) => self.fail_meeting(job, meeting, error),
@@ -119,6 +130,21 @@ impl Node {
                 self.send(job, from, Message::Absent { meeting, ranks }, None);
             }
             _ => {}
+        }
+    }
+
+    /// Tells those at an init which rank hosts it, once one of this process has come.
+    fn name_host(&mut self, job: Name, newcomer: Name, rank: usize) {
+        let is_own = newcomer == self.address.name;
+        let meeting = FIRST_MEETING;
+        let state = self.job(job).meetings.get_mut(&meeting).expect("the meeting is here");
+        let (rank, unaware) = match state.host_rank {
+            Some(known) => (known, BTreeSet::from([newcomer])),
+            None if is_own => (*state.host_rank.insert(rank), state.audience.clone()),
+            None => return,
+        };
+        for name in unaware {
+            self.send(job, name, Message::Hosting { meeting, rank }, None);
         }
     }
 
@@ -183,13 +209,36 @@ impl Node {
     }
 
     pub(super) fn fail_hosted_meetings(&mut self, error: &Error) {
+        let error = error.clone().context("the process that hosts the init");
         for (job, meeting) in self.open_meetings() {
-            self.fail_meeting(
-                job,
-                meeting,
-                error.clone().context("the process that hosts the init"),
-            );
+            let Job { admits, meetings, .. } = self.job(job);
+            let state = meetings.get_mut(&meeting).expect("the meeting is here");
+            if meeting == FIRST_MEETING && *admits {
+                state.failure.get_or_insert_with(|| error.clone());
+                if !std::mem::replace(&mut state.overflows, true) {
+                    self.turn_away(job);
+                }
+            } else {
+                self.fail_meeting(job, meeting, error.clone());
+            }
         }
+    }
+
+    /// Tells the other processes at an init that overflows. This one's ranks hear last: it must
+    /// live until the stragglers have come.
+    fn turn_away(&mut self, job: Name) {
+        let (own, meeting, at) =
+            (self.address.name, FIRST_MEETING, Instant::now() + STRAGGLER_GRACE);
+        let state = self.job(job).meetings.get_mut(&meeting).expect("the meeting is here");
+        state.announce_at = Some(at);
+        state.homes.retain(|_, home| *home == own);
+        let others: Vec<_> = state.audience.iter().copied().filter(|name| *name != own).collect();
+        state.audience.retain(|name| *name == own);
+        let parts = Err(state.failure.clone().expect("the meeting has failed"));
+        for name in others {
+            self.send(job, name, Message::Outcome { meeting, parts: parts.clone() }, None);
+        }
+        self.set_alarm(at);
     }
 
     pub(super) fn time_meetings(&mut self, now: Instant) {

@@ -15,6 +15,7 @@ mod interfaces;
 mod job;
 mod lookout;
 mod meeting;
+mod neighbours;
 mod node;
 mod presence;
 mod rendezvous;

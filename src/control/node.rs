@@ -7,6 +7,7 @@ use super::accept::{Listener, Visitor};
 use super::channel::Channel;
 use super::dial::Dial;
 use super::job::Job;
+use super::neighbours::SPARE_LIFE;
 use super::presence::Presence;
 use crate::error::{Error, Result};
 use crate::logging::emit;
@@ -134,7 +135,9 @@ pub fn wait<T>(deadline: Instant, mut ready: impl FnMut(&mut Node) -> Option<T>)
     let shared = SHARED.get();
     let mut guard = shared.node.lock();
     loop {
-        let found = ready(guard.as_mut().expect("a job keeps the node alive"));
+        let node = guard.as_mut().expect("a job keeps the node alive");
+        let found = ready(node);
+        node.hand_back();
         if found.is_some() || Instant::now() >= deadline {
             return found;
         }
@@ -152,10 +155,7 @@ pub fn interrupt() {
 /// Ends a caller's turn at the node.
 fn finish(mut guard: MutexGuard<Option<Node>>) {
     let Some(node) = guard.as_mut() else { return };
-    node.settle();
-    if std::mem::take(&mut node.alarm_moved) || node.jobs.is_empty() {
-        node.poller.nudge();
-    }
+    node.hand_back();
     let thread = guard.take_if(|node| node.jobs.is_empty()).and_then(|node| node.thread);
     drop(guard);
     if let Some(thread) = thread {
@@ -270,8 +270,17 @@ impl Node {
                 .for_each(|token| self.serve_dial(token));
             self.time_listeners(now);
             self.time_meetings(now);
+            self.retire_spares(SPARE_LIFE);
         }
         self.settle();
+    }
+
+    /// Settles a caller's action, and tells the thread if that concerns it.
+    fn hand_back(&mut self) {
+        self.settle();
+        if std::mem::take(&mut self.alarm_moved) || self.jobs.is_empty() {
+            self.poller.nudge();
+        }
     }
 
     /// Does the work that an action left behind.

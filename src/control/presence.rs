@@ -2,6 +2,7 @@
 
 use super::agreement::Ballot;
 use super::job::JobHandle;
+use super::neighbours::{Neighbours, SPARE_LIFE};
 use super::node::{self, Poller, Token};
 use crate::config::Transport;
 use crate::error::{Error, Result};
@@ -101,6 +102,7 @@ pub struct Presence {
     pub context: u64,
     pub roster: Roster,
     pub segment: Segment,
+    pub(super) neighbours: Neighbours,
     seat: usize,
     /// Counts the changes that the executor should look at.
     version: AtomicU32,
@@ -110,7 +112,9 @@ pub struct Presence {
 impl Presence {
     pub fn new(context: u64, roster: Roster, segment: Segment) -> Self {
         let seat = roster.seats[roster.rank].expect("a rank sits in its own segment");
-        Self { context, roster, segment, seat, version: AtomicU32::new(0), news: Mutex::default() }
+        let neighbours = Neighbours::new(&roster.members, roster.own());
+        let (version, news) = Default::default();
+        Self { context, roster, segment, neighbours, seat, version, news }
     }
 
     #[inline]
@@ -192,23 +196,30 @@ impl Presence {
         let lost = |member: &Member| {
             member.address.name == name || silent.is_some_and(|host| host.network == member.network)
         };
-        for rank in (0..members.len()).filter(|&rank| lost(&members[rank])) {
-            let own_word = self.board_of(rank).and_then(Board::departure);
-            self.tell(|news| news.depart(rank, own_word.as_ref().unwrap_or(how)));
+        if members.iter().any(lost) {
+            self.tell(|news| {
+                for rank in (0..members.len()).filter(|&rank| lost(&members[rank])) {
+                    let own_word = self.board_of(rank).and_then(Board::departure);
+                    news.depart(rank, own_word.as_ref().unwrap_or(how));
+                }
+            });
         }
     }
 
     pub(super) fn reported(
         &self,
+        from: Name,
         rank: usize,
         report: Option<Report>,
         departure: Option<Departure>,
     ) {
-        if rank < self.roster.members.len() {
+        if let Some(member) = self.roster.members.get(rank) {
             self.tell(|news| {
-                news.asked.remove(&rank);
                 news.reports.extend(report.map(|report| (rank, report)));
-                departure.inspect(|how| news.depart(rank, how));
+                if member.address.name == from {
+                    news.asked.remove(&rank);
+                    departure.inspect(|how| news.depart(rank, how));
+                }
             });
         }
     }
@@ -285,6 +296,7 @@ impl Membership {
                     .filter(|how| **how == Departure::Died)
                     .for_each(|how| presence.process_gone(*name, how));
             }
+            presence.neighbours.dialed.iter().for_each(|name| node.keep_in_touch(job.tag, *name));
             (node.poller.clone(), token)
         });
         Self { presence, registration: Some(Registration { job, poller, token }) }
@@ -320,6 +332,17 @@ impl Membership {
         let is_new = *self.news().asked.entry(rank).or_insert(now) == now;
         if is_new {
             self.send(rank, Message::Probe { context: self.context, rank });
+        }
+    }
+
+    /// Asks where a silent rank of another host stands, at a rank there that sees its board.
+    pub fn probe_beside(&self, rank: usize) {
+        let members = &self.roster.members;
+        let beside = |other: &usize| {
+            members[*other].group == members[rank].group && !self.is_silent(*other, Duration::ZERO)
+        };
+        if let Some(other) = (rank + 1..members.len()).chain(0..rank).find(beside) {
+            self.send(other, Message::Probe { context: self.context, rank });
         }
     }
 
@@ -363,6 +386,7 @@ impl Drop for Membership {
             node::with(|node| {
                 node.sleepers.remove(token);
                 node.job(job.tag).ranks.remove(&(self.context, self.roster.rank));
+                node.set_alarm(Instant::now() + SPARE_LIFE);
             });
         }
     }

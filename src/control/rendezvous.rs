@@ -123,9 +123,18 @@ pub(super) fn warn_of_no_secret() {
     );
 }
 
+/// The Unix socket of a known place. Another job may use the same port on another host, and have
+/// its rank 0 here.
+fn door_name(job: &JobHandle, place: &Meeting) -> Name {
+    match place {
+        Meeting::Local => job.tag,
+        Meeting::Tcp { host, .. } => wire::digest(&[&job.tag, host.as_bytes()]),
+    }
+}
+
 /// Makes this process the host. False if another rank 0 is: joining it tells everyone.
 fn open_doors(job: &JobHandle, place: &Meeting) -> Result<bool> {
-    let mut doors = match net::listen_unix(&socket_name(&job.tag)) {
+    let mut doors = match net::listen_unix(&socket_name(&door_name(job, place))) {
         Err(error) if error.kind() == AddrInUse => return Ok(false),
         door => vec![door.map_err(|error| Error::system("listen on a Unix socket", error))?],
     };
@@ -151,7 +160,7 @@ fn open_doors(job: &JobHandle, place: &Meeting) -> Result<bool> {
 /// The TCP endpoints of a known place. An address of this host is reached through loopback.
 fn resolve(place: &Meeting) -> Result<Vec<Endpoint>, String> {
     let Meeting::Tcp { host, ports } = place else { return Ok(Vec::new()) };
-    let own = interfaces::all();
+    let own = interfaces::all().unwrap_or_default();
     let found = (host.as_str(), 0).to_socket_addrs().map_err(|error| format!("{host}: {error}"))?;
     let mut addresses: Vec<IpAddr> = found
         .map(|found| found.ip())
@@ -187,8 +196,8 @@ fn find_host(
         {
             return Ok(name);
         }
-        let endpoints =
-            [&[Endpoint::unix(&job.tag)], remote.as_deref().unwrap_or_default()].concat();
+        let door = Endpoint::unix(&door_name(job, place));
+        let endpoints = [&[door], remote.as_deref().unwrap_or_default()].concat();
         let token = node::with(|node| node.dial(job.tag, None, Purpose::Control, endpoints));
         node::wait(next_look.min(Instant::now() + DIAL_LIMIT), |node| {
             (patience.check(rank).is_err() || !node.dials.contains_key(&token)).then_some(())

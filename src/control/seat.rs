@@ -9,7 +9,7 @@ use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::logging::emit;
 use crate::os::memory::Mapping;
-use crate::wire::{self, Message, Name};
+use crate::wire::{self, Departure, Message, Name};
 use serde::{Serialize, de::DeserializeOwned};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -85,10 +85,11 @@ impl<'a> Patience<'a> {
 /// What has come for one seat.
 #[derive(Default)]
 pub struct Mail {
-    meeting: u64,
+    pub meeting: u64,
     outcomes: VecDeque<Result<Arc<Vec<Vec<u8>>>>>,
     pub memory: Option<Result<Arc<Mapping>>>,
     absent: Option<Vec<usize>>,
+    host_rank: Option<usize>,
     /// This process cannot go on.
     pub trouble: Option<Error>,
 }
@@ -187,10 +188,10 @@ impl<'a> Seat<'a> {
                 Some(Err(absent)) => {
                     self.patience.look(&format!("{} of {}", list(&absent), self.size), absent)?
                 }
-                None => self.patience.look(
-                    &format!("{}, which does not answer", self.host_name()),
-                    self.ranks_in(self.host),
-                )?,
+                None => {
+                    let (who, ranks) = node::with(|node| self.who(node, self.host));
+                    self.patience.look(&format!("{who}, which does not answer"), ranks)?
+                }
             }
         }
     }
@@ -218,14 +219,16 @@ impl<'a> Seat<'a> {
         }
     }
 
-    fn ranks_in(&self, process: Name) -> Vec<usize> {
-        (0..self.homes.len()).filter(|&rank| self.homes[rank] == process).collect()
-    }
-
-    fn host_name(&self) -> String {
-        match self.ranks_in(self.host) {
-            ranks if ranks.is_empty() => "the process that made the unique id".into(),
-            ranks => list(&ranks),
+    /// What to call a process, and its ranks. Only the host can have none.
+    fn who(&self, node: &mut Node, process: Name) -> (String, Vec<usize>) {
+        let mut ranks: Vec<_> =
+            (0..self.homes.len()).filter(|&rank| self.homes[rank] == process).collect();
+        if ranks.is_empty() {
+            ranks.extend(self.mail(node).host_rank);
+        }
+        match &ranks[..] {
+            [] => ("the process that made the unique id".into(), ranks),
+            _ => (list(&ranks), ranks),
         }
     }
 
@@ -244,11 +247,13 @@ impl<'a> Seat<'a> {
 
     /// The error to give if process `name` is gone.
     pub fn gone(&self, node: &mut Node, name: Name) -> Option<Error> {
-        let how = node.job(self.job.tag).peers.get(&name)?.gone.as_ref()?;
-        let ranks = self.ranks_in(name);
-        let who = if name == self.host { self.host_name() } else { list(&ranks) };
-        let hint =
-            if ranks.is_empty() { "; an id serves one init, while its maker lives" } else { "" };
+        let how = node.job(self.job.tag).peers.get(&name)?.gone.clone()?;
+        let (who, ranks) = self.who(node, name);
+        let hint = match how {
+            Departure::Unreachable(_) => "",
+            _ if ranks.is_empty() => "; an id serves one init, while its maker lives",
+            _ => "",
+        };
         Some(Error::remote(format!("{who} {how}{hint}")).with_fault(how.fault(), ranks))
     }
 }
@@ -278,6 +283,9 @@ impl Node {
             }
             Message::Absent { meeting, ranks } => {
                 for_seats(meeting, &|mail| mail.absent = Some(ranks.clone()))
+            }
+            Message::Hosting { meeting, rank } => {
+                for_seats(meeting, &|mail| mail.host_rank = Some(rank))
             }
             Message::Memory { meeting } => {
                 let lost =

@@ -9,7 +9,7 @@ use crate::wire::{Departure, Envelope, Fingerprint};
 use std::time::Duration;
 
 /// The most ranks that a message describes one by one.
-const MOST_NAMED: usize = 8;
+pub const MOST_NAMED: usize = 8;
 /// The most calls that a message shows of a rank.
 const MOST_CALLS: usize = 4;
 
@@ -18,6 +18,8 @@ pub struct Absence {
     pub last_call: Option<Fingerprint>,
     /// Whether its process shows no sign of running.
     pub silent: bool,
+    /// Whether anything is known of its calls.
+    pub known: bool,
 }
 
 fn numbered(call: Fingerprint) -> String {
@@ -183,9 +185,11 @@ pub fn lateness(
 ) -> Error {
     let roster = &desk.member.roster;
     let describe = |absence: &Absence| {
+        let dated = absence.silent && roster.seats[absence.rank].is_none();
         let last = match absence.last_call {
+            Some(call) if dated => format!(", whose last known call was {}", numbered(call)),
             Some(call) => format!(", whose last call was {}", numbered(call)),
-            None if absence.silent => String::new(),
+            None if dated || !absence.known => String::new(),
             None => ", which has made no collective call".into(),
         };
         let silent = if absence.silent { ", which seems to be stopped" } else { "" };

@@ -10,6 +10,7 @@ use super::wires::{Wait, Wires};
 use crate::control::News;
 use crate::error::{Error, ErrorKind, Result};
 use crate::logging::emit;
+use crate::transport::shm::Board;
 use crate::types::Routine;
 use crate::wire::{Departure, Fingerprint, Lane, Report};
 use std::time::{Duration, Instant};
@@ -19,6 +20,8 @@ const FIRST_LOOK: Duration = Duration::from_millis(50);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// A rank that left may have done so over another's fault. The notice of that has this long to come.
 const GRACE: Duration = Duration::from_millis(250);
+/// After a death, a connection or a rank that stays silent for this long is given up on.
+const LONG_GRACE: Duration = Duration::from_millis(750);
 /// Before it names the absent, a rank asks around for this long, among at most so many.
 const SURVEY_TIME: Duration = Duration::from_millis(500);
 const SURVEY_RANKS: usize = 256;
@@ -33,10 +36,16 @@ struct Vigil {
     looks: usize,
     /// Since when the wait has seemed hopeless.
     doubt: Option<Instant>,
-    /// The pulse of each rank in shared memory when the survey began.
-    survey: Option<Vec<Option<u32>>>,
+    survey: Option<Survey>,
     /// When to tell another thread who is absent, and the survey that was begun for that.
-    inquiry: Option<(Instant, Vec<Option<u32>>)>,
+    inquiry: Option<(Instant, Survey)>,
+}
+
+/// The asking around that comes before a warning.
+struct Survey {
+    began: Instant,
+    /// The pulse of each rank in shared memory then.
+    pulses: Vec<Option<u32>>,
 }
 
 #[derive(Default)]
@@ -106,9 +115,7 @@ impl Watch {
                 return Err(clash);
             }
             match hopeless(desk, call, wires) {
-                Some((error, certain))
-                    if certain || now >= *vigil.doubt.get_or_insert(now) + GRACE =>
-                {
+                Some((error, grace)) if now >= *vigil.doubt.get_or_insert(now) + grace => {
                     return Err(known_failure(desk, call).unwrap_or(error));
                 }
                 Some(_) => {}
@@ -117,25 +124,29 @@ impl Watch {
         }
         if !desk.inquiry.is_open() {
             vigil.inquiry = None;
-        } else if let Some((_, pulses)) = vigil.inquiry.take_if(|inquiry| now >= inquiry.0) {
-            let absent = absent(desk, call, wires, &pulses);
+        } else if let Some((_, survey)) = vigil.inquiry.take_if(|inquiry| now >= inquiry.0) {
+            let absent = absent(desk, call, wires, &survey);
             desk.inquiry.answer(absent.iter().map(|absence| absence.rank).collect());
         } else if vigil.inquiry.is_none() {
             vigil.inquiry = Some((now + INQUIRY_TIME, survey(desk, call, wires)));
         }
         let report_at = [vigil.next_warning, deadline].into_iter().flatten().min();
-        let survey_at = report_at.map(|at| at - SURVEY_TIME.min((at - since) / 2));
+        let survey_time = report_at.map_or(SURVEY_TIME, |at| SURVEY_TIME.min((at - since) / 2));
+        let survey_at = report_at.map(|at| at - survey_time);
         if survey_at.is_some_and(|at| now >= at) && vigil.survey.is_none() {
             vigil.survey = Some(survey(desk, call, wires));
         }
-        if report_at.is_some_and(|at| now >= at) {
-            let absent = absent(desk, call, wires, vigil.survey.as_deref().unwrap_or_default());
+        // If this rank was held up itself, the others still get their time to answer.
+        let answered_at = vigil.survey.as_ref().map(|survey| survey.began + survey_time / 2);
+        let report_at = report_at.max(answered_at);
+        if let Some(survey) = vigil.survey.take_if(|_| report_at.is_some_and(|at| now >= at)) {
+            let absent = absent(desk, call, wires, &survey);
             let late = explain::lateness(desk, call, &wires.waits, now - since, &absent);
             if deadline.is_some_and(|at| now >= at) {
                 return Err(late);
             }
             emit!(Warn, "{late}");
-            (vigil.next_warning, vigil.survey) = (after(now, self.warn_interval), None);
+            vigil.next_warning = after(now, self.warn_interval);
             return Ok(now);
         }
         if due {
@@ -143,6 +154,9 @@ impl Watch {
             vigil.looks += 1;
             desk.member.board().beat();
             probe(desk, wires, vigil.looks);
+            if vigil.survey.is_some() {
+                probe_beside_the_silent(desk, call, wires);
+            }
         }
         let coming = [report_at, survey_at.filter(|_| vigil.survey.is_none())];
         Ok(coming.into_iter().flatten().fold(vigil.next_look, Instant::min))
@@ -187,8 +201,8 @@ fn disagreement(desk: &Desk, call: Fingerprint, wires: &Wires) -> Option<Error> 
     })
 }
 
-/// Why the wait cannot end, and whether that is certain enough to act on at once.
-fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Error, bool)> {
+/// Why the wait cannot end, and for how long that must stay so before it is believed.
+fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Error, Duration)> {
     let gone = desk.member.news().gone.clone();
     let lost = |wait: &Wait| -> Option<(usize, Departure)> {
         let peer = wait.link.peer();
@@ -218,7 +232,10 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
     };
     if let Some(culprit) = needed.iter().find_map(|wait| lost(wait)).or_else(all_sources) {
         let certain = gone.iter().any(|(rank, how)| *rank == culprit.0 && is_death(how));
-        return Some((explain::departure(desk, call, &[culprit]), certain));
+        return Some((
+            explain::departure(desk, call, &[culprit]),
+            if certain { Duration::ZERO } else { GRACE },
+        ));
     }
     if !gone.iter().any(|(_, how)| is_death(how)) {
         return None;
@@ -242,7 +259,16 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
             .is_some_and(|report| !has_entered(&report, call)),
         (Lane::Collective, None) => false,
     });
-    known_failure(desk, call).filter(|_| stuck).map(|error| (error, false))
+    // A dead rank's connection that does not close is held by its child, and a rank that does not
+    // answer may never enter the call.
+    let silent = wires.waits.iter().map(|wait| wait.link.peer()).any(|peer| {
+        gone.iter().any(|(rank, how)| *rank == peer && is_death(how))
+            || (call.filter(needs_all).is_some()
+                && desk.member.report_of(peer).is_none()
+                && desk.member.is_silent(peer, Duration::ZERO))
+    });
+    let grace = if stuck { Some(GRACE) } else { silent.then_some(LONG_GRACE) };
+    known_failure(desk, call).zip(grace)
 }
 
 /// Asks after a few of the peers that are waited for, in turn. A board tells all but a death, and
@@ -275,15 +301,27 @@ fn suspects(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Vec<usize>
     all.filter(|rank| roster.seats[*rank].is_some() || asked.next().is_some()).collect()
 }
 
-fn survey(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Vec<Option<u32>> {
+/// A board does not show whether a rank that is late has been stopped, so some of those are asked.
+fn survey(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Survey {
     let member = &desk.member;
-    suspects(desk, call, wires)
-        .into_iter()
-        .filter(|rank| member.board_of(*rank).is_none())
-        .for_each(|rank| member.probe(rank));
-    (0..member.roster.members.len())
-        .map(|rank| member.board_of(rank).map(|board| board.pulse()))
-        .collect()
+    let mut named = 0..explain::MOST_NAMED;
+    for rank in suspects(desk, call, wires) {
+        let is_late = |board: &Board| call.is_none_or(|call| !has_entered(&board.report(), call));
+        if member.board_of(rank).is_none_or(|board| is_late(board) && named.next().is_some()) {
+            member.probe(rank);
+        }
+    }
+    let ranks = 0..member.roster.members.len();
+    let pulses = ranks.map(|rank| member.board_of(rank).map(Board::pulse)).collect();
+    Survey { began: Instant::now(), pulses }
+}
+
+fn probe_beside_the_silent(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) {
+    let member = &desk.member;
+    let silent =
+        |rank: &usize| member.board_of(*rank).is_none() && member.is_silent(*rank, LOOK_EVERY / 2);
+    let silent = suspects(desk, call, wires).into_iter().filter(silent);
+    silent.take(explain::MOST_NAMED).for_each(|rank| member.probe_beside(rank));
 }
 
 /// The ranks that have not made the call; failing those, the ones that have stopped in it; failing
@@ -292,7 +330,7 @@ fn absent(
     desk: &Desk,
     call: Option<Fingerprint>,
     wires: &Wires,
-    pulses: &[Option<u32>],
+    Survey { began, pulses }: &Survey,
 ) -> Vec<Absence> {
     let member = &desk.member;
     let (mut late, mut stalled, mut awaited) = (Vec::new(), Vec::new(), Vec::new());
@@ -300,14 +338,14 @@ fn absent(
         let report = member.report_of(rank);
         let last_call = report.as_ref().and_then(|report| report.calls.last().copied());
         let pulse = member.board_of(rank).map(|board| board.pulse());
-        let silent = pulse.is_none() && member.is_silent(rank, LOOK_EVERY / 2);
+        let silent = member.is_silent(rank, began.elapsed());
         let (entered, finished) = match (call, &report) {
             (Some(call), Some(report)) => {
                 (has_entered(report, call), report.completed >= call.sequence())
             }
             _ => (!silent, true),
         };
-        let absence = |silent| Absence { rank, last_call, silent };
+        let absence = |silent| Absence { rank, last_call, silent, known: report.is_some() };
         if !entered {
             late.push(absence(silent));
         } else if !finished && (silent || (pulse.is_some() && pulses.get(rank) == Some(&pulse))) {

@@ -1,9 +1,10 @@
 //! Non-blocking sockets that raise no SIGPIPE and pass through neither fork nor exec.
 
 use super::fork::Private;
-use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
+use rustix::process::{self, Pid, PidfdFlags};
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -14,11 +15,16 @@ pub type Socket = Private<socket2::Socket>;
 
 /// The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: i32 = 65535;
-/// How long a silent host has before its connections fail.
-pub const SILENCE_LIMIT: Duration = Duration::from_secs(15);
+/// How long a silent host has before its control connections fail. A message that is sent just
+/// before the end starts the wait again, so it can take twice as long.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(12);
 
 fn open(domain: Domain) -> io::Result<Socket> {
     Private::open(|| socket2::Socket::new(domain, Type::STREAM.nonblocking(), None))
+}
+
+pub fn has_spare_descriptor() -> bool {
+    open(Domain::UNIX).is_ok()
 }
 
 /// A name in the abstract namespace leaves nothing on any file system.
@@ -79,24 +85,45 @@ pub fn accept(listener: &Socket) -> io::Result<Socket> {
     Ok(Private::open(|| net::accept_with(listener, flags).map(socket2::Socket::from))?)
 }
 
-/// Sends small messages at once, and has the kernel notice a host that has gone silent.
+/// Sends small messages at once, and has the kernel notice a host that has gone silent. A control
+/// connection sets a shorter limit on top: its end names all of that host's ranks.
 pub fn tune_tcp(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
-    let probes = TcpKeepalive::new().with_time(SILENCE_LIMIT / 3).with_interval(SILENCE_LIMIT / 15);
-    socket.set_tcp_keepalive(&probes.with_retries(10))
+    let probes = TcpKeepalive::new().with_time(SILENCE_LIMIT / 3).with_interval(SILENCE_LIMIT / 12);
+    socket.set_tcp_keepalive(&probes.with_retries(24))
+}
+
+/// A socket option that is made of C integers. rustix's wrappers know no process descriptor, and
+/// cannot hold the zero PID that a peer in another PID namespace has.
+fn option<const N: usize>(socket: &Socket, name: i32) -> Option<[i32; N]> {
+    let mut value = [0; N];
+    let mut size = size_of_val(&value) as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `size` bytes.
+    let status = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, name, value.as_mut_ptr().cast(), &mut size)
+    };
+    (status == 0).then_some(value)
 }
 
 /// Whether the other end of a Unix socket is run by our user.
 pub fn is_same_user(socket: &Socket) -> bool {
-    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
-    let mut size = size_of_val(&peer) as libc::socklen_t;
-    let fd = rustix::fd::AsRawFd::as_raw_fd(&socket.as_fd());
-    // SAFETY: the kernel writes at most `size` bytes. rustix's wrapper cannot hold the zero PID
-    // that a peer in another PID namespace has.
-    unsafe {
-        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size)
+    option(socket, libc::SO_PEERCRED)
+        .is_some_and(|[_pid, uid, _gid]| uid as u32 == process::geteuid().as_raw())
+}
+
+/// A descriptor that turns readable when the process at the other end of a Unix socket ends. It
+/// needs Linux 5.3, and 6.5 across PID namespaces.
+pub fn peer_process(socket: &Socket) -> Option<Private<OwnedFd>> {
+    let open = || match option(socket, libc::SO_PEERPIDFD) {
+        // SAFETY: the kernel has just opened this for us.
+        Some([fd]) => Some(unsafe { OwnedFd::from_raw_fd(fd) }),
+        None => {
+            let [pid, _uid, _gid] = option(socket, libc::SO_PEERCRED)?;
+            process::pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()
+        }
     };
-    peer.uid == rustix::process::geteuid().as_raw()
+    Private::open(|| open().ok_or(())).ok()
 }
 
 /// `None` where the call would block.
@@ -161,7 +188,7 @@ pub fn receive_with_file(
     Ok((not_ended(message.map(|read| read.bytes))?, file))
 }
 
-pub fn is_readable(socket: &Socket) -> bool {
-    let mut watched = [rustix::event::PollFd::new(socket, rustix::event::PollFlags::IN)];
+pub fn is_readable(file: &impl AsFd) -> bool {
+    let mut watched = [rustix::event::PollFd::new(file, rustix::event::PollFlags::IN)];
     rustix::event::poll(&mut watched, Some(&Default::default())).is_ok_and(|ready| ready > 0)
 }

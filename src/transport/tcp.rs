@@ -129,7 +129,13 @@ impl TcpLink {
     /// Reads about `wanted` bytes into the buffer, which holds less than a prefix.
     fn fill(&mut self, wanted: usize) {
         if self.buffer.is_empty() && self.socket().is_some() {
-            self.buffer = Box::new_uninit_slice(self.capacity);
+            // A failed allocation would end the process, and reading ahead is only for speed.
+            let mut room = Vec::new();
+            if room.try_reserve_exact(self.capacity).is_err() {
+                self.capacity = self.capacity.min(JOINED);
+            }
+            room.resize_with(self.capacity, MaybeUninit::uninit);
+            self.buffer = room.into();
         }
         let mut buffer = std::mem::take(&mut self.buffer);
         buffer.copy_within(self.start..self.end, 0);

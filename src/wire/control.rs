@@ -105,6 +105,11 @@ pub enum Message {
         meeting: u64,
         ranks: Vec<usize>,
     },
+    /// From a meeting's host: it is this rank's process, should it die before the first round ends.
+    Hosting {
+        meeting: u64,
+        rank: usize,
+    },
     /// From a meeting's host: every rank's part of a round, or why the meeting failed.
     Outcome {
         meeting: u64,
