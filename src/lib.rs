@@ -1,4 +1,19 @@
 //! Collective communication on host memory, behind an NCCL-shaped C ABI.
+//!
+//! A [`Communicator`] is one rank's end of a group of processes or threads. Its methods are the
+//! collectives; a [`Group`] makes several [`Call`]s progress together. Reductions follow one fixed
+//! tree, so the same inputs always give the same bits.
+//!
+//! ```
+//! use collrs::{Communicator, ReduceOp};
+//!
+//! // Joins the job that launched this process. With no launcher, it is a world of one.
+//! let comm = Communicator::from_env()?;
+//! let mut values = [1.0f32, 2.0];
+//! comm.all_reduce_in_place(&mut values, ReduceOp::Sum)?;
+//! assert_eq!(values[1], 2.0 * comm.size() as f32);
+//! # Ok::<(), collrs::Error>(())
+//! ```
 
 #[doc(hidden)]
 pub mod config;
