@@ -100,7 +100,7 @@ pub struct Settings {
     pub transport: Transport,
     pub algo: Option<String>,
     pub deterministic: bool,
-    pub chunk_size: usize,
+    pub chunk_size: Option<usize>,
     pub staging_size: usize,
     pub pipeline_depth: usize,
     pub timeout: Option<Duration>,
@@ -137,7 +137,7 @@ impl Settings {
             transport: TRANSPORT.parse(lookup, parse_transport)?.unwrap_or(Transport::Auto),
             algo: ALGO.text(lookup),
             deterministic: DETERMINISTIC.parse(lookup, parse_switch)?.unwrap_or(true),
-            chunk_size: size(CHUNK_SIZE, 64)?.unwrap_or(128 << 10),
+            chunk_size: size(CHUNK_SIZE, 64)?,
             staging_size: size(STAGING_SIZE, 64 << 10)?.unwrap_or(4 << 20),
             pipeline_depth: PIPELINE_DEPTH.parse(lookup, depth)?.unwrap_or(2),
             timeout: seconds(TIMEOUT, 0)?,
@@ -160,7 +160,7 @@ impl Settings {
             pair(TRANSPORT, format!("{:?}", self.transport).to_lowercase()),
             pair(ALGO, self.algo.clone().unwrap_or_default()),
             pair(DETERMINISTIC, u8::from(self.deterministic).to_string()),
-            pair(CHUNK_SIZE, self.chunk_size.to_string()),
+            pair(CHUNK_SIZE, self.chunk_size.map(|size| size.to_string()).unwrap_or_default()),
             pair(STAGING_SIZE, self.staging_size.to_string()),
             pair(PIPELINE_DEPTH, self.pipeline_depth.to_string()),
         ]
@@ -245,7 +245,7 @@ mod tests {
         ])
         .unwrap();
         assert_eq!(settings.transport, Transport::Tcp);
-        assert_eq!(settings.chunk_size, 1 << 20);
+        assert_eq!(settings.chunk_size, Some(1 << 20));
         assert_eq!(settings.timeout, Some(Duration::from_millis(1500)));
         assert_eq!(settings.warn_interval, None);
         assert_eq!(settings.port_range, Some(5000..=5010));

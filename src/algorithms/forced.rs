@@ -99,14 +99,12 @@ mod tests {
     }
 
     #[test]
-    fn every_name_and_code_round_trips() {
+    fn every_name_round_trips() {
         for &collective in Collective::ALL {
             for algorithm in Algorithm::of(collective) {
                 let forced = Forced::parse(&format!("{collective}:{algorithm}")).unwrap();
                 assert_eq!(forced.get(collective), Some(algorithm));
-                assert_eq!(Algorithm::from_code(algorithm.code()), Some(algorithm));
             }
         }
-        assert_eq!(Algorithm::from_code(Algorithm::ALL.len() as u8), None);
     }
 }

@@ -69,15 +69,6 @@ algorithms! {
 }
 
 impl Algorithm {
-    /// The stable number of this algorithm, which is its index in [`ALL`](Self::ALL).
-    pub const fn code(self) -> u8 {
-        self as u8
-    }
-
-    pub fn from_code(code: u8) -> Option<Self> {
-        Self::ALL.get(usize::from(code)).copied()
-    }
-
     /// The algorithms that `collective` has, simplest first.
     pub fn of(collective: Collective) -> impl Iterator<Item = Self> {
         implementations(collective).iter().map(|&(algorithm, _)| algorithm)

@@ -24,8 +24,18 @@ pub struct Machine {
     pub shared_memory: bool,
     /// The slowest interface speed that the ranks reported, if any.
     pub network_bytes_per_second: Option<u64>,
-    /// The bytes of a block in one segment.
-    pub chunk: usize,
+    /// The bytes of a block in one segment, if the user has set that.
+    pub chunk: Option<usize>,
+}
+
+impl Machine {
+    /// The bytes in one segment of a block of `bytes`. Between hosts every hop adds a segment's time
+    /// on the wire, so a block is cut finely; on one host a segment only has to stay in the cache.
+    pub fn chunk_for(&self, bytes: usize) -> usize {
+        const MOST: usize = 128 << 10;
+        let fine = (bytes / 128).clamp((bytes / 16).clamp(8 << 10, 16 << 10), MOST);
+        self.chunk.unwrap_or(if self.topology.hosts().len() > 1 { fine } else { MOST })
+    }
 }
 
 /// A call, as far as the choice depends on it.

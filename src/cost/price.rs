@@ -50,7 +50,11 @@ pub fn estimate(machine: &Machine, layout: &Layout, formula: &Formula) -> Estima
 
     // A single round streams, and needs no segments.
     let streams = stages().map(|stage| stage.rounds).sum::<f64>() <= 1.0;
-    let segments = if streams { 1.0 } else { (formula.block / machine.chunk as f64).max(1.0) };
+    let segments = if streams {
+        1.0
+    } else {
+        (formula.block / machine.chunk_for(formula.block as usize) as f64).max(1.0)
+    };
     let (mut first, mut longest_wait, mut loads) = (0.0, 0.0, [0.0; 3]);
     for stage in stages() {
         let (wait, busy) = round(machine, layout, stage, stage.bytes / segments);

@@ -11,7 +11,7 @@ fn machine(hosts: usize, ranks: usize, cores: usize) -> Machine {
         cores: vec![cores; hosts],
         shared_memory: true,
         network_bytes_per_second: None,
-        chunk: 128 << 10,
+        chunk: None,
     }
 }
 

@@ -155,11 +155,8 @@ impl Executor {
             Links::new(member.segment.clone(), &roster.seats, rank, settings.staging_size),
             ranks,
         );
-        let limits = Limits {
-            chunk_bytes: settings.chunk_size,
-            scratch_bytes: settings.staging_size,
-            depth: settings.pipeline_depth,
-        };
+        let limits =
+            Limits { scratch_bytes: settings.staging_size, depth: settings.pipeline_depth };
         let planner = Planner::new(machine(&member, settings), rank, forced);
         let run = Run::new(planner, limits, rank, ranks, settings.deterministic);
         let watch = Watch::new(

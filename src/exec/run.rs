@@ -149,7 +149,8 @@ impl Run {
                 }
             }
         };
-        let layout = Layout::new(&plan, collective, count, partial, &self.limits);
+        let layout =
+            Layout::new(&plan, collective, count, partial, &self.limits, &self.planner.machine);
         let output_bytes = (count * element).saturating_mul(if collective.output_per_rank() {
             self.ranks
         } else {

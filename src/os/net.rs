@@ -192,3 +192,12 @@ pub fn is_readable(file: &impl AsFd) -> bool {
     let mut watched = [rustix::event::PollFd::new(file, rustix::event::PollFlags::IN)];
     rustix::event::poll(&mut watched, Some(&Default::default())).is_ok_and(|ready| ready > 0)
 }
+
+/// BBR paces each connection by its own estimate of the link. Collectives use several connections
+/// by turns, which makes every estimate too low, so they take a controller that does not pace.
+pub fn avoid_pacing(socket: &Socket) {
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        // An ordinary user may be allowed only the second.
+        let _ = socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));
+    }
+}

@@ -4,13 +4,13 @@
 //! collectives have their blocks fixed by the caller, and a segment is a slice of each.
 
 use super::Plan;
+use crate::cost::Machine;
 use crate::schedule::{Buffer, Schedule, Span};
 use crate::types::Collective;
 
 /// The settings that size a segment. They are equal on all ranks.
 #[derive(Clone, Copy)]
 pub struct Limits {
-    pub chunk_bytes: usize,
     pub scratch_bytes: usize,
     pub depth: usize,
 }
@@ -61,6 +61,7 @@ impl Layout {
         count: usize,
         width: usize,
         limits: &Limits,
+        machine: &Machine,
     ) -> Self {
         let stretches = !collective.input_per_rank() && !collective.output_per_rank();
         let block = if stretches && plan.blocks > 1 { count.div_ceil(plan.blocks) } else { count };
@@ -70,7 +71,8 @@ impl Layout {
             return whole;
         }
         let bytes = block.saturating_mul(width);
-        if bytes <= limits.chunk_bytes
+        let chunk = machine.chunk_for(bytes);
+        if bytes <= chunk
             && bytes.saturating_mul(plan.scratch_bound * limits.depth) <= limits.scratch_bytes
         {
             return whole;
@@ -79,7 +81,7 @@ impl Layout {
             .scratch_bytes
             .checked_div(plan.scratch_bound * limits.depth)
             .unwrap_or(usize::MAX);
-        let slice = match limits.chunk_bytes.min(share) / width {
+        let slice = match chunk.min(share) / width {
             few @ ..64 => few.max(1),
             many => many / 64 * 64,
         };

@@ -19,7 +19,7 @@ use std::sync::Arc;
 const MOST_STEPS: usize = 1 << 14;
 
 pub struct Planner {
-    machine: Machine,
+    pub machine: Machine,
     rank: usize,
     forced: Forced,
     choices: HashMap<Query, Algorithm>,

@@ -68,7 +68,7 @@ impl TcpLink {
 
     /// Takes the connection, or the reason why there is none.
     pub fn connect(&mut self, socket: Result<Socket, String>) {
-        match socket {
+        match socket.inspect(net::avoid_pacing) {
             Ok(socket) => (self.state, self.ended) = (State::Open(socket), [None, None]),
             Err(_) if self.socket().is_some() => {}
             Err(why) => self.ended = [Some(why.clone()), Some(why)],
