@@ -1,5 +1,6 @@
 # make demo     builds the library and a C++ example, and runs it on 4 ranks
 # make test     runs the Rust tests, with the loom models, and the C tests
+# make chaos    runs the soak of 1,000 faults (SEED=1 FAULTS=1000), and times recoveries
 # make lint     checks formatting and lints
 # make header   regenerates include/collrs.h
 #
@@ -16,7 +17,7 @@ BUILD := build/$(PROFILE)
 WARNINGS := -Wall -Wextra -Werror
 LINK_COLLRS := -L$(OUT) -lcollrs -Wl,-rpath,$(OUT)
 
-.PHONY: all library demo header test test-rust test-header test-c test-sanitized \
+.PHONY: all library demo chaos test-elastic header test test-rust test-header test-c test-sanitized \
 	test-transports lint lint-rust lint-python clean
 
 all: library
@@ -34,7 +35,10 @@ $(BUILD)/examples/%: examples/%.cpp include/collrs.h | library
 demo: $(BUILD)/examples/allreduce
 	$(OUT)/collrs run -n 4 -- $<
 
-test: test-rust test-header test-c test-sanitized test-transports
+test: test-elastic test-rust test-header test-c test-sanitized test-transports
+
+test-elastic: $(BUILD)/examples/elastic
+	COLLRS_SOCKET_IFNAME=lo $<
 
 test-rust:
 	$(CARGO) test

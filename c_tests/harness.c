@@ -118,8 +118,9 @@ static enum outcome run_test(const struct test *test) {
     test->body();
     exit(0);
   }
-  int status = -1;
-  while (waitpid(child, &status, WNOHANG) == 0 && seconds() - start < DEADLINE_SECONDS) sleep_ms(2);
+  const char *setting = getenv("TEST_DEADLINE");
+  int status = -1, deadline = setting ? atoi(setting) : DEADLINE_SECONDS;
+  while (waitpid(child, &status, WNOHANG) == 0 && seconds() - start < deadline) sleep_ms(2);
   kill(-child, SIGKILL);
   while (wait(NULL) > 0) continue;
 

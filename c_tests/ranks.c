@@ -12,7 +12,8 @@
 static struct run {
   pthread_barrier_t barrier;
   collrsUniqueId id;
-  _Atomic pid_t victim;
+  _Atomic pid_t victims[8];
+  _Atomic size_t victim_count;
 } *run;
 static void (*rank_body)(struct ranks *);
 
@@ -35,7 +36,7 @@ collrsUniqueId share_id(int rank) {
 }
 
 void die(void) {
-  run->victim = getpid();
+  run->victims[run->victim_count++ % LENGTH(run->victims)] = getpid();
   raise(SIGKILL);
   abort();
 }
@@ -65,7 +66,9 @@ void run_processes(int size, void (*body)(int rank, int size)) {
     int status;
     pid_t child = wait(&status);
     CHECK(child > 0);
-    if (status != 0 && child != run->victim)
+    bool is_victim = false;
+    for (size_t i = 0; i < LENGTH(run->victims); i++) is_victim |= child == run->victims[i];
+    if (status != 0 && !is_victim)
       FAIL("one of %d processes ended with wait status %#x", size, status);
   }
 }

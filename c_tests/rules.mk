@@ -6,7 +6,7 @@ TEST_HEADERS := $(wildcard c_tests/*.h) include/collrs.h
 TEST_FLAGS := $(WARNINGS) -D_GNU_SOURCE -ffp-contract=off -pthread -Iinclude
 PLAIN := $(BUILD)/c_tests/plain
 SANITIZED := $(BUILD)/c_tests/sanitized
-TRANSPORT_TESTS := matrix p2p split fault
+TRANSPORT_TESTS := matrix p2p split fault recovery
 
 $(SANITIZED)/%: SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
@@ -41,3 +41,10 @@ test-sanitized: $(SANITIZED)/run
 test-transports: $(PLAIN)/run
 	COLLRS_TRANSPORT=tcp $< $(TRANSPORT_TESTS)
 	TEST_HOSTS=2 $< $(TRANSPORT_TESTS)
+
+SEED ?= 1
+FAULTS ?= 1000
+
+chaos: $(PLAIN)/run
+	CHAOS_SEED=$(SEED) CHAOS_FAULTS=$(FAULTS) TEST_DEADLINE=$$((120 + $(FAULTS))) $< chaos
+	RECOVERY_KILLS=50 $< recovery_time

@@ -241,3 +241,73 @@ impl Node {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Settings;
+    use crate::control::{Rendezvous, init, invite_here};
+    use std::thread;
+
+    fn patiently<T>(wait: impl FnOnce(&Patience) -> T) -> T {
+        let settings = Settings::read(&|_| None).unwrap();
+        wait(&Patience::new(&settings, &|| false).within(Some(Duration::from_secs(30))))
+    }
+
+    fn four_ranks() -> Vec<Membership> {
+        let invitation = invite_here().unwrap();
+        let join = |rank| {
+            patiently(|patience| {
+                let rendezvous = Rendezvous::from_invitation(invitation.clone(), patience.settings);
+                init(&rendezvous.unwrap(), rank, 4, patience).unwrap()
+            })
+        };
+        thread::scope(|scope| {
+            let threads = [0, 1, 2, 3].map(|rank| scope.spawn(move || join(rank)));
+            threads.map(|thread| thread.join().unwrap()).into()
+        })
+    }
+
+    fn agreement(member: &Membership) -> Agreement<'_> {
+        Agreement { member, ranks: &[0, 1, 2, 3], topic: 7 }
+    }
+
+    /// Whichever rank it reached, and although that rank never votes again.
+    #[test]
+    fn a_decision_that_reached_one_rank_outlives_its_coordinator() {
+        let decision: Votes = vec![(0, 10), (1, 11), (2, 12), (3, 13)];
+        for informed in 1..4 {
+            let mut members = four_ranks();
+            let job = members[0].job().unwrap().tag;
+            node::with(|node| {
+                agreement(&members[informed]).decide(node, job, &Ok(decision.clone()))
+            });
+            drop(members.remove(0));
+            thread::scope(|scope| {
+                for member in members.iter().filter(|member| member.roster.rank != informed) {
+                    scope.spawn(|| {
+                        let got = patiently(|patience| agreement(member).vote(0, patience));
+                        assert_eq!(got, Ok(Ok(decision.clone())));
+                    });
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn a_veto_needs_no_vote_and_reaches_every_voter() {
+        let error = Error::remote("no");
+        for objector in 0..4 {
+            let members = four_ranks();
+            agreement(&members[objector]).veto(&error);
+            thread::scope(|scope| {
+                for member in members.iter().filter(|member| member.roster.rank != objector) {
+                    scope.spawn(|| {
+                        let got = patiently(|patience| agreement(member).vote(0, patience));
+                        assert_eq!(got, Ok(Err(error.clone())));
+                    });
+                }
+            });
+        }
+    }
+}
