@@ -66,7 +66,8 @@ struct scene {
   struct slot slots[SLOTS];
   struct invitation invitations[INVITATIONS];
   _Atomic int last_ticket;
-  /* The supervisor's wishes: a new job, the waiting workers taken in, a death in either, the end. */
+  /* The supervisor's wishes: a new job, the waiting workers taken in, a death in either, the end.
+   */
   _Atomic bool found, grow, doom, end;
   /* Counts the times that all ranks met, with none of them harmed. */
   _Atomic long beats;
@@ -95,7 +96,8 @@ static inline uint64_t draw_size(uint64_t *state, int bits) {
 }
 
 /* Makes the call that `seed` picks, and checks its result if it succeeds. It adds to `*completed`
- * what that adds to the number of completed collectives; after a failure, to `*unsure` what it may. */
+ * what that adds to the number of completed collectives; after a failure, to `*unsure` what it may.
+ */
 collrsResult_t random_call(collrsComm_t comm, int rank, int size, uint64_t seed,
                            uint64_t *completed, uint64_t *unsure);
 

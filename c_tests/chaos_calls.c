@@ -2,8 +2,19 @@
 #include "chaos.h"
 
 enum { COUNT_BITS = 16, MOST = SLOTS << COUNT_BITS };
-enum kind { ALLREDUCE, REDUCE, REDUCESCATTER, BROADCAST, ALLGATHER, ALLTOALL, GATHER, SCATTER,
-            RING, SPLIT, KINDS };
+enum kind {
+  ALLREDUCE,
+  REDUCE,
+  REDUCESCATTER,
+  BROADCAST,
+  ALLGATHER,
+  ALLTOALL,
+  GATHER,
+  SCATTER,
+  RING,
+  SPLIT,
+  KINDS
+};
 
 static uint32_t input[MOST], output[MOST];
 
@@ -27,7 +38,8 @@ static struct line sum_of(uint64_t seed, int size, int first, int stride) {
   return sum;
 }
 
-static void expect(uint64_t seed, const uint32_t *got, size_t count, struct line line, size_t from) {
+static void expect(uint64_t seed, const uint32_t *got, size_t count, struct line line,
+                   size_t from) {
   for (size_t i = 0; i < count; i++)
     if (got[i] != (uint32_t)(line.start + (from + i) * line.step))
       FAIL("wrong result: element %zu of %zu, call seed %#lx", i, count, (unsigned long)seed);
@@ -63,8 +75,12 @@ collrsResult_t random_call(collrsComm_t comm, int rank, int size, uint64_t seed,
 
   collrsResult_t result;
   switch (kind) {
-  case ALLREDUCE: result = collrsAllReduce(input, output, count, type, collrsSum, comm, NULL); break;
-  case REDUCE: result = collrsReduce(input, output, count, type, collrsSum, root, comm, NULL); break;
+  case ALLREDUCE:
+    result = collrsAllReduce(input, output, count, type, collrsSum, comm, NULL);
+    break;
+  case REDUCE:
+    result = collrsReduce(input, output, count, type, collrsSum, root, comm, NULL);
+    break;
   case REDUCESCATTER:
     result = collrsReduceScatter(input, output, count, type, collrsSum, comm, NULL);
     break;

@@ -193,10 +193,12 @@ static struct agenda plan_growth(void) {
 static void invite(collrsUniqueId id, const struct agenda *agenda) {
   const struct world *next = &agenda->next;
   int number = next->tickets[next->size - 1];
-  scene->invitations[number % INVITATIONS] = (struct invitation){id, *next, world.size, agenda->doomed};
+  scene->invitations[number % INVITATIONS] =
+      (struct invitation){id, *next, world.size, agenda->doomed};
   /* A rank 0 that was aborted may have invited the same worker, in vain. */
   for (int i = world.size; i < next->size; i++)
-    while (!atomic_compare_exchange_strong(&scene->slots[next->slots[i]].ticket, &(int){WAITING}, number)) {
+    while (!atomic_compare_exchange_strong(&scene->slots[next->slots[i]].ticket, &(int){WAITING},
+                                           number)) {
       if (world.size && is_leaving()) return;
       sleep_ms(1);
     }
@@ -332,8 +334,9 @@ static void leave(struct holdings baseline) {
     struct holdings held = holdings();
     if (!memcmp(&held, &baseline, sizeof held)) break;
     if (seconds() - start > 10)
-      FAIL("leaked %d descriptors, %d threads and %d mappings", held.descriptors - baseline.descriptors,
-           held.threads - baseline.threads, held.mappings - baseline.mappings);
+      FAIL("leaked %d descriptors, %d threads and %d mappings",
+           held.descriptors - baseline.descriptors, held.threads - baseline.threads,
+           held.mappings - baseline.mappings);
   }
   self->order = self->ambushed = 0;
   while (!atomic_compare_exchange_strong(&self->ticket, &(int){LEAVING}, WAITING)) pause();

@@ -209,7 +209,8 @@ TEST(chaos) {
     run_job(faults() + per_job);
   }
   _Atomic long *count = scene->faults;
-  printf("  seed %lu, %ld faults: %ld kills, %ld more of rank 0, %ld in an init, %ld in a grow, %ld in a "
+  printf("  seed %lu, %ld faults: %ld kills, %ld more of rank 0, %ld in an init, %ld in a grow, "
+         "%ld in a "
          "recovery or shrink,\n  %ld stops, %ld aborts, %ld revokes, %ld exits; %ld joins, %ld "
          "recoveries, %ld shrinks, %ld results checked\n",
          seed, faults(), count[KILL], count[KILL_RANK_0], count[KILL_IN_INIT], count[KILL_IN_GROW],

@@ -34,7 +34,8 @@ static bool lists(const int *list, int count, const char *ranks) {
   return !ranks[count];
 }
 
-static bool has_fault(collrsComm_t comm, collrsFault_t kind, const char *failed, const char *absent) {
+static bool has_fault(collrsComm_t comm, collrsFault_t kind, const char *failed,
+                      const char *absent) {
   collrsFault_t fault;
   int first[MOST], second[MOST], first_count, second_count;
   OK(collrsCommGetFault(comm, &fault, first, &first_count, second, &second_count));
@@ -76,7 +77,8 @@ static void stop_victim(int rank) {
   if (rank == victim) shared->stopped = getpid();
   meet();
   if (rank == victim) raise(SIGSTOP);
-  else while (state_of(shared->stopped) != 'T') sleep_ms(1);
+  else
+    while (state_of(shared->stopped) != 'T') sleep_ms(1);
 }
 
 /* The last of `others` to come here lets the victim go on. */
@@ -125,7 +127,8 @@ static void coordinators_die(struct ranks *ranks) {
   pthread_t thread;
   if (ranks->rank < 2) shared->doomed[ranks->rank] = getpid();
   meet();
-  if (ranks->rank < 2) pthread_create(&thread, NULL, die_in_a_while, (void *)(50L + 50 * ranks->rank));
+  if (ranks->rank < 2)
+    pthread_create(&thread, NULL, die_in_a_while, (void *)(50L + 50 * ranks->rank));
   for (int i = 0; i < 2 && ranks->rank == 4; i++)
     while (kill(shared->doomed[i], 0) == 0) sleep_ms(1);
   recover_to(ranks, "234");
@@ -253,7 +256,8 @@ static void shrink_again(struct ranks *ranks) {
   if (ranks->rank == 0) return;
   /* Only one of the two tries the list that cannot work. */
   if (ranks->rank == 2)
-    FAILS(collrsCommShrink(comm, gone, 1, &next, NULL, 0), collrsRemoteError, "rank 3 of the parent");
+    FAILS(collrsCommShrink(comm, gone, 1, &next, NULL, 0), collrsRemoteError,
+          "rank 3 of the parent");
   OK(collrsCommShrink(comm, gone, 2, &next, NULL, 0));
   move_to(ranks, next, "12");
 }
@@ -266,7 +270,8 @@ static void one_thread(struct ranks *ranks) {
   OK(collrsCommAbort(ranks->comms[3]));
   ranks->comms[3] = NULL;
   OK(collrsGroupStart());
-  for (int i = 0; i < 3; i++) OK(collrsCommRecover(ranks->comms[i], &next[i], NULL, members[i], NULL));
+  for (int i = 0; i < 3; i++)
+    OK(collrsCommRecover(ranks->comms[i], &next[i], NULL, members[i], NULL));
   OK(collrsGroupEnd());
   OK(collrsGroupStart());
   for (int i = 0; i < 3; i++) {
@@ -284,7 +289,8 @@ static void non_blocking(struct ranks *ranks) {
   collrsComm_t next;
   int first = 0;
   if (ranks->rank == 0) return;
-  RETURNS(collrsCommShrink(ranks->comm, &first, 1, &next, NULL, COLLRS_SHRINK_ABORT), collrsInProgress);
+  RETURNS(collrsCommShrink(ranks->comm, &first, 1, &next, NULL, COLLRS_SHRINK_ABORT),
+          collrsInProgress);
   OK(settle(ranks->comm));
   move_to(ranks, next, "12");
 }
@@ -293,7 +299,8 @@ static void non_blocking_rank(int rank, int size) {
   collrsConfig_t config = COLLRS_CONFIG_INITIALIZER;
   config.blocking = 0;
   struct ranks ranks = {.size = size, .rank = rank};
-  RETURNS(collrsCommInitRankConfig(&ranks.comm, size, share_id(rank), rank, &config), collrsInProgress);
+  RETURNS(collrsCommInitRankConfig(&ranks.comm, size, share_id(rank), rank, &config),
+          collrsInProgress);
   OK(settle(ranks.comm));
   meet();
   non_blocking(&ranks);
@@ -313,7 +320,8 @@ static collrsComm_t prepare_growth(int rank, int members) {
 }
 
 static collrsResult_t grow(collrsComm_t comm, int rank, int size, collrsComm_t *next) {
-  return ncclCommGrow(comm, size, comm && rank != 1 ? NULL : &shared->id, comm ? -1 : rank, next, NULL);
+  return ncclCommGrow(comm, size, comm && rank != 1 ? NULL : &shared->id, comm ? -1 : rank, next,
+                      NULL);
 }
 
 static void grown(int rank, int size) {

@@ -15,7 +15,8 @@ static struct {
 static void kill_and_go_on(struct ranks *ranks) {
   static int ones[COUNT], sums[COUNT];
   for (int i = 0; i < COUNT; i++) ones[i] = 1;
-  for (int call = 0; !collrsAllReduce(ones, sums, COUNT, collrsInt, collrsSum, ranks->comm, NULL); call++) {
+  for (int call = 0; !collrsAllReduce(ones, sums, COUNT, collrsInt, collrsSum, ranks->comm, NULL);
+       call++) {
     if (ranks->rank != victim || call < WARM_CALLS) continue;
     times->killed = seconds();
     die();

@@ -74,7 +74,8 @@ private:
   // oldest, so all take its model.
   collrsResult_t share_model() {
     Model shared = model;
-    const collrsResult_t result = collrsBcast(&shared, sizeof shared, collrsUint8, 0, comm, nullptr);
+    const collrsResult_t result =
+        collrsBcast(&shared, sizeof shared, collrsUint8, 0, comm, nullptr);
     in_step = result == collrsSuccess;
     if (in_step) model = shared;
     return result;
