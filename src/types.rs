@@ -28,6 +28,7 @@ macro_rules! named_enum {
 
             /// The value with this [`code`](Self::code), if there is one.
             #[inline]
+            #[allow(dead_code, reason = "not every enum arrives as a number")]
             pub const fn from_code(code: i32) -> Option<Self> {
                 match code { $($code => Some(Self::$variant),)* _ => None }
             }
@@ -174,7 +175,7 @@ named_enum! {
 impl Collective {
     #[inline]
     pub fn routine(self) -> Routine {
-        Routine::ALL[self as usize]
+        Routine::ALL[self.code() as usize]
     }
 
     /// Whether the call takes a root.

@@ -155,8 +155,8 @@ macro_rules! divisions {
 // Floats divide a vector at a time. With eight bits to spare, a quotient that is not whole never
 // rounds up to a whole number.
 divisions! {
-    // SAFETY: the divisor is at least one, so the quotient is finite and fits.
     i8, u8, i16, u16 =>
+        // SAFETY: the divisor is at least one, so the quotient is finite and fits.
         |x, ranks| unsafe { (f32::from(x) / ranks as f32).to_int_unchecked::<i32>() };
     // SAFETY: as above.
     i32 => |x, ranks| unsafe { (f64::from(x) / ranks as f64).to_int_unchecked::<i32>() };
