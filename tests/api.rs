@@ -133,3 +133,37 @@ fn a_mismatch_names_the_communicator_and_both_counts() {
         );
     }
 }
+
+#[test]
+fn a_custom_operator_cannot_outgrow_its_slice_or_outlive_its_call() {
+    on_ranks(2, |comm| {
+        let held = std::sync::Arc::new(());
+        let xor = || {
+            let held = held.clone();
+            collrs::Reduction::custom::<u8>(1, move |left, right| {
+                let _ = &held;
+                left.iter_mut().zip(right).for_each(|(left, right)| *left ^= right);
+            })
+        };
+        // Six bytes a block are whole elements of the operator, but not whole items of the slice.
+        let error = comm.reduce_scatter(&[0u32; 3], &mut [0u32; 1], xor()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        let mut bits = [1u32 << comm.rank()];
+        comm.all_reduce_in_place(&mut bits, xor()).unwrap();
+        assert_eq!((bits, std::sync::Arc::strong_count(&held)), ([3], 1));
+    });
+}
+
+#[test]
+fn a_scope_starts_work_on_a_communicator_that_was_dropped() {
+    on_ranks(1, |_| {
+        let mut comms = Communicator::init_all(2).unwrap();
+        let mut group = Group::new();
+        group.add(&comms.pop().unwrap(), Call::barrier()).unwrap();
+        collrs::scope(|scope| {
+            scope.start_group(group)?;
+            scope.start(&comms[0], Call::barrier())?.wait()
+        })
+        .unwrap();
+    });
+}

@@ -17,7 +17,9 @@ fn on_every_layout(test: &str, body: fn(Communicator)) {
         body(Communicator::from_env().unwrap());
         return println!("\nthis rank is done");
     }
-    for layout in ["true", "export COLLRS_TRANSPORT=tcp", "export COLLRS_HOSTID=$((COLLRS_RANK % 2))"] {
+    for layout in
+        ["true", "export COLLRS_TRANSPORT=tcp", "export COLLRS_HOSTID=$((COLLRS_RANK % 2))"]
+    {
         let mut job = collrs(&format!("run -n {RANKS} -- sh -c"));
         job.arg(format!(r#"{layout}; exec "$0" --nocapture --exact {test}"#));
         job.arg(std::env::current_exe().unwrap());

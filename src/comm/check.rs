@@ -167,7 +167,8 @@ fn count_of(
     let mut used = slices.iter().copied().filter(|slice| slice.1 > 0);
     let Some((len, blocks, name)) = used.next() else { return Ok(0) };
     let count = len * item / blocks / width;
-    if count * blocks * width != len * item {
+    // An element need not be a whole number of items, but a block must be.
+    if count * blocks * width != len * item || len % blocks != 0 {
         return Err(refuse(
             call,
             format_args!(

@@ -46,6 +46,10 @@ impl<'a> Group<'a> {
         Executor::run_all(self.take_work()?)
     }
 
+    pub(super) fn communicators(&self) -> Vec<Arc<State>> {
+        self.batches.iter().map(|(state, _)| state.clone()).collect()
+    }
+
     pub(super) fn take_work(&mut self) -> Result<Vec<(&Executor, Vec<Work>)>> {
         let batches = self.batches.iter_mut().map(|(state, works)| {
             let formed = state.usable()?;

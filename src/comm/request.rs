@@ -1,5 +1,6 @@
 //! Calls that go on while the caller does something else.
 
+use super::communicator::State;
 use super::{Call, Communicator, Group};
 use crate::error::{Error, Result};
 use crate::exec::{Completion, Executor};
@@ -76,14 +77,15 @@ pub struct Scope<'scope, 'env: 'scope> {
 #[derive(Default)]
 struct Started {
     /// Those that have not been seen to end.
-    requests: VecDeque<Request>,
+    /// Each with its communicators, since dropping the last share of one waits for its work.
+    requests: VecDeque<(Request, Vec<Arc<State>>)>,
     error: Option<Error>,
 }
 
 impl Started {
     /// Lets go of the oldest requests, while they end within `limit`.
     fn retire(&mut self, limit: Option<Duration>) {
-        while let Some(result) = self.requests.front().and_then(|oldest| oldest.outcome(limit)) {
+        while let Some(result) = self.requests.front().and_then(|oldest| oldest.0.outcome(limit)) {
             self.error = self.error.take().or(result.err());
             self.requests.pop_front();
         }
@@ -102,9 +104,10 @@ impl<'scope> Scope<'scope, '_> {
     pub fn start_group(&'scope self, group: Group<'scope>) -> Result<Request> {
         let mut started = self.started.lock();
         started.retire(Some(Duration::ZERO));
+        let communicators = group.communicators();
         // SAFETY: the borrows last as long as the scope, which waits for the request.
         let request = unsafe { Request::start(group) }?;
-        started.requests.push_back(request.clone());
+        started.requests.push_back((request.clone(), communicators));
         Ok(request)
     }
 }

@@ -140,10 +140,13 @@ fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
     // A verdict counts only if nothing had come by the time that it was reached. This poll may also
     // bring news, which must be inspected first.
     let seen = engine.seen;
-    let moved = engine.poll();
+    let mut moved = engine.poll();
     match verdict {
         _ if moved || seen != engine.seen => {}
-        Err(error) => engine.fail(error),
+        Err(error) => {
+            engine.fail(error);
+            moved = true;
+        }
         Ok(_) if limit.is_zero() => {}
         Ok(next) => {
             let (links, waits) = (&engine.wires.links, &engine.wires.waits);

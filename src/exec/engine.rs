@@ -404,6 +404,7 @@ impl Engine {
         (self.failed, self.wires.moved, self.current) = (true, true, None);
         self.wires.links.wake_peers();
         self.waiting.clear();
+        self.run.abandon();
         self.messages.clear();
         if std::mem::take(&mut self.own) > 0 {
             self.own_error = error.clone();

@@ -185,7 +185,7 @@ impl Run {
     /// Gives every task a turn, and goes on to later ticks while none is left. True at the end.
     #[inline(always)]
     pub fn advance(&mut self, wires: &mut Wires) -> Checked<bool> {
-        let Program { tasks, ports, ends, reducer, .. } =
+        let Program { tasks, ports, ends, reducer, key, .. } =
             &mut self.programs[self.current % PROGRAMS];
         loop {
             let mut finished = true;
@@ -211,13 +211,24 @@ impl Run {
             match ends.get(self.next_end) {
                 _ if !finished => return Ok(false),
                 Some(&end) => (self.window.end, self.next_end) = (end, self.next_end + 1),
-                None if self.ticks_left.is_empty() => return Ok(true),
+                None if self.ticks_left.is_empty() => {
+                    // A caller's operator, and all that it holds, must not outlive the call.
+                    if key[2] == 0 {
+                        *reducer = None;
+                    }
+                    return Ok(true);
+                }
                 None => {
                     self.open_next_tick(wires);
                     return Ok(false);
                 }
             }
         }
+    }
+
+    /// Lets go of the caller's operator, after a failure.
+    pub fn abandon(&mut self) {
+        self.programs[self.current] = Program::default();
     }
 
     /// The tasks get their turn in the next pass, after peers are woken and the news is read.

@@ -4,6 +4,7 @@
 //! each time it is emptied, so a stale handle is refused. A use costs two atomic operations. Once a
 //! handle is closed, whoever ends the last use drops the value.
 
+use crate::os::fork::without_fork;
 use parking_lot::Mutex;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
@@ -71,7 +72,7 @@ impl<T, const N: usize> Table<T, N> {
 
     /// Returns `None` if the table is full.
     pub fn insert(&self, value: T) -> Option<Use<'_, T, N>> {
-        let index = self.vacancies.lock().take()?;
+        let index = without_fork(|| self.vacancies.lock().take())?;
         let slot = &self.slots[index];
         // SAFETY: the slot is empty, and taking its index made it ours.
         unsafe { (*slot.value.get()).write(Box::new(value)) };
@@ -101,7 +102,7 @@ impl<T, const N: usize> Table<T, N> {
         if slot.state.compare_exchange(idle, next, Acquire, Relaxed).is_ok() {
             // SAFETY: the slot was full, had no use, and only one exchange can have succeeded.
             let value = unsafe { (*slot.value.get()).assume_init_read() };
-            self.vacancies.lock().put(index);
+            without_fork(|| self.vacancies.lock().put(index));
             drop(value);
         }
     }

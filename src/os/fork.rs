@@ -62,6 +62,13 @@ extern "C" fn in_child() {
     OPEN.held.store(false, Release);
 }
 
+/// Runs `action`, which must not block, while no thread forks. A child then never inherits a lock
+/// that it takes.
+pub fn without_fork<T>(action: impl FnOnce() -> T) -> T {
+    Birth::now();
+    OPEN.with(|_| action())
+}
+
 /// Identifies the process that made something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Birth(u32);
