@@ -1,7 +1,7 @@
 # Builds and runs the C and C++ tests. The top-level Makefile includes this.
 
 TEST_SOURCES := $(wildcard c_tests/*.c c_tests/*.cpp)
-TEST_HEADERS := $(wildcard c_tests/*.h) include/collrs.h
+TEST_HEADERS := $(wildcard c_tests/*.h) $(wildcard include/*)
 # The reference must round after every operation, so no multiply-add may be fused.
 TEST_FLAGS := $(WARNINGS) -D_GNU_SOURCE -ffp-contract=off -pthread -Iinclude
 PLAIN := $(BUILD)/c_tests/plain

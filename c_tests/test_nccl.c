@@ -12,15 +12,6 @@ extern __typeof__(collrsAllReduce) pncclAllReduce;
 extern __typeof__(collrsGroupEnd) ncclGroupEnd;
 extern __typeof__(collrsCommAbort) ncclCommAbort;
 
-struct team {
-  int size, rank, stride;
-};
-struct team ncclTeamLsa(collrsComm_t comm);
-int ncclTeamRankToWorld(collrsComm_t comm, struct team team, int rank);
-collrsResult_t ncclDevCommCreate(collrsComm_t comm, const void *requirements, void *out);
-collrsResult_t pncclSetEncryption(const void *config);
-collrsResult_t ncclGroupSimulateEnd(void *info);
-
 TEST(nccl_names_share_handles_and_groups) {
   collrsComm_t comms[2];
   int values[2] = {3, 4};
@@ -32,22 +23,6 @@ TEST(nccl_names_share_handles_and_groups) {
   CHECK(values[0] == 12 && values[1] == 12);
   OK(collrsCommDestroy(comms[0]));
   OK(ncclCommAbort(comms[1]));
-}
-
-TEST(nccl_other_calls_are_refused) {
-  collrsComm_t comm;
-  OK(ncclCommInitAll(&comm, 1, NULL));
-  FAILS(ncclDevCommCreate(comm, NULL, NULL), collrsInvalidUsage,
-        "ncclDevCommCreate: not supported");
-  FAILS(pncclSetEncryption(NULL), collrsInvalidUsage, "never encrypted");
-  struct team team = ncclTeamLsa(comm);
-  FAILS(team.size, 0, "ncclTeamLsa");
-  FAILS(ncclTeamRankToWorld(comm, team, 0), -1, "ncclTeamRankToWorld");
-  OK(collrsGroupStart());
-  FAILS(ncclGroupSimulateEnd(NULL), collrsInvalidUsage, "ncclGroupSimulateEnd");
-  FAILS(collrsGroupEnd(), collrsInvalidUsage, "no group is open");
-  check_usable(comm);
-  OK(collrsCommDestroy(comm));
 }
 
 /* Runs preload/client.c, which is built beside this program, and returns its exit status. */

@@ -2,7 +2,9 @@
 
 use crate::error::{Error, Result};
 use log::LevelFilter;
+use std::env;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// An environment variable that collrs reads.
@@ -42,6 +44,10 @@ variables! {
     INIT_TIMEOUT, None, "seconds, or 0 for none";
     WARN_INTERVAL, None, "seconds, or 0 for no warnings";
     DEBUG, Some("NCCL_DEBUG"), "off, version, warn, info, debug or trace";
+    DEBUG_FILE, Some("NCCL_DEBUG_FILE"), "a path, in which %h and %p stand for the host and PID";
+    COMM_BLOCKING, Some("NCCL_COMM_BLOCKING"), "0 or 1";
+    NCCL_VERSION, None, "a version code of NCCL, such as 23207";
+    SOCKET_FAMILY, Some("NCCL_SOCKET_FAMILY"), "AF_INET or AF_INET6";
     SOCKET_IFNAME, Some("NCCL_SOCKET_IFNAME"), "interface prefixes, such as eth,ib or ^docker or =eth0";
     PORT_RANGE, None, "a range of ports, such as 50000-50100";
     COMM_ID, Some("NCCL_COMM_ID"), "ipv4:port, [ipv6]:port or host:port";
@@ -57,9 +63,20 @@ variables! {
 /// Looks a variable up.
 pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// The process's environment, as a [`Lookup`].
+/// The process's environment, as a [`Lookup`]. As in NCCL, an `NCCL_` variable that is not set may
+/// come from `NCCL_CONF_FILE` (by default `~/.nccl.conf`), or else from `/etc/nccl.conf`.
 pub fn environment(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+    let value = env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+    if value.is_some() || !name.starts_with("NCCL_") {
+        return value;
+    }
+    let chosen = env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let own = chosen.or_else(|| Some(PathBuf::from(env::var_os("HOME")?).join(".nccl.conf")));
+    own.into_iter().chain(["/etc/nccl.conf".into()]).find_map(|path| {
+        let text = std::fs::read(path).ok()?;
+        let value = |line: &str| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned());
+        String::from_utf8_lossy(&text).lines().find_map(value)
+    })
 }
 
 impl Variable {
@@ -71,7 +88,7 @@ impl Variable {
         })
     }
 
-    fn text(&self, lookup: Lookup) -> Option<String> {
+    pub(crate) fn text(&self, lookup: Lookup) -> Option<String> {
         self.find(lookup).map(|(_, value)| value)
     }
 
@@ -79,6 +96,14 @@ impl Variable {
         let Some((name, value)) = self.find(lookup) else { return Ok(None) };
         let refuse = || Error::argument(format!("{name} is {value:?}; expected {}", self.expected));
         parse(&value.to_ascii_lowercase()).map(Some).ok_or_else(refuse)
+    }
+
+    /// Like `parse`, but a value under NCCL's name that has no meaning here counts as not set.
+    fn tolerate<T>(&self, lookup: Lookup, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+        match self.parse(lookup, parse) {
+            Err(_) if self.find(lookup).is_some_and(|(name, _)| name != self.name) => Ok(None),
+            other => other,
+        }
     }
 }
 
@@ -91,6 +116,15 @@ pub enum Transport {
     Shm,
     /// TCP, within a host too.
     Tcp,
+}
+
+/// A kind of IP address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// `AF_INET`.
+    IPv4,
+    /// `AF_INET6`.
+    IPv6,
 }
 
 /// The variables' values, read anew for each communicator. The launcher's are read apart.
@@ -106,6 +140,7 @@ pub struct Settings {
     pub timeout: Option<Duration>,
     pub init_timeout: Option<Duration>,
     pub warn_interval: Option<Duration>,
+    pub socket_family: Option<Family>,
     pub socket_ifname: Option<String>,
     pub port_range: Option<RangeInclusive<u16>>,
     pub comm_id: Option<String>,
@@ -143,6 +178,7 @@ impl Settings {
             timeout: seconds(TIMEOUT, 0)?,
             init_timeout: seconds(INIT_TIMEOUT, 600)?,
             warn_interval: seconds(WARN_INTERVAL, 60)?,
+            socket_family: SOCKET_FAMILY.tolerate(lookup, parse_family)?,
             socket_ifname: SOCKET_IFNAME.text(lookup),
             port_range: PORT_RANGE.parse(lookup, parse_ports)?,
             comm_id: COMM_ID.text(lookup),
@@ -169,17 +205,23 @@ impl Settings {
 
 /// The level that `COLLRS_DEBUG` asks for. A value of NCCL's that has no meaning here is ignored.
 pub fn log_level(lookup: Lookup) -> Result<LevelFilter> {
-    let level = DEBUG.parse(lookup, |text| match text {
+    let level = DEBUG.tolerate(lookup, |text| match text {
         "0" | "none" => Some(LevelFilter::Off),
         "version" | "abort" => Some(LevelFilter::Warn),
         "1" => Some(LevelFilter::Info),
         _ => text.parse().ok(),
-    });
-    match level {
-        Err(_) if DEBUG.find(lookup).is_some_and(|(name, _)| name != DEBUG.name) => Ok(None),
-        other => other,
-    }
-    .map(|level| level.unwrap_or(LevelFilter::Warn))
+    })?;
+    Ok(level.unwrap_or(LevelFilter::Warn))
+}
+
+/// What `COLLRS_COMM_BLOCKING` puts in the place of a C config's `blocking`.
+pub fn comm_blocking(lookup: Lookup) -> Result<Option<bool>> {
+    COMM_BLOCKING.parse(lookup, parse_switch)
+}
+
+/// What `COLLRS_NCCL_VERSION` has `ncclGetVersion` report.
+pub fn nccl_version(lookup: Lookup) -> Result<Option<i32>> {
+    NCCL_VERSION.parse(lookup, |text| text.parse().ok().filter(|&code| code >= 2000))
 }
 
 /// A number of bytes, with an optional binary suffix: `4096`, `64K`, `4 MiB`, `1g`.
@@ -201,6 +243,14 @@ fn parse_transport(text: &str) -> Option<Transport> {
         "auto" => Some(Transport::Auto),
         "shm" => Some(Transport::Shm),
         "tcp" => Some(Transport::Tcp),
+        _ => None,
+    }
+}
+
+fn parse_family(text: &str) -> Option<Family> {
+    match text {
+        "af_inet" => Some(Family::IPv4),
+        "af_inet6" => Some(Family::IPv6),
         _ => None,
     }
 }
@@ -242,12 +292,14 @@ mod tests {
             ("COLLRS_HOSTID", ""),
             ("NCCL_HOSTID", "Left"),
             ("NCCL_DEBUG", "anything"),
+            ("NCCL_SOCKET_FAMILY", "AF_INET6"),
         ])
         .unwrap();
         assert_eq!(settings.transport, Transport::Tcp);
         assert_eq!(settings.chunk_size, Some(1 << 20));
         assert_eq!(settings.timeout, Some(Duration::from_millis(1500)));
         assert_eq!(settings.warn_interval, None);
+        assert_eq!(settings.socket_family, Some(Family::IPv6));
         assert_eq!(settings.port_range, Some(5000..=5010));
         assert_eq!(settings.hostid.as_deref(), Some("Left"));
     }
@@ -264,6 +316,7 @@ mod tests {
             ("COLLRS_INIT_TIMEOUT", "nan"),
             ("COLLRS_PORT_RANGE", "9-8"),
             ("COLLRS_DEBUG", "loud"),
+            ("COLLRS_SOCKET_FAMILY", "AF_UNIX"),
         ] {
             let message = read(&[(name, value)]).err().expect(name).to_string();
             assert!(message.contains(name) && message.contains(value), "{message}");

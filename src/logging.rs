@@ -1,20 +1,39 @@
 //! Log records, and the text of the last error.
 //!
-//! Records go to the program's `log` logger if it has one, and otherwise to standard error at the
-//! level of `COLLRS_DEBUG`. collrs never takes the global logger for itself.
+//! Records go to the program's `log` logger if it has one, and otherwise to standard error or
+//! `COLLRS_DEBUG_FILE`, at the level of `COLLRS_DEBUG`. collrs never takes the global logger.
 
 use crate::config;
 use log::{Level, LevelFilter, Record};
 use std::ffi::c_char;
 use std::fmt;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::fs::File;
+use std::sync::RwLock;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::Relaxed};
 
 static LEVEL: AtomicUsize = AtomicUsize::new(LevelFilter::Warn as usize);
 
-/// Reads `COLLRS_DEBUG`. A bad value is reported with the other settings.
+/// `COLLRS_DEBUG_FILE`. Nobody waits for the lock, which a forked child may find held for ever.
+static FILE: RwLock<Option<String>> = RwLock::new(None);
+
+static ANNOUNCED: AtomicBool = AtomicBool::new(false);
+
+/// Reads `COLLRS_DEBUG` and `COLLRS_DEBUG_FILE`, and gives the version once if they ask for it. A
+/// bad value is reported with the other settings.
 pub fn init() {
-    if let Ok(level) = config::log_level(&config::environment) {
-        LEVEL.store(level as usize, Relaxed);
+    let Ok(level) = config::log_level(&config::environment) else { return };
+    LEVEL.store(level as usize, Relaxed);
+    let file = config::DEBUG_FILE.text(&config::environment);
+    if FILE.try_read().is_ok_and(|known| *known != file)
+        && let Ok(mut known) = FILE.try_write()
+    {
+        *known = file;
+    }
+    let asked = config::DEBUG.text(&config::environment);
+    if asked.is_some_and(|asked| level >= Level::Info || asked.eq_ignore_ascii_case("version"))
+        && !ANNOUNCED.swap(true, Relaxed)
+    {
+        print(format_args!("VERSION: collrs {}", env!("CARGO_PKG_VERSION")));
     }
 }
 
@@ -33,10 +52,25 @@ pub fn write(level: Level, text: fmt::Arguments) {
             log::logger().log(&Record::builder().level(level).target("collrs").args(text).build());
         }
     } else if level as usize <= LEVEL.load(Relaxed) {
-        // One write and no lock: ranks' lines stay whole, and a forked child cannot block here.
-        let line = format!("collrs[{}] {level}: {text}\n", std::process::id());
-        let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
+        print(format_args!("{level}: {text}"));
     }
+}
+
+/// Adds a line to `COLLRS_DEBUG_FILE`, or to standard error if there is none or it cannot be opened.
+pub fn print(text: fmt::Arguments) {
+    let pid = std::process::id().to_string();
+    let file = FILE.try_read().ok().and_then(|pattern| {
+        let pattern = pattern.as_ref()?;
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let path = pattern.replace("%p", &pid).replace("%h", &host);
+        File::options().append(true).create(true).open(path).ok()
+    });
+    // One write and no lock: ranks' lines stay whole, and a forked child cannot block here.
+    let line = format!("collrs[{pid}] {text}\n");
+    let _ = match file {
+        Some(file) => rustix::io::write(file, line.as_bytes()),
+        None => rustix::io::write(std::io::stderr(), line.as_bytes()),
+    };
 }
 
 /// Room for a fault with its report. The last byte stays zero, so a racing reader finds an end.

@@ -12,6 +12,7 @@ use crate::error::{Error, Fault, Result};
 use crate::exec::{Executor, Setup, Stop, Work};
 use crate::logging;
 use crate::os::fork::Birth;
+use crate::transport::Links;
 use parking_lot::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
@@ -179,6 +180,18 @@ impl Communicator {
 
     pub(crate) fn is_formed(&self) -> bool {
         self.state.formed.get().is_some()
+    }
+
+    /// A number that all ranks share, and that tells communicators of several ranks apart.
+    pub(crate) fn fingerprint(&self) -> Result<u64> {
+        Ok(self.state.formed()?.executor.member().context)
+    }
+
+    /// The bytes that this rank sets aside for staging and scratch, touched or not.
+    pub(crate) fn reserved_bytes(&self) -> Result<usize> {
+        let Formed { executor, settings, .. } = self.state.formed()?;
+        let (member, budget) = (executor.member(), settings.staging_size);
+        Ok(Links::staging_bytes(&member.segment, &member.roster.seats, budget) + budget)
     }
 
     /// This rank's number, from 0.

@@ -21,6 +21,11 @@ impl UniqueId {
         control::invite(&Settings::from_env()?).map(Self)
     }
 
+    /// Stops waiting for the ranks of an id that will not be used, if this process made it.
+    pub(crate) fn release(&self) {
+        control::uninvite(&self.0);
+    }
+
     /// The bytes to pass to the other ranks.
     pub fn to_bytes(&self) -> [u8; ID_BYTES] {
         self.0.encode()

@@ -174,8 +174,7 @@ fn listen(seat: &Seat, members: &[Member], settings: &Settings) -> Result<(Addre
         .enumerate()
         .any(|(rank, other)| rank != seat.rank && other.network == own.network && apart(other));
     let far = members.iter().any(|other| other.network != own.network);
-    let offered =
-        if far { interfaces::offered(settings.socket_ifname.as_deref())? } else { Vec::new() };
+    let offered = if far { interfaces::offered_under(settings)? } else { Vec::new() };
     let address = node::with(|node| -> Result<_> {
         if near {
             node.listen_tcp(true, None)?;

@@ -1,5 +1,6 @@
 //! Which of this host's addresses to offer to other hosts.
 
+use crate::config::{Family, Settings};
 use crate::error::{Error, Result};
 use crate::os::net;
 use std::net::IpAddr;
@@ -66,6 +67,23 @@ fn select(mut interfaces: Vec<Interface>, filter: Option<&str>) -> Result<Vec<In
     Ok(interfaces)
 }
 
+/// [`offered`], narrowed to the addresses of `COLLRS_SOCKET_FAMILY`.
+pub fn offered_under(settings: &Settings) -> Result<Vec<Interface>> {
+    narrow(offered(settings.socket_ifname.as_deref())?, settings.socket_family)
+}
+
+fn narrow(mut interfaces: Vec<Interface>, family: Option<Family>) -> Result<Vec<Interface>> {
+    let Some(family) = family.filter(|_| !interfaces.is_empty()) else { return Ok(interfaces) };
+    interfaces.retain(|interface| interface.address.is_ipv6() == (family == Family::IPv6));
+    if interfaces.is_empty() {
+        return Err(Error::argument(format!(
+            "COLLRS_SOCKET_FAMILY (or NCCL_SOCKET_FAMILY) asks for {family:?}, and no selected \
+             interface has such an address"
+        )));
+    }
+    Ok(interfaces)
+}
+
 /// NCCL's syntax: prefixes, which a leading `^` excludes and a leading `=` makes whole names.
 /// Gives the place in the list of the entry that selects `name`.
 fn position(filter: &str, name: &str) -> Option<usize> {
@@ -101,6 +119,22 @@ mod tests {
             },
         );
         Ok(select(host.collect(), filter)?.into_iter().map(|interface| interface.name).collect())
+    }
+
+    #[test]
+    fn a_family_keeps_its_own_addresses() {
+        let kept = |addresses: &[&str], family| -> Result<Vec<String>> {
+            let interface =
+                |text: &&str| Interface { name: "eth0".into(), address: text.parse().unwrap() };
+            let kept = narrow(addresses.iter().map(interface).collect(), family)?;
+            Ok(kept.iter().map(|interface| interface.address.to_string()).collect())
+        };
+        let both = ["192.0.2.1", "2001:db8::1"];
+        assert_eq!(kept(&both, None).unwrap(), both);
+        assert_eq!(kept(&both, Some(Family::IPv4)).unwrap(), both[..1]);
+        assert_eq!(kept(&both, Some(Family::IPv6)).unwrap(), both[1..]);
+        assert!(kept(&both[..1], Some(Family::IPv6)).unwrap_err().to_string().contains("IPv6"));
+        assert!(kept(&[], Some(Family::IPv6)).unwrap().is_empty());
     }
 
     #[test]

@@ -27,5 +27,5 @@ pub use form::derive;
 pub use lookout::{Lookout, cancel};
 pub use node::interrupt;
 pub use presence::{Membership, News, list};
-pub use rendezvous::{Rendezvous, invite, invite_here};
+pub use rendezvous::{Rendezvous, invite, invite_here, uninvite};
 pub use seat::Patience;

@@ -38,13 +38,25 @@ pub fn invite(settings: &Settings) -> Result<Invitation> {
         launcher::parse_comm_id(text)?;
         return Ok(Invitation { key: Key([0; 16]), venue: Venue::CommId });
     }
-    let offered = interfaces::offered(settings.socket_ifname.as_deref())?;
+    let offered = interfaces::offered_under(settings)?;
     host(offered.iter().map(|interface| interface.address).collect(), settings.port_range.as_ref())
 }
 
 /// Makes a unique id for ranks on this host alone.
 pub fn invite_here() -> Result<Invitation> {
     host(Vec::new(), None)
+}
+
+/// Stops waiting for the ranks of a unique id, if it is this process that waits.
+pub fn uninvite(invitation: &Invitation) {
+    let Venue::Process { name, .. } = invitation.venue else { return };
+    let tag = tag_of(&invitation.key);
+    node::if_running(|node| {
+        if node.address.name == name && node.jobs.contains_key(&tag) {
+            node.stop_admitting(tag);
+            node.close_if_done(tag);
+        }
+    });
 }
 
 fn host(addresses: Vec<IpAddr>, ports: Option<&RangeInclusive<u16>>) -> Result<Invitation> {

@@ -1,16 +1,16 @@
 //! The communicator handle: what stands behind it, its queries, and its end.
 
-use super::config::{Options, is_blocking};
+use super::config::Options;
 use super::handle::{Table, Use};
 use super::redop::Operators;
 use super::result::{guard, report};
 use super::{collrsResult_t, group, required};
-use crate::{Communicator, Error, Result};
+use crate::{Communicator, Error, Result, config};
 use parking_lot::Mutex;
 use std::ffi::c_int;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
 /// What a handle points to, as far as C knows.
 pub struct collrsComm {}
@@ -38,6 +38,9 @@ pub(super) struct Comm {
     failure: OnceLock<Error>,
     /// Locked while a split fills its `newcomm`, which the caller may free once abort has returned.
     pub aborted: Mutex<bool>,
+    /// The device number to report. No device is used.
+    pub device: AtomicI32,
+    pub suspended: AtomicBool,
 }
 
 impl Comm {
@@ -51,11 +54,13 @@ impl Comm {
     pub fn register(inner: Communicator, blocking: bool) -> Result<CommRef> {
         let comm = Self {
             inner,
-            blocking: is_blocking(blocking)?,
+            blocking: config::comm_blocking(&config::environment)?.unwrap_or(blocking),
             operators: Operators::default(),
             unfinished: AtomicU32::new(0),
             failure: OnceLock::new(),
             aborted: Mutex::new(false),
+            device: AtomicI32::new(0),
+            suspended: AtomicBool::new(false),
         };
         COMMS.insert(comm).ok_or_else(|| {
             Error::usage(format!("this process already has {CAPACITY} communicators; destroy some"))

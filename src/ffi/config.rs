@@ -1,6 +1,7 @@
 //! A communicator's options, in NCCL's layout.
 
-use crate::{Config, Error, Result, config};
+use super::sized;
+use crate::{Config, Error, Result};
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::mem::offset_of;
 
@@ -25,7 +26,7 @@ pub struct collrsConfig_t {
     /// The version of the layout. Fields that are newer are not read.
     pub version: c_uint,
     /// 1 or unset: init and split return when they are done. 0: they return `collrsInProgress`.
-    /// The variable `NCCL_COMM_BLOCKING` overrides this.
+    /// The variable `COLLRS_COMM_BLOCKING`, or `NCCL_COMM_BLOCKING`, overrides this.
     pub blocking: c_int,
     /// Ignored.
     pub cgaClusterSize: c_int,
@@ -94,19 +95,9 @@ impl Options {
         if config.is_null() {
             return Ok(None);
         }
-        // SAFETY: every version of the struct starts with its size.
-        let size = unsafe { config.cast::<usize>().read() };
-        // SAFETY: zero is a valid integer and a valid pointer.
-        let mut fields: collrsConfig_t = unsafe { std::mem::zeroed() };
-        let known = size.min(size_of::<collrsConfig_t>());
-        // SAFETY: both structs have at least `known` bytes.
-        unsafe { config.cast::<u8>().copy_to((&raw mut fields).cast(), known) };
-        if size < offset_of!(collrsConfig_t, blocking) || fields.magic != COLLRS_API_MAGIC {
-            return Err(Error::argument(
-                "config has a wrong size or magic; start from COLLRS_CONFIG_INITIALIZER",
-            ));
-        }
-        let has = |since: c_uint, end: usize| fields.version >= since && size >= end;
+        // SAFETY: promised by the caller; zero is a valid integer and a valid pointer.
+        let fields = unsafe { sized::read(config, "config", "COLLRS_CONFIG_INITIALIZER") }?;
+        let has = |since: c_uint, end: usize| fields.version >= since && fields.size >= end;
 
         let mut options = Self::default();
         if has(21400, offset_of!(collrsConfig_t, cgaClusterSize)) {
@@ -124,16 +115,5 @@ impl Options {
             options.config = options.config.name(name.to_string_lossy());
         }
         Ok(Some(options))
-    }
-}
-
-/// Whether a communicator is blocking, once the environment has had its say.
-pub(super) fn is_blocking(asked: bool) -> Result<bool> {
-    const NAME: &str = "NCCL_COMM_BLOCKING";
-    match config::environment(NAME).as_deref().map(str::trim) {
-        None | Some("") => Ok(asked),
-        Some("0") => Ok(false),
-        Some("1") => Ok(true),
-        Some(other) => Err(Error::argument(format!("{NAME} is {other:?}; expected 0 or 1"))),
     }
 }

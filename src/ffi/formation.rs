@@ -4,12 +4,15 @@ use super::collrsComm_t;
 use super::comm::{CommRef, handle_of};
 use super::recovery::{store, store_ranks};
 use super::result::catch;
+use crate::os;
 use crate::{Error, Recovery, Result, UniqueId};
 use std::ffi::{c_int, c_ulonglong};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread;
+
+const THREAD: &str = "collrs-init";
 
 /// The work that makes one unformed communicator usable.
 pub struct Formation {
@@ -168,7 +171,9 @@ pub fn run(jobs: Vec<Formation>) -> Result<()> {
     thread::scope(|scope| {
         let Some((own, others)) = lanes.split_last() else { return };
         for lane in others {
-            if let Err(cause) = builder().spawn_scoped(scope, || run_lane(lane)) {
+            if let Err(cause) =
+                os::without_signals(|| builder().spawn_scoped(scope, || run_lane(lane)))
+            {
                 return fail(no_thread(cause));
             }
         }
@@ -190,12 +195,12 @@ pub fn start(jobs: Vec<Formation>) -> Result<()> {
     // Shared, so that the jobs can be ended here if the thread does not start.
     let work = Arc::new(parking_lot::Mutex::new((jobs, parents)));
     let shared = work.clone();
-    let spawned = builder().spawn(move || {
+    let spawned = os::spawn(THREAD, move || {
         let (jobs, parents) = std::mem::take(&mut *shared.lock());
         let outcome = catch(|| run(jobs));
         parents.into_iter().for_each(|parent| parent.end(&outcome));
     });
-    let outcome = spawned.map(drop).map_err(no_thread);
+    let outcome = spawned.map(drop);
     if outcome.is_err() {
         let (jobs, parents) = std::mem::take(&mut *work.lock());
         jobs.into_iter().for_each(|job| job.end(&outcome));
@@ -205,7 +210,7 @@ pub fn start(jobs: Vec<Formation>) -> Result<()> {
 }
 
 fn builder() -> thread::Builder {
-    thread::Builder::new().name("collrs-init".into())
+    thread::Builder::new().name(THREAD.into())
 }
 
 fn no_thread(cause: std::io::Error) -> Error {

@@ -7,6 +7,7 @@ use super::group::{self, Progress};
 use super::{collrsComm_t, collrsConfig_t, collrsResult_t, collrsUniqueId, required};
 use crate::{Communicator, Error, Result};
 use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The colour of a rank that takes part in a split but joins no new communicator.
 pub const COLLRS_SPLIT_NOCOLOR: c_int = -1;
@@ -41,6 +42,33 @@ pub unsafe extern "C" fn collrsCommInitRankConfig(
     unsafe { init("collrsCommInitRankConfig", comm, config, || by_id(&commId, rank, nranks)) }
 }
 
+/// `collrsCommInitRankConfig` with `nId` ids, the same on every rank and in the same order. The
+/// ranks meet through the first; the others are checked, and released by the ranks that made them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsCommInitRankScalable(
+    newcomm: *mut collrsComm_t,
+    nranks: c_int,
+    myrank: c_int,
+    nId: c_int,
+    commIds: *const collrsUniqueId,
+    config: *const collrsConfig_t,
+) -> collrsResult_t {
+    let source = || {
+        if !(1..=nranks.max(1)).contains(&nId) {
+            return Err(Error::argument(format!("nId {nId} is not in 1..={nranks}")));
+        }
+        // SAFETY: the caller's array has `nId` entries.
+        let ids = unsafe { super::array(commIds, nId as usize, "commIds") }?;
+        let source = by_id(&ids[0], myrank, nranks)?;
+        let spare = ids.iter().filter(|id| id.internal != ids[0].internal);
+        let spare = spare.map(collrsUniqueId::parse).collect::<Result<Vec<_>>>()?;
+        spare.iter().for_each(crate::UniqueId::release);
+        Ok(source)
+    };
+    // SAFETY: the caller's pointers are valid if they are not null.
+    unsafe { init("collrsCommInitRankScalable", newcomm, config, source) }
+}
+
 /// Joins the job that launched this process. With no launcher, `*comm` is a world of one rank that
 /// uses no socket, thread or shared memory. An environment that describes half a job is an error.
 #[unsafe(no_mangle)]
@@ -51,7 +79,7 @@ pub unsafe extern "C" fn collrsCommInitFromEnv(comm: *mut collrsComm_t) -> collr
 
 /// Makes all `ndev` ranks of one communicator in this process: `comms[i]` is rank `i`. Drive them
 /// from a thread each, or from one thread in a group. `devlist` is NULL or `ndev` device numbers,
-/// which must not be negative and are otherwise unused.
+/// which must not be negative and are only reported back, by `collrsCommCuDevice`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommInitAll(
     comms: *mut collrsComm_t,
@@ -63,12 +91,11 @@ pub unsafe extern "C" fn collrsCommInitAll(
         let size = usize::try_from(ndev).ok().filter(|size| (1..=CAPACITY).contains(size));
         let size =
             size.ok_or_else(|| Error::argument(format!("ndev {ndev} is not in 1..={CAPACITY}")))?;
-        if !devlist.is_null() {
-            // SAFETY: the caller's list has `ndev` entries.
-            let devices = unsafe { std::slice::from_raw_parts(devlist, size) };
-            if let Some(index) = devices.iter().position(|&device| device < 0) {
-                return Err(Error::argument(format!("devlist[{index}] is negative")));
-            }
+        let listed = if devlist.is_null() { 0 } else { size };
+        // SAFETY: the caller's list has `ndev` entries.
+        let devices = unsafe { super::array(devlist, listed, "devlist") }?;
+        if let Some(index) = devices.iter().position(|&device| device < 0) {
+            return Err(Error::argument(format!("devlist[{index}] is negative")));
         }
         let mut made = Vec::new();
         for inner in Communicator::init_all(size)? {
@@ -81,6 +108,8 @@ pub unsafe extern "C" fn collrsCommInitAll(
             }
         }
         for (rank, comm) in made.iter().enumerate() {
+            let device = devices.get(rank).copied().unwrap_or(rank as c_int);
+            comm.device.store(device, Relaxed);
             // SAFETY: the caller's array has `ndev` entries.
             unsafe { out.add(rank).write(handle_of(comm)) };
         }
@@ -180,6 +209,9 @@ pub(super) unsafe fn init(
 }
 
 fn form(job: Formation) -> Result<Progress> {
+    if let Source::Child { parent, .. } | Source::Grow { parent, .. } = &job.source {
+        job.comm.device.store(parent.device.load(Relaxed), Relaxed);
+    }
     if group::is_open() {
         group::add_formation(job).map(|()| Progress::Done)
     } else if job.is_blocking() {

@@ -27,11 +27,17 @@ mod comm;
 
 mod recovery;
 
+mod properties;
+
+mod memory;
+
 mod datatype;
 
 mod redop;
 
 mod collectives;
+
+mod configured;
 
 mod varying;
 
@@ -50,6 +56,8 @@ mod handle;
 /// cbindgen:ignore
 #[cfg(feature = "nccl")]
 mod nccl;
+/// cbindgen:ignore
+mod sized;
 
 pub use {
     collectives::*, comm::*, config::*, datatype::*, group::*, init::*, recovery::*, redop::*,
@@ -57,6 +65,8 @@ pub use {
 };
 
 pub use {blobs::*, request::*, varying::*};
+
+pub use {configured::*, memory::*, properties::*};
 
 use crate::{Error, Result};
 use std::ptr::NonNull;

@@ -22,6 +22,12 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
+    without_signals(|| thread::Builder::new().name(name.into()).spawn(body))
+        .map_err(|error| Error::system("start a thread", error))
+}
+
+/// Runs `start` with asynchronous signals blocked, as they then are in the threads that it starts.
+pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     // SAFETY: the sets are plain data that these calls initialise, and the mask is put back.
     unsafe {
         let (mut blocked, mut before) = (std::mem::zeroed(), std::mem::zeroed());
@@ -30,9 +36,9 @@ pub fn spawn<T: Send + 'static>(
             libc::sigdelset(&mut blocked, fault);
         }
         libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
-        let thread = thread::Builder::new().name(name.into()).spawn(body);
+        let started = start();
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread.map_err(|error| Error::system("start a thread", error))
+        started
     }
 }
 

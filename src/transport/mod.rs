@@ -72,10 +72,20 @@ pub struct Links {
 unsafe impl Send for Links {}
 
 impl Links {
+    fn read_ahead(ranks: usize, budget: usize) -> usize {
+        (budget / ranks).min(budget / 16).max(4096)
+    }
+
+    /// The bytes that a rank's links stage data in, once all have been used.
+    pub fn staging_bytes(segment: &Segment, seats: &[Option<usize>], budget: usize) -> usize {
+        let sockets = 2 * seats.iter().filter(|seat| seat.is_none()).count();
+        segment.share() + sockets * Self::read_ahead(seats.len(), budget)
+    }
+
     /// `seats` gives each rank's seat in `segment`, if it has one; `rank` has.
     pub fn new(segment: Segment, seats: &[Option<usize>], rank: usize, budget: usize) -> Self {
         let own = seats[rank].expect("a rank sits in its own segment");
-        let read_ahead = (budget / seats.len()).min(budget / 16).max(4096);
+        let read_ahead = Self::read_ahead(seats.len(), budget);
         let link = |peer: usize, lane| match seats[peer] {
             _ if peer == rank => Link::Own,
             Some(seat) => Link::Shm(Box::new(ShmLink::new(&segment, own, seat, lane))),

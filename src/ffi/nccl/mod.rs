@@ -29,16 +29,19 @@ macro_rules! forward {
     )*};
 }
 
+mod device;
+mod parameters;
 mod refused;
 
-/// The NCCL release whose behaviour the `nccl` names follow. From 2.31 on, clients would switch to
-/// the per-collective `Config` calls.
+/// The NCCL release whose behaviour the `nccl` names follow. From 2.31 on, clients would pass CUDA
+/// events to the per-collective `Config` calls.
 const NCCL_VERSION: c_int = 23007;
 
 twins!(ncclGetVersion(version: *mut c_int) -> collrsResult_t {
     guard("ncclGetVersion", || {
+        let code = crate::config::nccl_version(&crate::config::environment)?;
         // SAFETY: the caller's pointer is valid if it is not null.
-        unsafe { required(version, "version")?.write(NCCL_VERSION) };
+        unsafe { required(version, "version")?.write(code.unwrap_or(NCCL_VERSION)) };
         Ok(())
     })
 });
@@ -130,4 +133,57 @@ forward! {
         recvbuff: *mut c_void, count: usize, datatype: RawDataType, peer: c_int, comm: collrsComm_t,
         stream: collrsStream_t
     );
+}
+
+forward! {
+    ncclAllReduceConfig = collrsAllReduceConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        op: RawRedOp, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclBroadcastConfig = collrsBroadcastConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclReduceConfig = collrsReduceConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        op: RawRedOp, root: c_int, comm: collrsComm_t, stream: collrsStream_t,
+        config: *const collrsCollConfig_t
+    );
+    ncclAllGatherConfig = collrsAllGatherConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, sendcount: usize, datatype: RawDataType,
+        comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclReduceScatterConfig = collrsReduceScatterConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, recvcount: usize, datatype: RawDataType,
+        op: RawRedOp, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclAlltoAllConfig = collrsAlltoAllConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclGatherConfig = collrsGatherConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclScatterConfig = collrsScatterConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclCommInitRankScalable = collrsCommInitRankScalable(
+        newcomm: *mut collrsComm_t, nranks: c_int, myrank: c_int, nId: c_int,
+        commIds: *const collrsUniqueId, config: *const collrsConfig_t
+    );
+    ncclCommCuDevice = collrsCommCuDevice(comm: collrsComm_t, device: *mut c_int);
+    ncclCommQueryProperties = collrsCommQueryProperties(
+        comm: collrsComm_t, props: *mut collrsCommProperties_t
+    );
+    ncclMemAlloc = collrsMemAlloc(ptr: *mut *mut c_void, size: usize);
+    ncclMemFree = collrsMemFree(ptr: *mut c_void);
+    ncclCommRegister = collrsCommRegister(
+        comm: collrsComm_t, buff: *mut c_void, size: usize, handle: *mut *mut c_void
+    );
+    ncclCommDeregister = collrsCommDeregister(comm: collrsComm_t, handle: *mut c_void);
+    ncclCommSuspend = collrsCommSuspend(comm: collrsComm_t, flags: c_int);
+    ncclCommResume = collrsCommResume(comm: collrsComm_t);
+    ncclCommMemStats = collrsCommMemStats(comm: collrsComm_t, stat: RawMemStat, value: *mut u64);
 }

@@ -110,6 +110,11 @@ impl Segment {
         unsafe { &*self.at(PAGE + seat * size_of::<Board>()).cast() }
     }
 
+    /// One rank's share of the bytes.
+    pub fn share(&self) -> usize {
+        self.geometry.bytes() / self.geometry.ranks
+    }
+
     /// The staging that `seat` writes once for several readers.
     pub fn common(&self, seat: usize) -> Staging {
         Staging { base: self.at(self.geometry.area(seat)), bytes: self.geometry.staging[0] }

@@ -1,13 +1,13 @@
 //! The ranks' parent: starts them, watches them, and ends what is left.
 
 use super::system::{self, Ending, Signals};
-use super::{Args, cores, family};
+use super::{Args, Program, cores, family};
 use crate::{Outcome, say};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 /// The exit statuses by which shells report a program that is absent, or cannot be run.
@@ -16,13 +16,24 @@ const NOT_RUNNABLE: u8 = 126;
 /// One failure brings on the rest, so only the first few are worth a line.
 const FAILURES_SHOWN: usize = 4;
 
+/// The exit status for a program that could not be started.
+pub fn status_for(cause: &std::io::Error) -> u8 {
+    if cause.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE }
+}
+
 /// Runs the job to its end. `front` is this process's parent.
-pub fn keep(args: &Args, front: Pid, signals: &Signals) -> Outcome {
+pub(super) fn keep(
+    args: &Args,
+    program: &Program,
+    size: u32,
+    front: Pid,
+    signals: &Signals,
+) -> Outcome {
     process::set_child_subreaper(Some(process::getpid()))?;
     process::set_parent_process_death_signal(Some(Signal::CHILD))?;
     let mut job =
         Job { front, signals, ranks: HashMap::new(), failures: 0, code: 0, stopping: false };
-    let started = job.start(args);
+    let started = job.start(args, program, size);
     // The ranks have inherited the front's process group, and the keeper can leave it.
     let _ = process::setsid();
 
@@ -59,18 +70,22 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    fn start(&mut self, args: &Args) -> Result<(), Box<dyn std::error::Error>> {
+    fn start(
+        &mut self,
+        args: &Args,
+        program: &Program,
+        size: u32,
+    ) -> Result<(), Box<dyn std::error::Error>> {
         let cores = if args.bind { cores::allowed()? } else { Vec::new() };
         let name = random_name()?;
         let secret = std::env::var_os("COLLRS_SECRET").filter(|secret| !secret.is_empty());
         let secret = secret.unwrap_or(random_name()?.into());
         let mut cores = cores.into_iter().cycle();
-        for rank in 0..args.ranks {
-            let mut command = Command::new(&args.command[0]);
+        for rank in 0..size {
+            let mut command = program.command();
             command
-                .args(&args.command[1..])
                 .env("COLLRS_RANK", rank.to_string())
-                .env("COLLRS_WORLD_SIZE", args.ranks.to_string())
+                .env("COLLRS_WORLD_SIZE", size.to_string())
                 .env("COLLRS_JOB", &name)
                 .env("COLLRS_SECRET", &secret)
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
@@ -79,8 +94,7 @@ impl Job<'_> {
                 Err(cause) => {
                     let program = args.command[0].display();
                     say(format_args!("cannot start {program} as rank {rank}: {cause}"));
-                    let absent = cause.kind() == ErrorKind::NotFound;
-                    self.code = if absent { NOT_FOUND } else { NOT_RUNNABLE };
+                    self.code = status_for(&cause);
                     break;
                 }
             };

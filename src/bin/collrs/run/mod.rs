@@ -8,6 +8,7 @@
 mod cores;
 mod family;
 mod keeper;
+mod nccl;
 mod system;
 
 use crate::{Outcome, say};
@@ -15,7 +16,8 @@ use rustix::process::{
     Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid,
 };
 use std::ffi::OsString;
-use std::process::ExitCode;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 use system::Signals;
 
@@ -30,10 +32,16 @@ pub const MOST_RANKS: i64 = 4096;
 pub struct Args {
     /// How many ranks to start.
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=MOST_RANKS))]
-    ranks: u32,
+    #[arg(required_unless_present = "nccl")]
+    ranks: Option<u32>,
+
+    /// Give the program collrs in the place of NCCL. Without -n, the program replaces this command,
+    /// and can be a launcher itself or a rank of one.
+    #[arg(long)]
+    nccl: bool,
 
     /// Pin each rank to one core, taking this process's cores in turn.
-    #[arg(long)]
+    #[arg(long, requires = "ranks")]
     bind: bool,
 
     /// After a rank fails, how long the others have before SIGTERM, and again before SIGKILL.
@@ -51,7 +59,21 @@ impl Args {
         let mut command: Vec<_> = std::env::args_os().collect();
         command[0] = std::env::current_exe()?.into();
         command.insert(2, flag.into());
-        Ok(Self { ranks, bind, grace: Duration::from_secs(2), command })
+        Ok(Self { ranks: Some(ranks), nccl: false, bind, grace: Duration::from_secs(2), command })
+    }
+}
+
+/// What every rank runs.
+struct Program<'a> {
+    command: &'a [OsString],
+    environment: Vec<(&'static str, OsString)>,
+}
+
+impl Program<'_> {
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).envs(self.environment.iter().cloned());
+        command
     }
 }
 
@@ -62,13 +84,22 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 
 /// Runs the job. The process must have one thread.
 pub fn main(args: Args) -> Outcome {
+    let program = Program {
+        command: &args.command,
+        environment: if args.nccl { nccl::environment()? } else { Vec::new() },
+    };
+    let Some(ranks) = args.ranks else {
+        let cause = program.command().exec();
+        say(format_args!("cannot start {}: {cause}", args.command[0].display()));
+        return Ok(ExitCode::from(keeper::status_for(&cause)));
+    };
     let front = getpid();
     let signals = Signals::block();
     // A shell that ran `exec collrs` may have left us children that are none of the job's.
     let strangers = family::children();
     set_child_subreaper(Some(front))?;
     match system::fork().map_err(|cause| format!("cannot start a process: {cause}"))? {
-        None => keeper::keep(&args, front, &signals),
+        None => keeper::keep(&args, &program, ranks, front, &signals),
         Some(keeper) => wait_for_keeper(keeper, &signals, &strangers),
     }
 }

@@ -1,0 +1,105 @@
+//! `--nccl`: the environment in which a program gets collrs wherever it asks for NCCL.
+//!
+//! The *NCCL folder* holds `libnccl.so`, a link to libcollrs, and `libnccl.so.2`, an empty library
+//! with that soname which depends on libcollrs. Once that one is loaded, the dynamic linker takes it
+//! for every later request for the name, whatever the search paths say.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+const LINK: &str = "libnccl.so";
+const SONAME: &str = "libnccl.so.2";
+
+/// The variables to set for the program.
+pub fn environment() -> Result<Vec<(&'static str, OsString)>, String> {
+    if !cfg!(feature = "nccl") {
+        return Err("--nccl needs a build of collrs with the Cargo feature nccl".into());
+    }
+    let folder = folder()?;
+    if folder.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte)) {
+        return Err(format!(
+            "LD_PRELOAD cannot hold a space, colon, semicolon or dollar sign; move collrs out of {}",
+            folder.display()
+        ));
+    }
+    let (link, soname) = (folder.join(LINK), folder.join(SONAME));
+
+    // libcollrs is named too: as a mere dependency it would come after the user's preloads.
+    let preloaded = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let others = preloaded.as_bytes().split(|byte| b" :".contains(byte)).filter(|entry| {
+        let name = Path::new(OsStr::from_bytes(entry)).file_name().unwrap_or_default();
+        !name.as_bytes().starts_with(LINK.as_bytes())
+    });
+    let ours = [&link, &soname].map(|path| path.as_os_str().as_bytes());
+    let searched = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    Ok(vec![
+        ("LD_PRELOAD", join(ours.into_iter().chain(others))),
+        ("LD_LIBRARY_PATH", join([folder.as_os_str().as_bytes(), searched.as_bytes()])),
+        // vLLM opens this path in place of the soname.
+        ("VLLM_NCCL_SO_PATH", soname.into()),
+    ])
+}
+
+/// An empty entry would stand for the working directory.
+fn join<'a>(entries: impl IntoIterator<Item = &'a [u8]>) -> OsString {
+    let entries: Vec<_> = entries.into_iter().filter(|entry| !entry.is_empty()).collect();
+    OsString::from_vec(entries.join(&b':'))
+}
+
+fn is_complete(folder: &Path) -> bool {
+    [LINK, SONAME].iter().all(|name| folder.join(name).exists())
+}
+
+/// The NCCL folder of the build tree or the install that this command is in.
+fn folder() -> Result<PathBuf, String> {
+    let command = env::current_exe().map_err(|cause| format!("cannot find myself: {cause}"))?;
+    let here = command.parent().unwrap_or(&command);
+    if here.join("libcollrs.so").exists() {
+        let folder = here.join("nccl");
+        if !is_complete(&folder) {
+            make(&folder).map_err(|cause| format!("cannot make {}: {cause}", folder.display()))?;
+        }
+        return Ok(folder);
+    }
+    let prefix = here.parent().unwrap_or(here);
+    let by_architecture = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
+    let libraries = ["lib", "lib64"].map(|name| prefix.join(name)).into_iter();
+    let mut folders = libraries
+        .chain(by_architecture.map(|entry| entry.path()))
+        .map(|library| library.join("collrs/nccl"));
+    folders.find(|folder| is_complete(folder)).ok_or_else(|| {
+        format!(
+            "--nccl needs the shared library libcollrs.so, which `cargo install` does not install. \
+             In a checkout of collrs, run `make install PREFIX={0}`; or unpack the tarball of \
+             `make dist` into {0}",
+            prefix.display()
+        )
+    })
+}
+
+/// Makes a build tree's NCCL folder, with the C compiler that Cargo linked the library with.
+/// Several commands may do so at once.
+fn make(folder: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(folder)?;
+    match std::os::unix::fs::symlink("../libcollrs.so", folder.join(LINK)) {
+        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(cause),
+        _ => {}
+    }
+    let unfinished = format!("{SONAME}.{}", std::process::id());
+    let linked = Command::new("cc")
+        .args(["-shared", "-nostdlib", "-o", &unfinished, "-L..", "-Wl,--no-as-needed", "-lcollrs"])
+        .arg(format!("-Wl,-soname,{SONAME},--disable-new-dtags,-rpath,$ORIGIN/.."))
+        .current_dir(folder)
+        .stdin(Stdio::null())
+        .status()
+        .map_err(|cause| std::io::Error::other(format!("cc: {cause}")))?;
+    if !linked.success() {
+        return Err(std::io::Error::other(format!("cc ended with {linked}")));
+    }
+    fs::rename(folder.join(unfinished), folder.join(SONAME))
+}
