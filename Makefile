@@ -1,8 +1,10 @@
-# make demo     builds the library and a C++ example, and runs it on 4 ranks
-# make test     runs the Rust tests, with the loom models, and the C tests
-# make chaos    runs the soak of 1,000 faults (SEED=1 FAULTS=1000), and times recoveries
-# make lint     checks formatting and lints
-# make header   regenerates include/collrs.h
+# make demo          builds the library and a C++ example, and runs it on 4 ranks
+# make test          runs the Rust tests, with the loom models, and the C tests
+# make test-clients  runs unmodified NCCL clients on collrs; it downloads about 2 GB of wheels
+# make chaos         runs the soak of 1,000 faults (SEED=1 FAULTS=1000), and times recoveries
+# make install       installs under PREFIX (/usr/local) and DESTDIR; make dist packs the same
+# make lint          checks formatting and lints
+# make header        regenerates include/collrs.h
 #
 # PROFILE=debug builds faster. TESTS="matrix p2p" chooses the tests of `make test-c` by prefix.
 
@@ -35,7 +37,7 @@ $(BUILD)/examples/%: examples/%.cpp include/collrs.h | library
 demo: $(BUILD)/examples/allreduce
 	$(OUT)/collrs run -n 4 -- $<
 
-test: test-elastic test-rust test-header test-c test-sanitized test-transports
+test: test-elastic test-rust test-header test-c test-sanitized test-transports test-install
 
 test-elastic: $(BUILD)/examples/elastic
 	COLLRS_SOCKET_IFNAME=lo $<
@@ -44,10 +46,12 @@ test-rust:
 	$(CARGO) test
 
 test-header:
-	$(CC) -std=c99 -pedantic $(WARNINGS) -fsyntax-only -x c include/collrs.h
-	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/collrs.h
+	$(CC) -std=c99 -pedantic $(WARNINGS) -fsyntax-only -x c include/*.h
+	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/*.h include/*.hpp
 
 include c_tests/rules.mk
+include packaging/install.mk
+include tests/clients/rules.mk
 
 lint: lint-rust lint-python
 

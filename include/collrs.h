@@ -19,6 +19,7 @@
 #define COLLRS_H
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -40,6 +41,16 @@
 
 /** Initialises a `collrsStatistic_t`. */
 #define COLLRS_STATISTIC_INITIALIZER { sizeof(collrsStatistic_t), 0, 0, 0 }
+
+/** Initialises a `collrsCollConfig_t` to the defaults. */
+#define COLLRS_COLLCONFIG_INITIALIZER \
+  { sizeof(collrsCollConfig_t), COLLRS_API_MAGIC, COLLRS_CONFIG_VERSION, NULL, \
+    INT_MIN, INT_MIN, INT_MIN, INT_MIN, NULL, 1, INT_MIN, 0, NULL }
+
+/** Initialises a `collrsCommProperties_t` for `collrsCommQueryProperties`. */
+#define COLLRS_COMM_PROPERTIES_INITIALIZER \
+  { sizeof(collrsCommProperties_t), COLLRS_API_MAGIC, COLLRS_CONFIG_VERSION, 0, 0, 0, 0, \
+    false, false, 0, 0, false, 0, 0, 0, 0, {false}, 0, false, false, false }
 
 /** No communicator. */
 #define COLLRS_COMM_NULL NULL
@@ -113,6 +124,16 @@
  * A flag of `collrsCommShrink`: the parent is revoked first.
  */
 #define COLLRS_SHRINK_ABORT 1
+
+/**
+ * The alignment of what `collrsMemAlloc` gives.
+ */
+#define COLLRS_MEM_ALIGNMENT 4096
+
+/**
+ * The one flag of `collrsCommSuspend`.
+ */
+#define COLLRS_SUSPEND_MEM 1
 
 /**
  * The `peer` of a `collrsRecvTagged` that takes a message from any rank.
@@ -202,6 +223,29 @@ typedef enum {
    */
   collrsFaultBroken = 7,
 } collrsFault_t;
+
+/**
+ * What `collrsCommMemStats` can report. The values are those of NCCL's `ncclStatGpuMem` names.
+ */
+typedef enum {
+  /**
+   * The bytes that `collrsCommSuspend` would release: none.
+   */
+  collrsStatMemSuspend = 0,
+  /**
+   * 1 between `collrsCommSuspend` and `collrsCommResume`, otherwise 0.
+   */
+  collrsStatMemSuspended = 1,
+  /**
+   * The bytes that a suspend keeps: all.
+   */
+  collrsStatMemPersist = 2,
+  /**
+   * The bytes of host memory that this rank sets aside for staging and scratch. Pages that no
+   * call has touched are counted, though they cost nothing.
+   */
+  collrsStatMemTotal = 3,
+} collrsCommMemStat_t;
 
 /**
  * The type of a buffer's elements. Values from 256 up are not in NCCL.
@@ -401,7 +445,7 @@ typedef struct {
   unsigned int version;
   /**
    * 1 or unset: init and split return when they are done. 0: they return `collrsInProgress`.
-   * The variable `NCCL_COMM_BLOCKING` overrides this.
+   * The variable `COLLRS_COMM_BLOCKING`, or `NCCL_COMM_BLOCKING`, overrides this.
    */
   int blocking;
   /**
@@ -495,6 +539,97 @@ typedef struct {
 } collrsConfig_t;
 
 /**
+ * A communicator's properties, in the layout of `ncclCommProperties_t`. Start from
+ * `COLLRS_COMM_PROPERTIES_INITIALIZER`. The features of NVIDIA's device API are all absent.
+ */
+typedef struct {
+  /**
+   * The size of the caller's struct. Nothing beyond it is written.
+   */
+  size_t size;
+  /**
+   * `COLLRS_API_MAGIC`.
+   */
+  unsigned int magic;
+  /**
+   * The version of the layout.
+   */
+  unsigned int version;
+  /**
+   * As from `collrsCommUserRank`.
+   */
+  int rank;
+  /**
+   * As from `collrsCommCount`.
+   */
+  int nRanks;
+  /**
+   * As from `collrsCommCuDevice`.
+   */
+  int cudaDev;
+  /**
+   * The same as `cudaDev`.
+   */
+  int nvmlDev;
+  /**
+   * False.
+   */
+  bool deviceApiSupport;
+  /**
+   * False.
+   */
+  bool multimemSupport;
+  /**
+   * Zero, for none.
+   */
+  int ginType;
+  /**
+   * The same as `nRanks`: no rank can address another's buffers.
+   */
+  int nLsaTeams;
+  /**
+   * False.
+   */
+  bool hostRmaSupport;
+  /**
+   * Zero, for none.
+   */
+  int railedGinType;
+  /**
+   * The same on all ranks. It tells communicators of several ranks apart.
+   */
+  uint64_t commHash;
+  /**
+   * Zero.
+   */
+  int ginMinStride;
+  /**
+   * Zero, for none.
+   */
+  int ginConnectionType;
+  /**
+   * All false.
+   */
+  bool ginSupport[64];
+  /**
+   * Zero.
+   */
+  size_t devCommRuntimeVersionSize;
+  /**
+   * False.
+   */
+  bool cftSupport;
+  /**
+   * False.
+   */
+  bool cftMulticastSupport;
+  /**
+   * False.
+   */
+  bool cftCountedSupport;
+} collrsCommProperties_t;
+
+/**
  * Combines `count` pairs of elements: each of `left`, which stands for lower ranks, is replaced by
  * its result with that of `right`. The arrays are apart, aligned to 16 bytes, and often copies. It
  * may run on any thread, and must not throw, or make a call on the same communicator.
@@ -506,6 +641,65 @@ typedef void (*collrsReduceFn_t)(void *left, const void *right, size_t count, vo
  * has an effect: the result is there when the call, or the outermost group end, returns.
  */
 typedef void *collrsStream_t;
+
+/**
+ * Options for one collective, in the layout of `ncclCollConfig_t`. Start from
+ * `COLLRS_COLLCONFIG_INITIALIZER`. The fields that tune NCCL's GPU kernels have no effect.
+ */
+typedef struct {
+  /**
+   * The size of the caller's struct. Nothing beyond it is read.
+   */
+  size_t size;
+  /**
+   * `COLLRS_API_MAGIC`.
+   */
+  unsigned int magic;
+  /**
+   * The version of the layout.
+   */
+  unsigned int version;
+  /**
+   * A list of options for other vendors' libraries. Ignored, as it is by NCCL.
+   */
+  void *ext;
+  /**
+   * Ignored.
+   */
+  int minCTAs;
+  /**
+   * Ignored.
+   */
+  int maxCTAs;
+  /**
+   * Ignored.
+   */
+  int nvlsCTAs;
+  /**
+   * Ignored.
+   */
+  int cgaClusterSize;
+  /**
+   * A filter on NCCL's GPU algorithms, or NULL. It cannot choose one of ours: `COLLRS_ALGO` does.
+   */
+  const char *algSelection;
+  /**
+   * Unless it is 0, an `algSelection` that names an algorithm which only collrs has is refused.
+   */
+  int forceAlgSelection;
+  /**
+   * Ignored.
+   */
+  int CTAPolicy;
+  /**
+   * Ignored.
+   */
+  uint64_t userProfilerTag;
+  /**
+   * Must be NULL: no CUDA event can be recorded.
+   */
+  void *launchCompletionEvent;
+} collrsCollConfig_t;
 
 /**
  * The byte strings that a call received, valid until `collrsBlobsFree`, even if the communicator
@@ -654,6 +848,17 @@ collrsResult_t collrsCommInitRankConfig(collrsComm_t *comm,
                                         const collrsConfig_t *config);
 
 /**
+ * `collrsCommInitRankConfig` with `nId` ids, the same on every rank and in the same order. The
+ * ranks meet through the first; the others are checked, and released by the ranks that made them.
+ */
+collrsResult_t collrsCommInitRankScalable(collrsComm_t *newcomm,
+                                          int nranks,
+                                          int myrank,
+                                          int nId,
+                                          const collrsUniqueId *commIds,
+                                          const collrsConfig_t *config);
+
+/**
  * Joins the job that launched this process. With no launcher, `*comm` is a world of one rank that
  * uses no socket, thread or shared memory. An environment that describes half a job is an error.
  */
@@ -662,7 +867,7 @@ collrsResult_t collrsCommInitFromEnv(collrsComm_t *comm);
 /**
  * Makes all `ndev` ranks of one communicator in this process: `comms[i]` is rank `i`. Drive them
  * from a thread each, or from one thread in a group. `devlist` is NULL or `ndev` device numbers,
- * which must not be negative and are otherwise unused.
+ * which must not be negative and are only reported back, by `collrsCommCuDevice`.
  */
 collrsResult_t collrsCommInitAll(collrsComm_t *comms, int ndev, const int *devlist);
 
@@ -800,6 +1005,54 @@ collrsResult_t collrsCommGrow(collrsComm_t comm,
                               int rank,
                               collrsComm_t *newcomm,
                               const collrsConfig_t *config);
+
+/**
+ * Stores in `*device` the device number that `collrsCommInitAll` gave this rank, or its parent.
+ * After any other init it is 0. No device is used.
+ */
+collrsResult_t collrsCommCuDevice(collrsComm_t comm, int *device);
+
+/**
+ * Fills `*props`, as far as its `size` reaches.
+ */
+collrsResult_t collrsCommQueryProperties(collrsComm_t comm, collrsCommProperties_t *props);
+
+/**
+ * Stores in `*ptr` the address of `size` bytes of host memory, or NULL if `size` is zero or the
+ * call fails. Any other memory serves as a buffer just as well.
+ */
+collrsResult_t collrsMemAlloc(void **ptr, size_t size);
+
+/**
+ * Frees what `collrsMemAlloc` gave. NULL is accepted, and any other address is refused.
+ */
+collrsResult_t collrsMemFree(void *ptr);
+
+/**
+ * Checks its arguments and sets `*handle` to NULL. Buffers need no registration.
+ */
+collrsResult_t collrsCommRegister(collrsComm_t comm, void *buff, size_t size, void **handle);
+
+/**
+ * Accepts the NULL `handle` that `collrsCommRegister` gave, and no other.
+ */
+collrsResult_t collrsCommDeregister(collrsComm_t comm, void *handle);
+
+/**
+ * Marks the communicator as suspended. It releases nothing, and stays usable. `flags` is 0 or
+ * `COLLRS_SUSPEND_MEM`.
+ */
+collrsResult_t collrsCommSuspend(collrsComm_t comm, int flags);
+
+/**
+ * Takes back the mark of `collrsCommSuspend`.
+ */
+collrsResult_t collrsCommResume(collrsComm_t comm);
+
+/**
+ * Stores the figure that `stat` names in `*value`.
+ */
+collrsResult_t collrsCommMemStats(collrsComm_t comm, collrsCommMemStat_t stat, uint64_t *value);
 
 /**
  * Creates in `*op` a sum in which this rank's input is first multiplied by `*scalar`, one element
@@ -985,6 +1238,101 @@ collrsResult_t collrsRecvTagged(void *recvbuff,
                                 int *source,
                                 collrsComm_t comm,
                                 collrsStream_t stream);
+
+/**
+ * `collrsAllReduce` with options; a NULL `config` means the defaults.
+ */
+collrsResult_t collrsAllReduceConfig(const void *sendbuff,
+                                     void *recvbuff,
+                                     size_t count,
+                                     collrsDataType_t datatype,
+                                     collrsRedOp_t op,
+                                     collrsComm_t comm,
+                                     collrsStream_t stream,
+                                     const collrsCollConfig_t *config);
+
+/**
+ * `collrsBroadcast` with options; a NULL `config` means the defaults.
+ */
+collrsResult_t collrsBroadcastConfig(const void *sendbuff,
+                                     void *recvbuff,
+                                     size_t count,
+                                     collrsDataType_t datatype,
+                                     int root,
+                                     collrsComm_t comm,
+                                     collrsStream_t stream,
+                                     const collrsCollConfig_t *config);
+
+/**
+ * `collrsReduce` with options; a NULL `config` means the defaults.
+ */
+collrsResult_t collrsReduceConfig(const void *sendbuff,
+                                  void *recvbuff,
+                                  size_t count,
+                                  collrsDataType_t datatype,
+                                  collrsRedOp_t op,
+                                  int root,
+                                  collrsComm_t comm,
+                                  collrsStream_t stream,
+                                  const collrsCollConfig_t *config);
+
+/**
+ * `collrsAllGather` with options; a NULL `config` means the defaults.
+ */
+collrsResult_t collrsAllGatherConfig(const void *sendbuff,
+                                     void *recvbuff,
+                                     size_t sendcount,
+                                     collrsDataType_t datatype,
+                                     collrsComm_t comm,
+                                     collrsStream_t stream,
+                                     const collrsCollConfig_t *config);
+
+/**
+ * `collrsReduceScatter` with options; a NULL `config` means the defaults.
+ */
+collrsResult_t collrsReduceScatterConfig(const void *sendbuff,
+                                         void *recvbuff,
+                                         size_t recvcount,
+                                         collrsDataType_t datatype,
+                                         collrsRedOp_t op,
+                                         collrsComm_t comm,
+                                         collrsStream_t stream,
+                                         const collrsCollConfig_t *config);
+
+/**
+ * `collrsAlltoAll` with options; a NULL `config` means the defaults.
+ */
+collrsResult_t collrsAlltoAllConfig(const void *sendbuff,
+                                    void *recvbuff,
+                                    size_t count,
+                                    collrsDataType_t datatype,
+                                    collrsComm_t comm,
+                                    collrsStream_t stream,
+                                    const collrsCollConfig_t *config);
+
+/**
+ * `collrsGather` with options; a NULL `config` means the defaults.
+ */
+collrsResult_t collrsGatherConfig(const void *sendbuff,
+                                  void *recvbuff,
+                                  size_t count,
+                                  collrsDataType_t datatype,
+                                  int root,
+                                  collrsComm_t comm,
+                                  collrsStream_t stream,
+                                  const collrsCollConfig_t *config);
+
+/**
+ * `collrsScatter` with options; a NULL `config` means the defaults.
+ */
+collrsResult_t collrsScatterConfig(const void *sendbuff,
+                                   void *recvbuff,
+                                   size_t count,
+                                   collrsDataType_t datatype,
+                                   int root,
+                                   collrsComm_t comm,
+                                   collrsStream_t stream,
+                                   const collrsCollConfig_t *config);
 
 /**
  * Puts rank `i`'s `sendcount` elements, which must be `recvcounts[i]`, at element `recvoffsets[i]`

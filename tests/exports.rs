@@ -20,6 +20,17 @@ fn listed() -> BTreeSet<String> {
 }
 
 #[test]
+fn the_manual_lists_every_nccl_call() {
+    let page = include_str!("../docs/nccl.md");
+    let (_, calls) = page.split_once("## The calls").unwrap();
+    let rows = calls.lines().filter_map(|line| line.split('|').nth(1));
+    let documented: BTreeSet<_> = rows.flat_map(|cell| cell.split('`')).collect();
+    for name in include_str!("exports.txt").lines().filter_map(|name| name.strip_prefix("nccl")) {
+        assert!(documented.contains(name), "docs/nccl.md lacks nccl{name}");
+    }
+}
+
+#[test]
 fn the_exports_are_the_listed_names() {
     // Cargo builds the library into the folder that holds this test.
     let library = std::env::current_exe().unwrap().with_file_name("libcollrs.so");

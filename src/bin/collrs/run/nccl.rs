@@ -2,18 +2,20 @@
 //!
 //! The *NCCL folder* holds `libnccl.so`, a link to libcollrs, and `libnccl.so.2`, an empty library
 //! with that soname which depends on libcollrs. Once that one is loaded, the dynamic linker takes it
-//! for every later request for the name, whatever the search paths say.
+//! for every later request for the name, whatever the search paths say. A request by path goes past
+//! both, so the folder also holds `redirect.so`, which the linker consults: see `redirect.c`.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 const LINK: &str = "libnccl.so";
 const SONAME: &str = "libnccl.so.2";
+const REDIRECT: &str = "redirect.so";
 
 /// The variables to set for the program.
 pub fn environment() -> Result<Vec<(&'static str, OsString)>, String> {
@@ -37,11 +39,11 @@ pub fn environment() -> Result<Vec<(&'static str, OsString)>, String> {
     });
     let ours = [&link, &soname].map(|path| path.as_os_str().as_bytes());
     let searched = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let (redirect, audits) = (folder.join(REDIRECT), env::var_os("LD_AUDIT").unwrap_or_default());
     Ok(vec![
         ("LD_PRELOAD", join(ours.into_iter().chain(others))),
         ("LD_LIBRARY_PATH", join([folder.as_os_str().as_bytes(), searched.as_bytes()])),
-        // vLLM opens this path in place of the soname.
-        ("VLLM_NCCL_SO_PATH", soname.into()),
+        ("LD_AUDIT", join([redirect.as_os_str().as_bytes(), audits.as_bytes()])),
     ])
 }
 
@@ -52,7 +54,7 @@ fn join<'a>(entries: impl IntoIterator<Item = &'a [u8]>) -> OsString {
 }
 
 fn is_complete(folder: &Path) -> bool {
-    [LINK, SONAME].iter().all(|name| folder.join(name).exists())
+    [LINK, SONAME, REDIRECT].iter().all(|name| folder.join(name).exists())
 }
 
 /// The NCCL folder of the build tree or the install that this command is in.
@@ -84,22 +86,33 @@ fn folder() -> Result<PathBuf, String> {
 
 /// Makes a build tree's NCCL folder, with the C compiler that Cargo linked the library with.
 /// Several commands may do so at once.
-fn make(folder: &Path) -> std::io::Result<()> {
+fn make(folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     match std::os::unix::fs::symlink("../libcollrs.so", folder.join(LINK)) {
         Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(cause),
         _ => {}
     }
-    let unfinished = format!("{SONAME}.{}", std::process::id());
-    let linked = Command::new("cc")
-        .args(["-shared", "-nostdlib", "-o", &unfinished, "-L..", "-Wl,--no-as-needed", "-lcollrs"])
-        .arg(format!("-Wl,-soname,{SONAME},--disable-new-dtags,-rpath,$ORIGIN/.."))
+    let naming = format!("-Wl,-soname,{SONAME},--disable-new-dtags,-rpath,$ORIGIN/..");
+    compile(folder, SONAME, "", &["-L..", "-Wl,--no-as-needed", "-lcollrs", &naming])?;
+    compile(folder, REDIRECT, include_str!("redirect.c"), &[])
+}
+
+/// Makes the library `name` of the C in `source`. It appears whole, or not at all.
+fn compile(folder: &Path, name: &str, source: &str, flags: &[&str]) -> io::Result<()> {
+    let unfinished = format!("{name}.{}", std::process::id());
+    let mut cc = Command::new("cc")
+        .args(["-shared", "-nostdlib", "-fPIC", "-fno-stack-protector", "-o", &unfinished])
+        .args(["-x", "c", "-"])
+        .args(flags)
         .current_dir(folder)
-        .stdin(Stdio::null())
-        .status()
-        .map_err(|cause| std::io::Error::other(format!("cc: {cause}")))?;
-    if !linked.success() {
-        return Err(std::io::Error::other(format!("cc ended with {linked}")));
+        .stdin(Stdio::piped())
+        .spawn()
+        .map_err(|cause| io::Error::other(format!("cc: {cause}")))?;
+    let written = cc.stdin.as_mut().expect("it was piped").write_all(source.as_bytes());
+    let status = cc.wait()?;
+    if !status.success() {
+        return Err(io::Error::other(format!("cc ended with {status}")));
     }
-    fs::rename(folder.join(unfinished), folder.join(SONAME))
+    written?;
+    fs::rename(folder.join(unfinished), folder.join(name))
 }
