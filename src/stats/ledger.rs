@@ -77,8 +77,8 @@ pub struct Ledger {
 #[inline]
 fn place(key: &Key) -> usize {
     const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-    ((key[0].wrapping_mul(GOLDEN) ^ key[1]).wrapping_mul(GOLDEN) >> (u64::BITS - SLOT_BITS))
-        as usize
+    let hash = key.iter().fold(0, |hash: u64, word| (hash ^ word).wrapping_mul(GOLDEN));
+    (hash >> (u64::BITS - SLOT_BITS)) as usize
 }
 
 impl Books {

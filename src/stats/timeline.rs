@@ -12,9 +12,12 @@ use std::time::{Duration, Instant, SystemTime};
 const MOST_EVENTS: usize = 1 << 16;
 /// A wait's event names at most this many peers.
 const NAMED_PEERS: usize = 4;
+/// Viewers read times as doubles, which would lose the nanoseconds of a Unix time. So times count
+/// from a multiple of this, about 12 days, which ranks that start together share.
+const EPOCH_SECONDS: u64 = 1 << 20;
 const VERSION: u32 = 1;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Call {
     routine: &'static str,
     sequence: u64,
@@ -25,7 +28,7 @@ struct Call {
     bytes: Option<u64>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum What {
     Call(Call),
     Message { peer: Option<usize>, received: bool, bytes: u64 },
@@ -42,7 +45,9 @@ struct Event {
 #[derive(Clone)]
 pub struct Timeline {
     /// One moment on both clocks. The wall clock lines up the ranks' files.
-    origin: (Instant, SystemTime),
+    origin: (Instant, Duration),
+    /// The Unix time, in seconds, from which the wall clock is counted.
+    epoch: u64,
     events: VecDeque<Event>,
     dropped: u64,
     running: Option<(Instant, Call)>,
@@ -50,8 +55,10 @@ pub struct Timeline {
 
 impl Timeline {
     pub(super) fn new() -> Self {
-        let origin = (Instant::now(), SystemTime::now());
-        Self { origin, events: VecDeque::new(), dropped: 0, running: None }
+        let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let epoch = wall.as_secs() / EPOCH_SECONDS * EPOCH_SECONDS;
+        let origin = (Instant::now(), wall - Duration::from_secs(epoch));
+        Self { origin, epoch, events: VecDeque::new(), dropped: 0, running: None }
     }
 
     /// Adds an event that ends now.
@@ -98,32 +105,32 @@ impl Timeline {
 
     pub(super) fn wait(&mut self, peers: &[usize], before: Duration, more: Duration) {
         let now = Instant::now();
+        let first = std::array::from_fn(|at| peers.get(at).map_or(0, |peer| *peer as u32));
+        let what = What::Wait { first, peers: peers.len() };
         match self.events.back_mut() {
-            Some(Event { end, what: What::Wait { .. }, .. }) if !before.is_zero() => *end = now,
+            Some(last) if last.what == what && !before.is_zero() => last.end = now,
             last => {
                 // Waits are timed by another clock, whose error must not make slices overlap.
                 let earliest = last.map_or(self.origin.0, |last| last.end);
                 let earliest = self.running.map_or(earliest, |(start, _)| start.max(earliest));
                 let start = now.checked_sub(more).map_or(earliest, |start| start.max(earliest));
-                let first = std::array::from_fn(|at| peers.get(at).map_or(0, |peer| *peer as u32));
-                self.push(start, What::Wait { first, peers: peers.len() });
+                self.push(start, what);
             }
         }
     }
 
-    /// Microseconds since the Unix epoch, in steps of a quarter, which a double holds exactly.
-    fn micros(&self, at: Instant) -> f64 {
-        let wall = self.origin.1 + at.saturating_duration_since(self.origin.0);
-        (wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() / 250) as f64
-            / 4.0
+    /// Nanoseconds since the epoch.
+    fn nanos(&self, at: Instant) -> u64 {
+        (self.origin.1 + at.saturating_duration_since(self.origin.0)).as_nanos() as u64
     }
 
     /// The records of one event. Messages overlap, so each is an asynchronous pair.
     fn records(&self, event: &Event, id: String, rank: usize) -> Vec<Value> {
-        let (start, end) = (self.micros(event.start), self.micros(event.end));
+        let (start, end) = (self.nanos(event.start), self.nanos(event.end));
+        let [start, end, duration] = [start, end, end - start].map(|nanos| nanos as f64 / 1e3);
         let slice = |name: &str, category: &str, args: Value| {
             vec![json!({
-                "ph": "X", "name": name, "cat": category, "ts": start, "dur": end - start,
+                "ph": "X", "name": name, "cat": category, "ts": start, "dur": duration,
                 "args": args,
             })]
         };
@@ -163,7 +170,9 @@ impl Timeline {
             "ph": "M", "name": "process_name", "pid": track, "tid": track,
             "args": { "name": title },
         });
-        let about = json!({ "version": VERSION, "dropped": self.dropped, "origin": origin });
+        let about = json!({
+            "version": VERSION, "dropped": self.dropped, "epoch": self.epoch, "origin": origin,
+        });
         write!(
             out,
             "{{\"otherData\":{about},\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{label}"
