@@ -228,7 +228,7 @@ static void with_a_straggler(struct ranks *ranks) {
   pthread_join(thread, NULL);
   collrsStatistic_t late = statistic(comm, "peer-2-wait-time");
   CHECK(late.value <= totals(comm).waitNanoseconds && late.max <= late.value && late.count > 0);
-  CHECK(totals(comm).waitNanoseconds <= took * 1.02e9);
+  CHECK(totals(comm).waitNanoseconds <= (took + 0.02) * 1e9);
   CHECK(statistic(comm, "peer-%d-wait-time", 1 - ranks->rank).value < late.value);
 }
 

@@ -756,11 +756,11 @@ typedef struct {
    */
   uint64_t tcpBytesReceived;
   /**
-   * Waits for peers that were long enough to be timed.
+   * Waits for peers that were sampled.
    */
   uint64_t waits;
   /**
-   * Their time.
+   * The time spent waiting, from those samples.
    */
   uint64_t waitNanoseconds;
 } collrsStats_t;

@@ -1,13 +1,16 @@
-//! Times the waits that outlast their spinning, and charges them to the peers that are waited for.
+//! Samples the waits that outlast their spinning, and charges them to the peers that are waited for.
+//!
+//! The cycle counter is cut into periods. A wait is charged one period for each boundary that it
+//! crosses, which is right on average. Most short waits cross none, and cost only the readings.
 
 use super::engine::Engine;
 use crate::os;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-/// Time is booked once this many ticks have passed, which is 10 to 65 microseconds. A shorter wait
-/// costs only readings of the cycle counter.
-const QUANTUM: u64 = 1 << 16;
+/// A period has two to this power of ticks: about a millisecond, or 25 microseconds for a timeline.
+const PERIOD_BITS: u32 = 21;
+const TRACED_PERIOD_BITS: u32 = 16;
 
 /// One moment on both clocks, which gives the length of a tick.
 static ORIGIN: OnceLock<(Instant, u64)> = OnceLock::new();
@@ -31,20 +34,23 @@ impl Stopwatch {
         self.mark = os::ticks();
     }
 
-    /// Books the time since the mark to what the last poll of each engine was stuck on.
+    /// Books the periods since the mark to what the last poll of each engine was stuck on.
     #[inline]
-    pub fn lap<'a>(&mut self, engines: impl Iterator<Item = &'a Engine>) {
+    pub fn lap<'a>(&mut self, engines: impl Iterator<Item = &'a Engine> + Clone) {
         let now = os::ticks();
-        if now.saturating_sub(self.mark) >= QUANTUM {
-            self.book(now, engines);
+        let traced = engines.clone().any(|engine| engine.desk.ledger.is_tracing());
+        let bits = if traced { TRACED_PERIOD_BITS } else { PERIOD_BITS };
+        if now >> bits > self.mark >> bits {
+            self.book(now, bits, engines);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn book<'a>(&mut self, now: u64, engines: impl Iterator<Item = &'a Engine>) {
+    fn book<'a>(&mut self, now: u64, bits: u32, engines: impl Iterator<Item = &'a Engine>) {
         let Some(&(instant, tick)) = ORIGIN.get() else { return };
-        let share = (now - self.mark) as f64 / now.saturating_sub(tick).max(1) as f64;
+        let ticks = ((now >> bits) - (self.mark >> bits)) << bits;
+        let share = ticks as f64 / now.saturating_sub(tick).max(1) as f64;
         let more = instant.elapsed().mul_f64(share.min(1.0));
         for engine in engines.filter(|engine| !engine.wires.waits.is_empty()) {
             // A receive from any rank waits for none in particular.

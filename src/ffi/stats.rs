@@ -33,9 +33,9 @@ pub struct collrsStats_t {
     pub tcpBytesSent: u64,
     /// The part of `bytesReceived` that came over TCP.
     pub tcpBytesReceived: u64,
-    /// Waits for peers that were long enough to be timed.
+    /// Waits for peers that were sampled.
     pub waits: u64,
-    /// Their time.
+    /// The time spent waiting, from those samples.
     pub waitNanoseconds: u64,
 }
 

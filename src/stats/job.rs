@@ -11,8 +11,8 @@ use std::fmt;
 
 /// A larger communicator's tables show only this many of the busiest pairs and the latest ranks.
 const SHOWN: usize = 16;
-/// A rank that was late by less is no straggler.
-const NOTICEABLE_NANOSECONDS: u64 = 1_000_000;
+/// A rank that was late by less is no straggler: a few samples could make it seem so.
+const NOTICEABLE_NANOSECONDS: u64 = 10_000_000;
 
 /// What the files of one rank say.
 #[derive(Default)]
