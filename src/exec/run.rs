@@ -122,12 +122,11 @@ impl Run {
         let plan = match &mut varying {
             None => {
                 let (widening, any_order) = (partial / element, order_free || !self.deterministic);
-                let algorithm = self.planner.choose(&Query {
-                    collective,
-                    bytes: count * element,
-                    widening,
-                    any_order,
-                });
+                let query = Query { collective, bytes: count * element, widening, any_order };
+                let algorithm = match operation.op {
+                    Some(Operator::Custom(_)) => self.planner.choose_in_order(&query),
+                    _ => self.planner.choose(&query),
+                };
                 self.planner.find(collective, algorithm, root, premultiplied)
             }
             Some(varying) => {

@@ -47,6 +47,15 @@ impl Planner {
         })
     }
 
+    /// [`choose`](Self::choose), for an operator that no setting may take off the fixed tree.
+    pub fn choose_in_order(&mut self, query: &Query) -> Algorithm {
+        let query = Query { any_order: false, ..*query };
+        match self.choose(&query) {
+            algorithm if algorithm.keeps_order(query.collective) => algorithm,
+            _ => cost::choose(&self.machine, &query.rounded()),
+        }
+    }
+
     pub fn find(
         &mut self,
         collective: Collective,
