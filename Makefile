@@ -37,6 +37,10 @@ $(BUILD)/examples/%: examples/%.cpp include/collrs.h | library
 demo: $(BUILD)/examples/allreduce
 	$(OUT)/collrs run -n 4 -- $<
 
+.PHONY: demo-overlap
+demo-overlap: $(BUILD)/examples/overlap
+	$(OUT)/collrs run -n 2 -- $<
+
 test: test-elastic test-rust test-header test-c test-sanitized test-transports test-install
 
 test-elastic: $(BUILD)/examples/elastic
