@@ -78,7 +78,7 @@ impl Watch {
                 .member
                 .board_of(*rank)
             {
-                Some(board) => Some(board.completed() + 1),
+                Some(board) => Some(board.completed().saturating_add(1)),
                 // What a silent host had sent may never arrive.
                 None => matches!(how, Departure::Unreachable(_)).then_some(0),
             });

@@ -6,7 +6,7 @@ use super::report::{bytes, printable, table, time};
 use super::snapshot::Statistics;
 use crate::error::{Error, Result};
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 /// A larger communicator's tables show only this many of the busiest pairs and the latest ranks.
@@ -142,7 +142,10 @@ impl Communicator {
     }
 
     fn show_waits(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut ranks: Vec<usize> = (0..self.size).collect();
+        // Only a rank that was waited for can be late, whatever size the files declare.
+        let awaited = self.waits.keys().map(|(rank, _)| *rank);
+        let known = (0..SHOWN).chain(awaited).filter(|rank| *rank < self.size);
+        let mut ranks = Vec::from_iter(BTreeSet::from_iter(known));
         ranks.sort_by_cached_key(|rank| Reverse(self.lateness(*rank)));
         let row = |&rank: &usize| {
             let own = self.ranks.get(&rank);

@@ -6,6 +6,9 @@ use crate::types::Routine;
 use std::collections::BTreeSet;
 use std::fmt;
 
+/// A longer cell sticks out of its column, and does not widen every row.
+const WIDEST: usize = 256;
+
 /// `value` in the largest of `units` that leaves it at 1 or more. Each is `step` times the last.
 fn scaled(value: u64, step: f64, units: &[&str]) -> String {
     let power =
@@ -43,7 +46,8 @@ pub(super) fn table(
         return Ok(());
     }
     let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
-    let widths: Vec<_> = (0..heading.len()).filter_map(width).collect();
+    let widths: Vec<_> =
+        (0..heading.len()).filter_map(width).map(|width| width.min(WIDEST)).collect();
     writeln!(f)?;
     for line in &lines {
         let mut text = format!("{:1$}", line[0], widths[0]);
