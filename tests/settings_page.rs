@@ -1,6 +1,6 @@
 //! docs/settings.md against the table in the code.
 
-use collrs::config::{Settings, VARIABLES};
+use collrs::config::{Settings, VARIABLES, parse_size};
 
 /// Each row's variable, default, meaning, fallback and whether ranks must agree.
 fn rows() -> Vec<[&'static str; 5]> {
@@ -38,9 +38,9 @@ fn the_numeric_defaults_are_the_real_ones() {
     let rows = rows();
     let numeric = |name: &str| {
         let default = rows.iter().find(|row| row[0] == name)?[1];
-        default.starts_with(|first: char| first.is_ascii_digit()).then(|| default.to_owned())
+        parse_size(default).map(|_| default.to_owned())
     };
-    assert!(numeric("COLLRS_CHUNK_SIZE").is_some());
+    assert!(numeric("COLLRS_STAGING_SIZE").is_some());
     assert_eq!(
         values(Settings::read(&numeric).unwrap()),
         values(Settings::read(&|_| None).unwrap())

@@ -3,6 +3,7 @@
 use super::system::{self, Ending, Signals};
 use super::{Args, Program, cores, family};
 use crate::{Outcome, say};
+use collrs::config;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use std::collections::HashMap;
@@ -78,16 +79,16 @@ impl Job<'_> {
     ) -> Result<(), Box<dyn std::error::Error>> {
         let cores = if args.bind { cores::allowed()? } else { Vec::new() };
         let name = random_name()?;
-        let secret = std::env::var_os("COLLRS_SECRET").filter(|secret| !secret.is_empty());
+        let secret = std::env::var_os(config::SECRET.name).filter(|secret| !secret.is_empty());
         let secret = secret.unwrap_or(random_name()?.into());
         let mut cores = cores.into_iter().cycle();
         for rank in 0..size {
             let mut command = program.command();
             command
-                .env("COLLRS_RANK", rank.to_string())
-                .env("COLLRS_WORLD_SIZE", size.to_string())
-                .env("COLLRS_JOB", &name)
-                .env("COLLRS_SECRET", &secret)
+                .env(config::RANK.name, rank.to_string())
+                .env(config::WORLD_SIZE.name, size.to_string())
+                .env(config::JOB.name, &name)
+                .env(config::SECRET.name, &secret)
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
             match system::spawn(command, self.signals, cores.next()) {
                 Ok(pid) => self.ranks.insert(pid, rank),
