@@ -5,6 +5,7 @@
 # make install       installs under PREFIX (/usr/local) and DESTDIR; make dist packs the same
 # make lint          checks formatting and lints
 # make header        regenerates include/collrs.h
+# make fuzz          fuzzes the decoders
 #
 # PROFILE=debug builds faster. TESTS="matrix p2p" chooses the tests of `make test-c` by prefix.
 
@@ -54,6 +55,7 @@ test-header:
 	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/*.h include/*.hpp
 
 include c_tests/rules.mk
+include tests/fuzz/rules.mk
 include packaging/install.mk
 include tests/clients/rules.mk
 

@@ -43,7 +43,11 @@ mod transport;
 mod wire;
 
 #[doc(hidden)]
+pub mod doctor;
+#[doc(hidden)]
 pub mod ffi;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 
 pub use comm::{Blobs, Request, Scope, scope};
 pub use comm::{Call, Communicator, Config, Diagnosis, Group, Recovery, Reduction, UniqueId};

@@ -19,7 +19,7 @@ pub const MOST_RANKS: usize = 1 << 16;
 
 /// What a rank says of itself first.
 #[derive(Serialize, Deserialize)]
-struct Introduction {
+pub struct Introduction {
     process: Name,
     nonce: [u8; 8],
     hostid: Option<String>,
@@ -104,7 +104,7 @@ fn introduce(seat: &mut Seat) -> Result<(Vec<Member>, u64)> {
     Ok((members, u64::from_le_bytes(ranks[0].nonce)))
 }
 
-fn disagreement(settings: &[Vec<String>]) -> Error {
+pub fn disagreement(settings: &[Vec<String>]) -> Error {
     let differs = |(rank, theirs): (usize, &Vec<String>)| {
         let (theirs, ours) =
             theirs.iter().zip(&settings[0]).find(|(theirs, ours)| theirs != ours)?;
@@ -134,7 +134,7 @@ fn find_network(homes: &[Name], own: Name) -> Result<usize> {
     Err(Error::remote("the init's host left this rank out"))
 }
 
-fn locate(ranks: &[Introduction], networks: &[usize]) -> Vec<Member> {
+pub fn locate(ranks: &[Introduction], networks: &[usize]) -> Vec<Member> {
     // Each kernel's ranks, and the cores that any of them may use.
     let mut kernels: HashMap<_, (usize, Vec<u64>)> = HashMap::new();
     // Each host's lowest rank, and its ranks.

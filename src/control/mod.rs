@@ -11,7 +11,7 @@ mod bootstrap;
 mod channel;
 mod dial;
 mod form;
-mod interfaces;
+pub mod interfaces;
 mod job;
 mod lookout;
 mod meeting;
@@ -29,3 +29,9 @@ pub use node::interrupt;
 pub use presence::{Membership, News, list};
 pub use rendezvous::{Rendezvous, invite, invite_here, uninvite};
 pub use seat::Patience;
+
+#[cfg(any(test, fuzzing))]
+pub use {
+    bootstrap::{Introduction, disagreement, locate},
+    presence::Roster,
+};

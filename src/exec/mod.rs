@@ -23,3 +23,6 @@ mod work;
 pub use queue::{Executor, Setup, Stop};
 pub use request::Completion;
 pub use work::{Chain, Operation, Touch, Transfer, Work};
+
+#[cfg(any(test, fuzzing))]
+pub use {messages::Messages, request::Ticket, wires::Wires};

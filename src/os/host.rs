@@ -1,7 +1,7 @@
 //! Facts about this machine.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -35,16 +35,26 @@ pub fn core_quota() -> Option<f64> {
             number(&folder.join("cpu.cfs_quota_us"))? / number(&folder.join("cpu.cfs_period_us"))?,
         ),
     };
-    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let groups = control_groups("cpu");
+    groups.iter().filter_map(|folder| quota(folder)).filter(|cores| *cores > 0.0).reduce(f64::min)
+}
+
+/// The tightest limit of this process's control groups, which each version keeps in one of `files`.
+pub fn group_limit(controller: &str, files: &[&str]) -> Option<u64> {
+    let groups = control_groups(controller);
+    let paths = groups.iter().flat_map(|folder| files.iter().map(|file| folder.join(file)));
+    let limits = paths.filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok());
+    // Version 1 shows the lack of a limit as a number near 2^63.
+    limits.filter(|limit| *limit < 1 << 62).min()
+}
+
+/// The folders of this process's groups under `controller`, and those above them.
+fn control_groups(controller: &str) -> Vec<PathBuf> {
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let folders = groups.lines().filter_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let wanted = controllers.is_empty() || controllers.split(',').any(|name| name == "cpu");
-        wanted.then(|| {
-            Path::new("/sys/fs/cgroup").join(controllers).join(path.trim_start_matches('/'))
-        })
+        let (names, path) = line.split_once(':')?.1.split_once(':')?;
+        let wanted = names.is_empty() || names.split(',').any(|name| name == controller);
+        wanted.then(|| Path::new("/sys/fs/cgroup").join(names).join(path.trim_start_matches('/')))
     });
-    folders
-        .flat_map(|folder| folder.ancestors().filter_map(quota).collect::<Vec<_>>())
-        .filter(|cores| *cores > 0.0)
-        .reduce(f64::min)
+    folders.flat_map(|folder| Vec::from_iter(folder.ancestors().map(Path::to_owned))).collect()
 }

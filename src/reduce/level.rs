@@ -80,6 +80,11 @@ impl Level {
         unsafe { BEST.load(Relaxed).as_ref() }.map_or_else(detect, Level)
     }
 
+    pub fn name(self) -> &'static str {
+        let place = Level::available().position(|level| ptr::eq(level.0, self.0));
+        ["portable", "AVX2", "AVX-512"][place.unwrap_or(0)]
+    }
+
     #[inline]
     pub fn kernel(self, op: &Operator, dtype: DataType) -> &'static Kernel {
         match op {

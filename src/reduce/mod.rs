@@ -21,11 +21,11 @@ mod vector;
 mod x86;
 mod zip;
 
+pub use level::Level;
 pub use operator::{CustomOp, Operator};
 
 use crate::types::DataType;
 use kernel::Kernel;
-use level::Level;
 
 /// How a result is written.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]

@@ -1,6 +1,7 @@
 //! The `collrs` command. Each subcommand has a module, with its `Args` and its `main`.
 
 mod bench;
+mod doctor;
 mod explain;
 mod run;
 mod stats;
@@ -19,6 +20,7 @@ enum Command {
     Bench(bench::Args),
     Explain(explain::Args),
     Stats(stats::Args),
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -27,6 +29,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(args),
         Command::Explain(args) => explain::main(args),
         Command::Stats(args) => stats::main(args),
+        Command::Doctor(args) => doctor::main(args),
     };
     outcome.unwrap_or_else(|error| {
         say(error);

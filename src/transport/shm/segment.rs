@@ -69,6 +69,11 @@ impl Segment {
         Ok(Self { mapping: Arc::new(Mapping::private(geometry.bytes())?), geometry })
     }
 
+    /// The size of the memory that [`create`](Self::create) makes.
+    pub fn bytes(ranks: usize, budget: usize) -> usize {
+        Geometry::new(ranks, budget).bytes()
+    }
+
     /// Makes the memory and marks it with `proof`. Gives the file for the other ranks to map.
     pub fn create(
         ranks: usize,

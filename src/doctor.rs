@@ -1,0 +1,104 @@
+//! The facts that `collrs doctor` needs from inside the library, found as a job would find them.
+
+use crate::algorithms::Forced;
+use crate::config::{self, Lookup, Settings, Variable};
+use crate::control::interfaces;
+use crate::error::{Error, Result};
+use crate::launcher::{self, Meeting};
+use crate::os::{host, net};
+use crate::transport::shm::Segment;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+pub use host::{core_quota, group_limit};
+
+/// The instruction set of the reduction kernels in use.
+pub fn kernel_level() -> &'static str {
+    crate::reduce::Level::best().name()
+}
+
+/// How many processors this process may run on.
+pub fn allowed_cores() -> usize {
+    host::core_mask().iter().map(|word| word.count_ones() as usize).sum()
+}
+
+/// The size of the shared memory of `ranks` ranks on one host. Only the pages in use cost memory.
+pub fn shared_memory_bytes(ranks: usize, settings: &Settings) -> usize {
+    Segment::bytes(ranks, settings.staging_size)
+}
+
+/// Reads one variable, apart from all others.
+pub fn check_variable(variable: &Variable, lookup: Lookup) -> Result<()> {
+    let only = |name: &str| {
+        lookup(name).filter(|_| name == variable.name || Some(name) == variable.fallback)
+    };
+    let settings = Settings::read(&only)?;
+    Forced::parse(settings.algo.as_deref().unwrap_or_default())?;
+    if let Some((name, text)) = config::COMM_ID.find(&only) {
+        launcher::parse_comm_id(&text).map_err(|error| error.context(name))?;
+    }
+    Ok(())
+}
+
+/// An address of an interface that is up.
+pub struct Interface {
+    /// The interface's name.
+    pub name: String,
+    /// The address.
+    pub address: IpAddr,
+    /// In bytes a second, if the driver says.
+    pub speed: Option<u64>,
+}
+
+impl From<interfaces::Interface> for Interface {
+    fn from(found: interfaces::Interface) -> Self {
+        Self { speed: found.speed(), name: found.name, address: found.address }
+    }
+}
+
+/// Every address of this host.
+pub fn all_interfaces() -> Result<Vec<Interface>> {
+    Ok(interfaces::all()?.into_iter().map(Interface::from).collect())
+}
+
+/// The addresses that other hosts would be given, best first.
+pub fn offered_interfaces(settings: &Settings) -> Result<Vec<Interface>> {
+    let offered = interfaces::offered(settings.socket_ifname.as_deref())?;
+    Ok(offered.into_iter().map(Interface::from).collect())
+}
+
+/// The first of `ports` that can be listened on, tried on loopback.
+pub fn free_port(ports: RangeInclusive<u16>) -> Result<u16> {
+    let action = format!("listen on any port from {} to {}", ports.start(), ports.end());
+    let mut cause = std::io::ErrorKind::InvalidInput.into();
+    for port in ports {
+        match net::listen_port(port, true) {
+            Ok(_) => return Ok(port),
+            Err(error) => cause = error,
+        }
+    }
+    Err(Error::system(&action, cause))
+}
+
+/// This process's place in a job.
+pub struct Launch {
+    /// The launcher's name.
+    pub launcher: &'static str,
+    /// This process's rank.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// Rank 0's host and ports, unless the ranks meet at a Unix socket.
+    pub meeting: Option<(String, Vec<u16>)>,
+}
+
+/// The job that an init from the environment would join.
+pub fn launch(lookup: Lookup) -> Result<Option<Launch>> {
+    let Some(found) = launcher::detect(lookup)? else { return Ok(None) };
+    crate::control::check_size(found.size)?;
+    let meeting = match found.meeting {
+        Meeting::Local => None,
+        Meeting::Tcp { host, ports } => Some((host, ports)),
+    };
+    Ok(Some(Launch { launcher: found.launcher, rank: found.rank, size: found.size, meeting }))
+}

@@ -1,0 +1,235 @@
+//! What a peer may put in a connection or in shared memory. Rank 0 is the peer, and rank 1 reads.
+
+use super::records::describe;
+use crate::exec::{Messages, Ticket, Transfer, Wires};
+use crate::os::fork::Private;
+use crate::reduce::Store;
+use crate::transport::shm::Segment;
+use crate::transport::{Frame, LinkId, Links};
+use crate::types::{DataType, Routine};
+use crate::wire::{Envelope, Fingerprint, Header, Lane, Parcel};
+use std::io::Write;
+use std::ops::Range;
+use std::os::unix::net::UnixStream;
+
+const BUDGET: usize = 64 << 10;
+static ZEROS: [u8; 70_000] = [0; 70_000];
+
+fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
+    std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]))
+}
+
+fn bytes_of(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn shared() -> (Segment, [Links; 2]) {
+    let (mapping, _) = Segment::create(2, BUDGET, 7).unwrap();
+    let segment = Segment::attach(mapping, 2, BUDGET, 7).unwrap();
+    let ends = [0, 1].map(|rank| Links::new(segment.clone(), &[Some(0), Some(1)], rank, BUDGET));
+    (segment, ends)
+}
+
+fn send(links: &mut Links, id: LinkId, header: &Header, data: &[u8]) -> Option<usize> {
+    // SAFETY: the slice is readable.
+    unsafe { links.send(id, header, data.as_ptr(), data.len()) }
+}
+
+/// Takes at most `most` bytes of a frame that `front` gave, if `copying`, or else `peek`.
+fn take(links: &mut Links, id: LinkId, frame: &Frame, most: usize, copying: bool) -> Vec<u8> {
+    let mut bytes = vec![0; most.min(frame.len)];
+    if copying {
+        // SAFETY: the vector is writable.
+        let read = unsafe { links.read(id, frame, bytes.as_mut_ptr(), bytes.len(), Store::Cached) };
+        bytes.truncate(read);
+    } else {
+        // SAFETY: the frame shows that many bytes.
+        unsafe { bytes.as_mut_ptr().copy_from(frame.data, bytes.len()) };
+        links.consume(id, bytes.len());
+    }
+    bytes
+}
+
+pub fn streams() -> Vec<Vec<u8>> {
+    let frame = |len: usize| [bytes_of(&[1, 2, 3, len as u64]), vec![len as u8; len]].concat();
+    let stream =
+        |pace: [u8; 2], lengths: [usize; 3]| [pace.into(), lengths.map(frame).concat()].concat();
+    vec![stream([0, 4], [0, 5, 40]), stream([7, 9], [33, 0, 1]), stream([255, 254], [8, 4500, 0])]
+}
+
+/// A TCP link's stream, against a plain reading of the same bytes. Two opening bytes set how it
+/// arrives, and how it is taken.
+pub fn stream(input: &[u8]) -> bool {
+    let Some((&[arriving, taking], stream)) = input.split_first_chunk() else { return false };
+    let mut pieces = stream.chunks(usize::from(arriving).pow(2) + 1);
+    let (most, copying) = (usize::from(taking) + 1, taking % 2 == 1);
+    let (mut peer, own) = UnixStream::pair().unwrap();
+    own.set_nonblocking(true).unwrap();
+    let socket = Private::open(|| Ok::<_, rustix::io::Errno>(socket2::Socket::from(own))).unwrap();
+    let id = LinkId::new(0, Lane::Collective);
+    let mut links = Links::new(Segment::solitary().unwrap(), &[None, Some(0)], 1, BUDGET);
+    links.connect(id, Ok(socket));
+    let (mut rest, mut current) = (stream, None);
+    loop {
+        let Ok(frame) = (if copying { links.front(id) } else { links.peek(id) }) else {
+            assert!(current.is_none() && words::<4>(rest)[3] > isize::MAX as u64);
+            return false;
+        };
+        let moved = frame.is_some_and(|frame| {
+            let [a, b, c, left] = current.take().unwrap_or_else(|| {
+                let prefix = words(rest);
+                rest = &rest[32..];
+                prefix
+            });
+            assert!(frame.header == [a, b, c] && frame.len as u64 <= left);
+            let bytes = take(&mut links, id, &frame, most, copying);
+            rest = rest.strip_prefix(&bytes[..]).expect("the bytes that were sent");
+            current = Some([a, b, c, left - bytes.len() as u64]).filter(|frame| frame[3] > 0);
+            !bytes.is_empty() || left == 0
+        });
+        if !moved {
+            let Some(piece) = pieces.next() else { break };
+            peer.write_all(piece).unwrap();
+        }
+    }
+    assert!(rest.len() <= if current.is_some() { 0 } else { 32 }, "bytes were left unread");
+    rest.is_empty() && current.is_none()
+}
+
+fn place_of<T>(shared: *const T) -> Range<usize> {
+    shared.addr()..shared.addr() + size_of::<T>()
+}
+
+/// # Safety
+/// `shared` is made of atomics, in a segment that only this thread uses.
+unsafe fn overwrite<T>(shared: *const T, bytes: &[u8]) {
+    let len = bytes.len().min(size_of::<T>());
+    // SAFETY: the caller's promise; any bytes are valid atomics.
+    unsafe { shared.cast::<u8>().cast_mut().copy_from(bytes.as_ptr(), len) };
+}
+
+/// Its bytes, up to the last that is not zero.
+///
+/// # Safety
+/// As for [`overwrite`].
+unsafe fn snapshot<T>(shared: *const T) -> Vec<u8> {
+    // SAFETY: the caller's promise; a segment starts as zeros, so its padding is initialised too.
+    let bytes = unsafe { std::slice::from_raw_parts(shared.cast::<u8>(), size_of::<T>()) };
+    bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into()
+}
+
+pub fn rings() -> Vec<Vec<u8>> {
+    let (segment, [mut writer, _]) = shared();
+    let id = LinkId::new(1, Lane::Collective);
+    for len in [0, 32, 100, 2000] {
+        send(&mut writer, id, &[1, 2, 3], &ZEROS[..len]).unwrap();
+    }
+    // SAFETY: the array is readable, and the segment is this thread's.
+    unsafe {
+        writer.send_to_all([id].into_iter(), &[4, 5, 6], ZEROS.as_ptr(), 500).unwrap();
+        vec![snapshot(segment.ring(0, 1, Lane::Collective).0)]
+    }
+}
+
+/// A ring's cells and its reader's count. No frame may lead outside what its writer owns.
+pub fn ring(input: &[u8]) -> bool {
+    let (segment, [mut writer, mut reader]) = shared();
+    let (ring, staging) = segment.ring(0, 1, Lane::Collective);
+    // SAFETY: the segment is this thread's.
+    unsafe { overwrite(ring, input) };
+    let [staged, common] = [staging, segment.common(0)]
+        .map(|staging| staging.base.addr()..staging.base.addr() + staging.bytes);
+    let places = [place_of(ring), staged, common];
+    let (id, mut frames) = (LinkId::new(0, Lane::Collective), 0);
+    while let Ok(Some(frame)) = reader.peek(id) {
+        let start = frame.data.addr();
+        let inside = |place: &Range<usize>| place.start <= start && start + frame.len <= place.end;
+        assert!(places.iter().any(inside), "a frame of {} bytes lies outside", frame.len);
+        take(&mut reader, id, &frame, 1000, frames % 2 == 0);
+        frames += 1;
+        assert!(frames < 10_000, "the ring never ends");
+    }
+    let accepted = frames > 0 && reader.peek(id).is_ok();
+    // SAFETY: as above.
+    unsafe { overwrite(ring, input) };
+    // Whatever the reader claims to have consumed, the writer must come to a stop.
+    let mut room = || send(&mut writer, LinkId::new(1, Lane::Collective), &[0; 3], &ZEROS[..700]);
+    assert!((0..1000).any(|_| room().is_none()), "the ring never fills");
+    accepted
+}
+
+pub fn boards() -> Vec<Vec<u8>> {
+    let segment = Segment::solitary().unwrap();
+    let board = segment.board(0);
+    for (sequence, code) in [(1, 7), (2, Fingerprint::opaque_type(24))] {
+        board.begin(Fingerprint::new(Routine::AllReduce, 100, code, 1, 0).numbered(0, sequence));
+    }
+    board.complete(1);
+    // SAFETY: the segment is this thread's.
+    vec![unsafe { snapshot(board) }]
+}
+
+/// What a rank shows of its last calls.
+pub fn board(input: &[u8]) -> bool {
+    let segment = Segment::solitary().unwrap();
+    let board = segment.board(0);
+    // SAFETY: the segment is this thread's.
+    unsafe { overwrite(board, input) };
+    let calls = board.report().calls;
+    assert!(calls.is_sorted_by_key(|call| call.sequence()));
+    calls.iter().copied().for_each(describe);
+    !calls.is_empty() && calls.iter().all(|call| call.routine().is_some())
+}
+
+/// The size of the receives that [`envelopes`] posts.
+const EXPECTED: usize = 40;
+
+pub fn conversations() -> Vec<Vec<u8>> {
+    let frame = |(parcel, number, tag, bytes, len): (Parcel, u64, u32, usize, u8)| {
+        let envelope = Envelope { parcel, epoch: 0, number, tag, dtype: DataType::U8, bytes };
+        [bytes_of(&envelope.header()), vec![len], vec![1; len.into()]].concat()
+    };
+    use Parcel::{Announce, Body, Eager, Grant};
+    let small = [(Eager, 1, 2, 40, 40), (Eager, 2, 0, 40, 15), (Eager, 2, 0, 40, 25)];
+    let large = [(Announce, 1, 1, 40, 0), (Grant, 1, 0, ZEROS.len(), 0), (Body, 1, 1, 40, 40)];
+    vec![small.map(frame).concat(), large.map(frame).concat()]
+}
+
+/// Frames on the message lane, each a header, a byte of length and the payload, for a rank that has
+/// posted a large send and some receives. No receive may be overrun.
+pub fn envelopes(mut input: &[u8]) -> bool {
+    let (_segment, [mut peer, links]) = shared();
+    let (mut wires, mut messages) = (Wires::new(links, 2), Messages::new(1, 2, 0));
+    let transfer = |data: *mut u8, bytes, peer, tag| Transfer {
+        data,
+        bytes,
+        dtype: DataType::U8,
+        peer,
+        tag,
+        source: std::ptr::null_mut(),
+    };
+    let mut buffers = [[0xa5_u8; EXPECTED + 256]; 3];
+    let [first, second, late] = buffers.each_mut().map(|buffer| buffer.as_mut_ptr());
+    let receive = |messages: &mut Messages, data, peer, tag| {
+        messages.receive(transfer(data, EXPECTED, peer, tag), Ticket::Driver, None).is_ok()
+    };
+    let large = transfer(ZEROS.as_ptr().cast_mut(), ZEROS.len(), Some(0), 0);
+    messages.send(large, Ticket::Driver, None);
+    let mut valid =
+        receive(&mut messages, first, Some(0), 0) && receive(&mut messages, second, None, 1);
+    while valid && input.len() > 24 {
+        let header = words(input);
+        let Some((payload, rest)) = input[25..].split_at_checked(input[24].into()) else { break };
+        input = rest;
+        if let Some(envelope) = Envelope::parse(&header) {
+            assert_eq!(envelope.header(), header);
+        }
+        send(&mut peer, LinkId::new(1, Lane::Message), &header, payload);
+        wires.begin_pass();
+        valid = messages.advance(&mut wires).is_ok();
+    }
+    valid = valid && receive(&mut messages, late, Some(0), 2);
+    assert!(messages.finished.len() <= 4, "more finished than was posted");
+    assert!(buffers.iter().all(|buffer| buffer[EXPECTED..].iter().all(|&byte| byte == 0xa5)));
+    valid && input.is_empty() && !messages.finished.is_empty()
+}
