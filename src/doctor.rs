@@ -63,7 +63,7 @@ pub fn all_interfaces() -> Result<Vec<Interface>> {
 
 /// The addresses that other hosts would be given, best first.
 pub fn offered_interfaces(settings: &Settings) -> Result<Vec<Interface>> {
-    let offered = interfaces::offered(settings.socket_ifname.as_deref())?;
+    let offered = interfaces::offered_under(settings)?;
     Ok(offered.into_iter().map(Interface::from).collect())
 }
 
