@@ -1,5 +1,5 @@
 // An NCCL program that knows nothing of collrs. Its ranks share the id through the file argv[1].
-// With a second argument, the last rank dies.
+// With a second argument, the last rank dies, and the others only report what they see.
 #include <nccl.h>
 
 #include <csignal>
@@ -10,10 +10,12 @@
 #include <unistd.h>
 #include <vector>
 
+static int failure = 1;
+
 #define EXPECT(condition)                                                                          \
   if (!(condition)) {                                                                              \
     std::fprintf(stderr, "line %d: %s: %s\n", __LINE__, #condition, ncclGetLastError(nullptr));    \
-    std::exit(1);                                                                                  \
+    std::exit(failure);                                                                            \
   }
 #define OK(call) EXPECT((call) == ncclSuccess)
 
@@ -36,6 +38,7 @@ static void settle(ncclComm_t comm) {
 int main(int argc, char **argv) {
   const int rank = std::atoi(std::getenv("COLLRS_RANK"));
   const int size = std::atoi(std::getenv("COLLRS_WORLD_SIZE")), total = size * (size + 1) / 2;
+  if (argc > 2) failure = 0;
   ncclUniqueId id = share_id(argv[1], rank);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0, config.maxCTAs = 8;

@@ -1,6 +1,7 @@
 """Unmodified NCCL clients on several ranks, with NVIDIA's library installed and on their paths."""
 
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -72,7 +73,7 @@ class Clients(unittest.TestCase):
 
     def test_a_dead_rank_is_named(self) -> None:
         output = self.launch(self.linked, self.prefix / "id", "die", status=137)
-        self.assertRegex(output, r"line \d+: .*rank 2 \(host ")
+        self.assertEqual(len(re.findall(r"line \d+: .*rank 2 \(host .* died", output)), 2, output)
 
     def test_cupy(self) -> None:
         self.check(sys.executable, HERE / "with_cupy.py")
