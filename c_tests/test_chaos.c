@@ -201,7 +201,8 @@ TEST(chaos) {
   luck = seed = setting("CHAOS_SEED", 1);
   long per_job = wanted / TRANSPORT_COUNT + 1;
   if (per_job > MOST_FAULTS_PER_JOB) per_job = MOST_FAULTS_PER_JOB;
-  setenv("COLLRS_DEBUG", "off", 0);
+  /* Before a hang is declared, the ranks say what they wait for. */
+  setenv("COLLRS_WARN_INTERVAL", "12", 0);
   scene = shared_memory(sizeof *scene);
   for (int index = 0; index < SLOTS; index++) scene->slots[index].ticket = EMPTY;
   for (int job = 0; job < TRANSPORT_COUNT || faults() < wanted; job++) {
