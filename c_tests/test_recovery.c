@@ -216,6 +216,20 @@ TEST(recovery_revoke_stops_every_rank) {
   run(4, revoked);
 }
 
+/* As when a watchdog's revoke comes just before a split. */
+static void split_meets_recovery(struct ranks *ranks) {
+  collrsComm_t half;
+  if (ranks->rank == victim) {
+    OK(collrsCommRevoke(ranks->comm, 0));
+    FAILS(collrsCommSplit(ranks->comm, 0, 0, &half, NULL), collrsInvalidUsage, "are recovering");
+  }
+  CHECK(recover_to(ranks, "012") == 0);
+}
+
+TEST(recovery_fails_a_split_after_a_revoke) {
+  for (victim = 0; victim < 2; victim++) run(3, split_meets_recovery);
+}
+
 static void shrink_around_all_kinds(struct ranks *ranks) {
   collrsComm_t next;
   stop_victim(ranks->rank);

@@ -2,12 +2,11 @@
 
 use super::call::Call;
 use super::check::pair_with_self;
-use super::growth::Offer;
 use super::recovery::Lineage;
 use super::stats_files::{self, Recorder};
 use crate::algorithms::Forced;
 use crate::config::Settings;
-use crate::control::{self, Membership};
+use crate::control::{self, Membership, Offer};
 use crate::error::{Error, Fault, Result};
 use crate::exec::{Executor, Setup, Stop, Work};
 use crate::logging;

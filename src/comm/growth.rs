@@ -5,20 +5,10 @@ use super::communicator::{Communicator, Formed};
 use super::id::UniqueId;
 use super::recovery::{commit, topic};
 use crate::config::Settings;
-use crate::control::{self, Agreement, Lookout, Patience, Rendezvous};
-use crate::error::{Error, Fault, Result};
-use crate::wire::{ID_BYTES, Invitation};
+use crate::control::{self, Agreement, Lookout, Offer, Patience, Rendezvous};
+use crate::error::{Error, Result};
+use crate::wire::ID_BYTES;
 use std::sync::atomic::Ordering::Relaxed;
-
-/// An id that a communicator made. Nobody is kept waiting on it once this is dropped.
-pub(super) struct Offer(Invitation);
-
-impl Drop for Offer {
-    fn drop(&mut self) {
-        let error = Error::remote("the communicator that the unique id was made for is gone");
-        control::cancel(&self.0, error.with_fault(Fault::Left, Vec::new()));
-    }
-}
 
 impl Communicator {
     /// Makes the id for one [`grow`](Self::grow). One member calls this, and hands the id to the
@@ -26,7 +16,7 @@ impl Communicator {
     pub fn unique_id(&self) -> Result<UniqueId> {
         let settings = Settings { comm_id: None, ..self.state.usable()?.settings.clone() };
         let invitation = control::invite(&settings)?;
-        self.state.offers.lock().push(Offer(invitation.clone()));
+        self.state.offers.lock().push(Offer::new(invitation.clone())?);
         Ok(UniqueId(invitation))
     }
 
@@ -67,7 +57,7 @@ impl Communicator {
             if let Err(error) = &outcome {
                 control::cancel(&used, error.clone());
             }
-            parent.state.offers.lock().retain(|offer| offer.0.key != used.key);
+            parent.state.offers.lock().retain(|offer| offer.invitation.key != used.key);
         }
         self.form(outcome?, name.into(), &self.state.settings)
     }

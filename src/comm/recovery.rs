@@ -27,7 +27,8 @@ pub struct Recovery {
 /// How far a rank has come in making children of a communicator, outside its collectives.
 #[derive(Default)]
 pub(super) struct Lineage {
-    /// The number of the recovery's current try. It moves on only when all ranks must see that.
+    /// The number of the current try at a recovery, or at a split after a revoke. It moves on only
+    /// when it must on all ranks.
     round: u64,
     /// The last try's members and why it failed, if it did.
     setback: Option<(Vec<usize>, Error)>,
@@ -35,8 +36,14 @@ pub(super) struct Lineage {
     uncommitted: Option<(Membership, Recovery)>,
     /// How often each list of ranks has been tried. Ranks that are not on a list need not know.
     attempts: HashMap<Vec<usize>, u64>,
-    /// The splits since a revoke.
-    splits: u64,
+}
+
+/// Marks the vote of a rank that came to split, and not to recover. Both begin with the same
+/// agreement, or ranks that a revoke caught at different calls would wait for each other.
+const TO_SPLIT: u64 = 1 << 63;
+
+fn is_split(votes: &Votes) -> bool {
+    votes.iter().all(|vote| vote.1 & TO_SPLIT != 0)
 }
 
 pub(super) fn topic(what: &str, occasion: &[u8]) -> u64 {
@@ -202,6 +209,10 @@ impl Communicator {
             None => {
                 let everyone: Vec<usize> = (0..formed.size).collect();
                 let votes = vote(&everyone, "members", member.board().completed())??;
+                if is_split(&votes) {
+                    lineage.round += 1;
+                    return Ok(None);
+                }
                 let recovery = Recovery::of(&votes, formed.rank)?;
                 // A death shortens the list. Any other cause that lasts would never let it end.
                 if let Some((_, error)) = lineage.setback.take().filter(|s| s.0 == recovery.members)
@@ -243,14 +254,18 @@ impl Communicator {
     /// A revoked communicator has no collectives, so a split's ranks agree on their choices.
     pub(super) fn agree_on_choices(&self, parent: &State, own: [i64; 2]) -> Result<SplitChoices> {
         let (formed, mut lineage) = parent.surviving()?;
-        let occasion = wire::encode(&("revoked split", lineage.splits));
+        let occasion = wire::encode(&("recover", lineage.round));
         let (member, ranks) = (formed.executor.member(), Vec::from_iter(0..formed.size));
         let vote = |what: &str, value: i64| {
             let agreement = Agreement { member, ranks: &ranks, topic: topic(what, &occasion) };
             self.with_patience(parent, "split", |patience| agreement.vote(value as u64, &patience))?
         };
+        if !is_split(&vote("members", (member.board().completed() | TO_SPLIT) as i64)?) {
+            let error = Error::usage("the communicator is revoked, and other ranks are recovering");
+            return Err(error.with_fault(Fault::Revoked, vec![formed.rank]));
+        }
         let (colors, keys) = (vote("color", own[0])?, vote("key", own[1])?);
-        lineage.splits += 1;
+        lineage.round += 1;
         // A rank that is gone has no colour.
         let mut choices = vec![[-1, 0]; formed.size];
         let colors: HashMap<usize, u64> = colors.into_iter().collect();
@@ -284,6 +299,9 @@ impl Recovery {
             let text = format!("the others could not reach rank {own}, and went on without it");
             return Err(Error::remote(text).with_fault(Fault::Died, vec![own]));
         }
-        Ok(Self { members, completed: votes.iter().map(|vote| vote.1).min().unwrap_or(0) })
+        Ok(Self {
+            members,
+            completed: votes.iter().map(|vote| vote.1 & !TO_SPLIT).min().unwrap_or(0),
+        })
     }
 }

@@ -2,11 +2,12 @@
 //!
 //! A meeting's host sees a rank go only once it has come.
 
+use super::job::JobHandle;
 use super::meeting::FIRST_MEETING;
 use super::node;
 use super::presence::{Membership, list};
 use super::rendezvous::tag_of;
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::wire::{Invitation, Message};
 
 #[derive(Clone, Copy)]
@@ -41,6 +42,27 @@ impl Lookout<'_> {
             let error = Error::remote(format!("{} {how}", list(&[rank])));
             Err(error.with_fault(how.fault(), vec![rank]))
         })
+    }
+}
+
+/// An id that this process made for a grow. Until this is dropped, ranks that come to a meeting
+/// which has failed hear why. Afterwards, nobody is kept waiting.
+pub struct Offer {
+    pub invitation: Invitation,
+    _job: JobHandle,
+}
+
+impl Offer {
+    pub fn new(invitation: Invitation) -> Result<Self> {
+        let job = JobHandle::open(tag_of(&invitation.key), invitation.key, true)?;
+        Ok(Self { invitation, _job: job })
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        let error = Error::remote("the communicator that the unique id was made for is gone");
+        cancel(&self.invitation, error.with_fault(Fault::Left, Vec::new()));
     }
 }
 

@@ -24,7 +24,7 @@ mod seat;
 pub use agreement::Agreement;
 pub use bootstrap::{check_size, init, solitary};
 pub use form::derive;
-pub use lookout::{Lookout, cancel};
+pub use lookout::{Lookout, Offer, cancel};
 pub use node::interrupt;
 pub use presence::{Membership, News, list};
 pub use rendezvous::{Rendezvous, invite, invite_here, uninvite};
