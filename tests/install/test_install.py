@@ -116,10 +116,13 @@ class Install(unittest.TestCase):
         self.assertEqual(names, listing(self.prefix))
 
     def test_cargo_installs_the_command_from_git(self) -> None:
-        root = self.folder / "cargo"
+        root, target = self.folder / "cargo", ROOT / "build/cargo-install"
+        # Cargo would reuse the build of another commit. The dependencies can stay.
+        for stale in target.glob("debug/.fingerprint/collrs-*"):
+            shutil.rmtree(stale)
         run(
             *["cargo", "install", "--git", ROOT.as_uri(), "--debug", "--locked", "--root", root],
-            *["--target-dir", ROOT / "build/cargo-install"],
+            *["--target-dir", target],
             seconds=900,
             cwd=self.folder,
             CARGO_PROFILE_DEV_OPT_LEVEL=0,
