@@ -19,6 +19,7 @@ pub struct Channel {
     pub job: Name,
     pub peer: Name,
     pub dialed: bool,
+    unix: bool,
     /// When we last sent.
     pub used: Instant,
     socket: Socket,
@@ -108,6 +109,7 @@ impl Node {
             job,
             peer,
             dialed,
+            unix,
             used: Instant::now(),
             socket,
             process: None,
@@ -140,12 +142,15 @@ impl Node {
         }
     }
 
+    pub(super) fn forget_process(&mut self, token: Token) {
+        let process = self.channels.get_mut(&token).and_then(|channel| channel.process.take());
+        process.inspect(|process| self.poller.forget(process));
+    }
+
     /// Such a child also keeps a closed socket in the poller.
     pub(super) fn remove_channel(&mut self, token: Token) -> Option<Channel> {
-        let channel = self.channels.remove(&token)?;
-        self.poller.forget(&channel.socket);
-        channel.process.iter().for_each(|process| self.poller.forget(process));
-        Some(channel)
+        self.forget_process(token);
+        self.channels.remove(&token).inspect(|channel| self.poller.forget(&channel.socket))
     }
 
     pub(super) fn push(&mut self, token: Token, message: &Message, file: Option<File>) {
@@ -159,6 +164,16 @@ impl Node {
         if let Some(channel) = self.channels.get_mut(&token).filter(|channel| !channel.retiring) {
             channel.retiring = true;
             channel.push(&Message::Retire, None, &self.poller, token);
+        }
+    }
+
+    /// Retires the TCP channels to a process of this host: only a Unix socket can carry memory. A
+    /// rank may have come to the init that way.
+    pub(super) fn insist_on_unix(&mut self, job: Name, name: Name) {
+        for token in self.peer(job, name).channels.clone() {
+            if !self.channels[&token].unix {
+                self.retire(token);
+            }
         }
     }
 

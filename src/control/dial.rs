@@ -63,6 +63,15 @@ pub enum Failure {
     Local(Error),
 }
 
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Missing(why) | Self::Unreachable(why) | Self::Refused(why) => why.fmt(f),
+            Self::Local(error) => error.fmt(f),
+        }
+    }
+}
+
 pub struct Connection {
     pub socket: Socket,
     pub endpoint: Endpoint,

@@ -66,6 +66,9 @@ pub(super) fn complete(seat: &mut Seat, members: Vec<Member>, context: u64) -> R
             {
                 peer.address = member.address.clone();
             }
+            if peer.near == Some(true) {
+                node.insist_on_unix(tag, member.address.name);
+            }
         }
         watched.iter().for_each(|name| node.connect(tag, *name));
     });
@@ -74,7 +77,8 @@ pub(super) fn complete(seat: &mut Seat, members: Vec<Member>, context: u64) -> R
         seat.wait(|node| {
             node.connect(tag, name);
             node.channel_to(tag, name).map(|_| Ok(())).or_else(|| seat.gone(node, name).map(Err))
-        })??;
+        })?
+        .map_err(|guess| seat.hear_the_host_out(guess))?;
     }
     let membership = Membership::enter(seat.job.clone(), Presence::new(context, roster, segment));
     seat.exchange(Ok(()), true)?;

@@ -121,6 +121,9 @@ impl Node {
                     Err(error) => self.fail_meeting(job, meeting, error),
                 }
             }
+            // A rank that was turned away withdraws as it goes.
+            Message::Withdraw { meeting, .. }
+                if here.meetings.get(&meeting).is_some_and(|state| state.overflows) => {}
             Message::Withdraw { meeting, error } => self.fail_meeting(job, meeting, error),
             Message::AskAbsent { meeting } => {
                 let Some(state) = here.meetings.get(&meeting) else { return };

@@ -60,14 +60,21 @@ impl Node {
     /// Retires the channels that this process dialed, has not used for `idle`, and does not need.
     pub(super) fn retire_spares(&mut self, idle: Duration) {
         let now = Instant::now();
-        let spare = self.channels.iter().filter_map(|(token, channel)| {
+        for token in self.channels.keys().copied().collect::<Vec<_>>() {
+            let channel = &self.channels[&token];
             let job = &self.jobs[&channel.job];
-            let needed = job.ranks.values().any(|rank| rank.neighbours.contains(&channel.peer));
+            let mut circles = job.ranks.values().map(|rank| &rank.neighbours);
+            let needed = circles.clone().any(|circle| circle.contains(&channel.peer));
+            let is_spare = channel.dialed && !channel.retiring && !needed;
             let due = if job.mail.is_empty() { channel.used + idle } else { now + SPARE_LIFE };
-            (channel.dialed && !channel.retiring && !needed).then_some((*token, due))
-        });
-        for (token, due) in spare.collect::<Vec<_>>() {
-            if due <= now { self.retire(token) } else { self.set_alarm(due) }
+            if !circles.any(|circle| circle.next_here == Some(channel.peer)) {
+                self.forget_process(token);
+            }
+            if is_spare && due <= now {
+                self.retire(token);
+            } else if is_spare {
+                self.set_alarm(due);
+            }
         }
     }
 }

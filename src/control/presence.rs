@@ -336,11 +336,10 @@ impl Membership {
     }
 
     /// Asks where a silent rank of another host stands, at a rank there that sees its board.
-    pub fn probe_beside(&self, rank: usize) {
+    pub fn probe_beside(&self, rank: usize, is_silent: impl Fn(usize) -> bool) {
         let members = &self.roster.members;
-        let beside = |other: &usize| {
-            members[*other].group == members[rank].group && !self.is_silent(*other, Duration::ZERO)
-        };
+        let beside =
+            |other: &usize| members[*other].group == members[rank].group && !is_silent(*other);
         if let Some(other) = (rank + 1..members.len()).chain(0..rank).find(beside) {
             self.send(other, Message::Probe { context: self.context, rank });
         }

@@ -1,11 +1,11 @@
 //! Where an init's ranks meet, and how they get there.
 
 use super::accept::first_free;
-use super::dial::{Endpoint, Failure};
+use super::dial::{Dial, Endpoint, Failure};
 use super::interfaces;
 use super::job::JobHandle;
 use super::meeting::FIRST_MEETING;
-use super::node::{self, socket_name};
+use super::node::{self, Node, socket_name};
 use super::seat::{Patience, Seat};
 use crate::config::Settings;
 use crate::error::{Error, Result};
@@ -211,9 +211,19 @@ fn find_host(
         let door = Endpoint::unix(&door_name(job, place));
         let endpoints = [&[door], remote.as_deref().unwrap_or_default()].concat();
         let token = node::with(|node| node.dial(job.tag, None, Purpose::Control, endpoints));
-        node::wait(next_look.min(Instant::now() + DIAL_LIMIT), |node| {
+        let limit = Instant::now() + DIAL_LIMIT;
+        let has_ended = |node: &mut Node| {
             (patience.check(rank).is_err() || !node.dials.contains_key(&token)).then_some(())
-        });
+        };
+        // A warning is no reason to give up on a slow handshake.
+        while node::wait(next_look.min(limit), has_ended).is_none() && next_look < limit {
+            if let Some(so_far) = node::with(|node| node.dials.get(&token).map(Dial::failure)) {
+                patience.look(&format!("rank 0 ({so_far})"), vec![0]).inspect_err(|_| {
+                    node::with(|node| node.dials.remove(&token));
+                })?;
+            }
+            next_look = patience.next_look();
+        }
         let end = node::with(|node| match node.dials.remove(&token) {
             Some(unfinished) => Err(unfinished.failure()),
             None => node.job(job.tag).found.remove(&token).expect("a finished dial has an end"),

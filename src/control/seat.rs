@@ -171,6 +171,11 @@ impl<'a> Seat<'a> {
         });
     }
 
+    /// A rank that is gone may have left because the meeting failed. The host then knows why.
+    pub fn hear_the_host_out(&self, guess: Error) -> Error {
+        node::wait(Instant::now() + ANSWER_LIMIT, |node| self.obstacle(node)).unwrap_or(guess)
+    }
+
     /// Waits for `ready`, unless the meeting fails first.
     pub fn wait<T>(&self, mut ready: impl FnMut(&mut Node) -> Option<T>) -> Result<T> {
         let mut look =

@@ -318,10 +318,12 @@ fn survey(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Survey {
 
 fn probe_beside_the_silent(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) {
     let member = &desk.member;
-    let silent =
-        |rank: &usize| member.board_of(*rank).is_none() && member.is_silent(*rank, LOOK_EVERY / 2);
-    let silent = suspects(desk, call, wires).into_iter().filter(silent);
-    silent.take(explain::MOST_NAMED).for_each(|rank| member.probe_beside(rank));
+    let is_silent = |rank: usize| member.is_silent(rank, LOOK_EVERY / 2);
+    let remote =
+        suspects(desk, call, wires).into_iter().filter(|rank| member.board_of(*rank).is_none());
+    for rank in remote.filter(|rank| is_silent(*rank)).take(explain::MOST_NAMED) {
+        member.probe_beside(rank, is_silent);
+    }
 }
 
 /// The ranks that have not made the call; failing those, the ones that have stopped in it; failing
