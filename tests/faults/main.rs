@@ -1,0 +1,19 @@
+//! Faults and networks, with real processes. This binary runs itself again as each rank.
+//!
+//! Tests that make namespaces need root, iproute2 and nftables.
+
+mod harness;
+
+mod abort;
+mod addresses;
+mod cpu;
+mod cut;
+mod death;
+mod guest;
+mod init;
+mod isolation;
+mod lateness;
+mod mismatch;
+mod resources;
+mod strangers;
+mod traffic;
