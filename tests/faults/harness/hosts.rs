@@ -14,7 +14,7 @@ pub fn skip(needs: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{test} needs {needs}");
     // Unlike `eprintln`, this is not captured.
-    writeln!(std::io::stderr(), "SKIPPED {test}: it needs {needs}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {test}: it needs {needs}");
 }
 
 /// Whether namespaces can be made. If not, the test is reported as skipped.
