@@ -342,6 +342,10 @@ impl Engine {
     }
 
     fn stop(&mut self, stop: Stop) {
+        // A revoke that answers a fault passes that on, or it would hide the cause from the others.
+        if stop == Stop::Revoke && known_failure(&self.desk, None).is_some() {
+            return self.fail_by_news();
+        }
         let roster = &self.desk.member.roster;
         let (verb, fault, kind) = match stop {
             Stop::Abort => ("aborted", Fault::Aborted, ErrorKind::Remote),
