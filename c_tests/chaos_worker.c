@@ -21,6 +21,7 @@ static struct world world;
 static uint64_t steps, completed, unsure, recoveries;
 static pthread_t intruder;
 static bool has_intruder;
+static _Atomic bool intruder_is_done;
 static volatile sig_atomic_t cause_of_death;
 
 /* What rank 0 tells the others at each beat. */
@@ -234,16 +235,17 @@ static void *intrude(void *handle) {
     scene->faults[REVOKE] += collrsCommRevoke(handle, 0) == collrsSuccess;
   }
   self->order = 0;
+  intruder_is_done = true;
   return NULL;
 }
 
 static void dismiss_intruder(void) {
   if (has_intruder) pthread_join(intruder, NULL);
-  has_intruder = false;
+  has_intruder = intruder_is_done = false;
 }
 
 static void obey(void) {
-  if (has_intruder && !self->order) dismiss_intruder();
+  if (intruder_is_done) dismiss_intruder();
   if (has_intruder || !self->order) return;
   if (self->order == EXIT) {
     self->ticket = DYING;
