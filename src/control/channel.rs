@@ -60,7 +60,9 @@ impl Channel {
                 }
                 Ok(_) => drop(self.output.pop_front()),
                 // The message then arrives without its memory, and the receiver reports that.
-                Err(error) if file.take().is_some() => {
+                Err(error)
+                    if error.kind() != io::ErrorKind::BrokenPipe && file.take().is_some() =>
+                {
                     emit!(Warn, "{}", Error::system("pass shared memory", error))
                 }
                 Err(_) => self.output.clear(),
