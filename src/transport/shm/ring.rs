@@ -9,6 +9,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 /// Bytes of payload that travel in the cell itself.
 pub const INLINE_BYTES: usize = 32;
 const LINE: u64 = 64;
+/// A reader's processor fetches past the end of a frame, and the writer would have to take those
+/// lines back. So this much is skipped after a frame, unless that is one of a long stream.
+const GAP: u64 = 2048;
+const UNSPACED: u64 = 16 << 10;
 
 #[derive(Default)]
 #[repr(C, align(64))]
@@ -65,7 +69,8 @@ impl Space {
         if oldest_in_use.is_some_and(|oldest| start + len > oldest + self.capacity) {
             return None;
         }
-        self.next = start + len;
+        let gap = if len < UNSPACED { GAP.min(self.capacity / 32) & !(LINE - 1) } else { 0 };
+        self.next = start + len + gap;
         Some((start, (start & mask) as usize))
     }
 

@@ -12,8 +12,11 @@ use crate::os;
 use crate::reduce::Store;
 
 /// Smaller frames always use cached stores, and take no timing.
-const SMALLEST_STREAMED: usize = 2048;
-const FRAMES_A_SAMPLE: u32 = 4;
+const SMALLEST_STREAMED: usize = 512;
+/// A sample costs both ends a cache miss. One is taken for this many bytes, a frame counting as
+/// some more than it has.
+const SAMPLE_EVERY: usize = 128 << 10;
+const FRAME_WEIGHT: usize = 2048;
 /// A line that takes longer, about 80 ns, comes no faster than it would from memory.
 const FAR_TICKS: u64 = 220;
 /// The votes saturate here, so that a few agreeing samples change the choice and one does not.
@@ -21,7 +24,7 @@ const MOST_VOTES: i8 = 3;
 
 #[derive(Default)]
 pub struct StoreChoice {
-    frames: u32,
+    unsampled: usize,
     /// Positive if the reader is far.
     votes: i8,
 }
@@ -34,8 +37,9 @@ impl StoreChoice {
         if bytes < SMALLEST_STREAMED {
             return Store::Cached;
         }
-        self.frames = self.frames.wrapping_add(1);
-        if self.frames.is_multiple_of(FRAMES_A_SAMPLE) {
+        self.unsampled += bytes + FRAME_WEIGHT;
+        if self.unsampled >= SAMPLE_EVERY {
+            self.unsampled = 0;
             self.sample(fetch);
         }
         if self.votes > 0 { Store::Streaming } else { Store::Cached }
@@ -69,7 +73,7 @@ mod tests {
         let mut choice = StoreChoice::default();
         let mut after = |samples: &[u64]| {
             samples.iter().for_each(|ticks| choice.vote(*ticks));
-            (choice.choose(32 << 10, || false), choice.choose(1024, || false))
+            (choice.choose(32 << 10, || false), choice.choose(256, || false))
         };
         assert_eq!(after(&[90, 90, 90, 50_000, 90]), (Store::Cached, Store::Cached));
         assert_eq!(after(&[330; 4]), (Store::Streaming, Store::Cached));
