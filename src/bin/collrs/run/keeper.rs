@@ -58,6 +58,21 @@ pub(super) fn keep(
     started.map(|()| ExitCode::from(job.code))
 }
 
+/// Whether a signal is ending `pid` now. An abort does not count: it may answer a peer's failure.
+fn is_being_killed(pid: Pid) -> bool {
+    const EXITING: i64 = 4;
+    let stat =
+        std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
+    // Numbered as in proc(5), where the second is a name that may hold anything.
+    let field = |number: usize| {
+        stat.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.trim().parse::<i64>().ok()
+    };
+    let signal = field(52).map_or(0, |status| status & 0x7f);
+    field(9).is_some_and(|flags| flags & EXITING != 0)
+        && signal != 0
+        && signal != i64::from(libc::SIGABRT)
+}
+
 struct Job<'a> {
     front: Pid,
     signals: &'a Signals,
@@ -140,6 +155,14 @@ impl Job<'_> {
         let ending = Ending::from(status);
         if ending.code() == 0 || self.stopping {
             return;
+        }
+        if self.failures == 0 && status.exited() {
+            // Peers see a killed rank's sockets close, and may fail, before it can be reaped.
+            let victim = self.ranks.keys().copied().find(|pid| is_being_killed(*pid));
+            let reaped = victim.map(|pid| process::waitpid(Some(pid), WaitOptions::empty()));
+            if let Some(Ok(Some((pid, status)))) = reaped {
+                self.ended(pid, status);
+            }
         }
         self.failures += 1;
         if self.failures == 1 {
