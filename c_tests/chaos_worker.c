@@ -107,7 +107,7 @@ static bool read_record(int member, uint64_t *their_completed, uint64_t *verdict
 
 /* All survivors must hear the same: only harmed ranks are out, and the least count is the last. */
 static void check_verdict(struct record *own, const int *members, int size, uint64_t last) {
-  uint64_t verdict = mix(last, size), least = UINT64_MAX, theirs, their_verdict;
+  uint64_t verdict = mix(last, size), least = UINT64_MAX, theirs = 0, their_verdict = 0;
   for (int i = 0; i < size; i++) verdict = mix(verdict, members[i]);
   own->verdict = verdict;
   bool all_known = true;
