@@ -33,7 +33,11 @@ impl Machine {
     /// on the wire, so a block is cut finely; on one host a segment only has to stay in the cache.
     pub fn chunk_for(&self, bytes: usize) -> usize {
         const MOST: usize = 128 << 10;
-        let fine = (bytes / 128).clamp((bytes / 16).clamp(8 << 10, 16 << 10), MOST);
+        // Larger segments come in bursts that a slow link drops: 16 KiB for each 10 Gbit/s.
+        let tens =
+            self.network_bytes_per_second.map_or(1, |speed| speed / 1_250_000_000).clamp(1, 8);
+        let fine =
+            (bytes / 128).clamp((bytes / 16).clamp(8 << 10, 16 << 10), (16 << 10) * tens as usize);
         self.chunk.unwrap_or(if self.topology.hosts().len() > 1 { fine } else { MOST })
     }
 }
