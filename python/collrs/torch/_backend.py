@@ -16,13 +16,14 @@ from ._work import Work
 
 
 class Backend(Operations, c10d.Backend):
-    def __init__(self, comm: Communicator, timeout: timedelta) -> None:
+    def __init__(self, comm: Communicator, timeout: timedelta, name: str) -> None:
         c10d.Backend.__init__(self, comm.rank, comm.size)
-        self._options = c10d.Backend.Options(NAME, timeout)
+        self._options = c10d.Backend.Options(name, timeout)
+        self._backend_name = name
         self._attach(comm, timeout)
 
     def getBackendName(self) -> str:
-        return NAME
+        return self._backend_name
 
     def supports_tensor_alloc(self, device: object) -> bool:
         return True
@@ -46,19 +47,23 @@ def _suits_backend(options: Any) -> bool:
     return passes_on or options.process_group._get_backend_name() != "custom"
 
 
-def create(options: Any, backend_options: object) -> Operations:
-    """What `init_process_group` and `new_group` call, on the group's members."""
-    name = f"torch/{options.group_id}"
-    comm = join(options.store, options.group_rank, options.group_size, options.timeout, name)
+def create(options: Any, backend_options: object, name: str = NAME) -> Operations:
+    """What `init_process_group` and `new_group` call, on the group's members.
+
+    `options` is torch's `_DistributedBackendOptions`, and `name` is the backend that the program
+    asked for.
+    """
+    label = f"torch/{options.group_id}"
+    comm = join(options.store, options.group_rank, options.group_size, options.timeout, label)
     if _suits_backend(options):
-        return Backend(comm, options.timeout)
+        return Backend(comm, options.timeout, name)
     from ._legacy import ProcessGroup
 
-    group = ProcessGroup(comm, options.timeout)
+    group = ProcessGroup(comm, options.timeout, name)
     if torch.__version__ >= (2, 14):
         # For C++, which looks for a group's backend.
         kind = dist.ProcessGroup.BackendType.CUSTOM
-        group._register_backend(torch.device("cpu"), kind, Backend(comm, options.timeout))
+        group._register_backend(torch.device("cpu"), kind, Backend(comm, options.timeout, name))
         group._set_default_backend(kind)
     return group
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from .._communicator import Communicator
-from ._operations import NAME, Operations
+from ._operations import Operations
 
 
 def _with_defaults(operation: Any, options: type) -> Any:
@@ -30,16 +30,17 @@ class ProcessGroup(Operations, dist.ProcessGroup):
     _device_types = (torch.device("cpu"),)
     supports_coalescing = supports_splitting = False
 
-    def __init__(self, comm: Communicator, timeout: timedelta) -> None:
+    def __init__(self, comm: Communicator, timeout: timedelta, name: str) -> None:
         dist.ProcessGroup.__init__(self, comm.rank, comm.size)
         self._attach(comm, timeout)
+        self._backend_name = name
         self._name = self._description = ""
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
         return self
 
     def getBackendName(self) -> str:
-        return NAME
+        return self._backend_name
 
     def getGroupName(self) -> str:
         return self._name
