@@ -1,4 +1,5 @@
-/* The test runner. Arguments, if any, are prefixes of the names of the tests to run. */
+/* The test runner. Arguments, if any, are prefixes of the names of the tests to run.
+ * TEST_JOBS of them run at once, or else one. */
 #include "harness.h"
 
 #include <dirent.h>
@@ -23,7 +24,7 @@ enum outcome { PASSED, FAILED, SKIPPED };
 static struct test {
   const char *name;
   void (*body)(void);
-} tests[256];
+} tests[512];
 static size_t test_count;
 
 void register_test(const char *name, void (*body)(void), bool plain_only) {
@@ -131,18 +132,46 @@ static enum outcome run_test(const struct test *test) {
   return outcome;
 }
 
-int main(int argc, char **argv) {
-  setvbuf(stdout, NULL, _IOLBF, 0);
+/* Shared by the processes that run tests. */
+struct progress {
+  _Atomic size_t next;
+  _Atomic int counts[3];
+};
+
+/* Takes tests in turn, until none is left. */
+static void run_tests(struct progress *progress, int argc, char **argv) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  isolate_network();
-  int counts[3] = {0};
-  for (size_t i = 0; i < test_count; i++) {
+  for (size_t i; (i = progress->next++) < test_count;) {
     bool chosen = argc == 1;
     for (int j = 1; j < argc; j++) chosen |= !strncmp(tests[i].name, argv[j], strlen(argv[j]));
-    if (chosen) counts[run_test(&tests[i])]++;
+    if (chosen) progress->counts[run_test(&tests[i])]++;
   }
-  printf("%d passed, %d failed", counts[PASSED], counts[FAILED]);
-  if (counts[SKIPPED]) printf(", %d skipped", counts[SKIPPED]);
+}
+
+static void run_side_by_side(int jobs, struct progress *progress, int argc, char **argv) {
+  while (jobs-- > 0) {
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      run_tests(progress, argc, argv);
+      _exit(0);
+    }
+  }
+  for (int status; wait(&status) > 0;) progress->counts[FAILED] += status != 0;
+}
+
+int main(int argc, char **argv) {
+  setvbuf(stdout, NULL, _IOLBF, 0);
+  isolate_network();
+  struct progress *progress = shared_memory(sizeof *progress);
+  const char *jobs = getenv("TEST_JOBS");
+  if (jobs && atoi(jobs) > 1) run_side_by_side(atoi(jobs), progress, argc, argv);
+  else run_tests(progress, argc, argv);
+  int passed = progress->counts[PASSED], failed = progress->counts[FAILED];
+  int skipped = progress->counts[SKIPPED];
+  printf("%d passed, %d failed", passed, failed);
+  if (skipped) printf(", %d skipped", skipped);
   puts("");
-  return counts[FAILED] || !(counts[PASSED] + counts[SKIPPED]);
+  return failed || !(passed + skipped);
 }
