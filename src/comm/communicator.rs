@@ -14,8 +14,8 @@ use crate::error::{Error, Fault, Result};
 use crate::exec::{Executor, Setup, Stop, Work};
 use crate::logging;
 use crate::os::fork::Birth;
+use crate::os::sync::Mutex;
 use crate::transport::Links;
-use parking_lot::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock, Weak};
@@ -28,6 +28,8 @@ const DEFAULT_LENGTH_LIMIT: usize = 1 << 30;
 pub struct Config {
     name: Option<String>,
     timeout: Option<Duration>,
+    /// See [`State::nccl_names`].
+    pub(crate) nccl_names: bool,
 }
 
 impl Config {
@@ -61,6 +63,8 @@ pub(super) struct Formed {
 /// What a communicator shares with the groups that hold calls for it.
 pub(super) struct State {
     config: Config,
+    /// Whether an `nccl` call made it, or its parent. It then behaves as NCCL's clients expect.
+    pub nccl_names: bool,
     pub settings: Settings,
     /// Where its device buffers are, if it takes any.
     pub context: Option<Arc<Context>>,
@@ -157,7 +161,8 @@ impl Communicator {
     }
 
     /// An [`unformed`](Self::unformed) one for this rank, on its device.
-    pub(crate) fn unformed_child(&self, config: Config) -> Result<Self> {
+    pub(crate) fn unformed_child(&self, mut config: Config) -> Result<Self> {
+        config.nccl_names |= self.state.nccl_names;
         Self::unformed_in(config, self.child_context()?)
     }
 
@@ -174,6 +179,7 @@ impl Communicator {
         forced(&settings)?;
         stats_files::check(&settings)?;
         let state = State {
+            nccl_names: config.nccl_names,
             config,
             settings,
             context,
@@ -242,7 +248,7 @@ impl Communicator {
     pub(crate) fn config(&self) -> Config {
         let timeout =
             self.state.formed().map(|formed| formed.executor.timeout().unwrap_or_default());
-        Config { name: None, timeout: timeout.ok() }
+        Config { name: None, timeout: timeout.ok(), nccl_names: self.state.nccl_names }
     }
 
     pub(crate) fn is_formed(&self) -> bool {

@@ -53,16 +53,17 @@ impl Communicator {
     /// Makes all `size` ranks in this process. Give each a thread, or drive them in a
     /// [`Group`](super::Group).
     pub fn init_all(size: usize) -> Result<Vec<Self>> {
-        Self::init_all_in(size, |_| Context::current())
+        Self::init_all_in(size, &Config::default(), |_| Context::current())
     }
 
     /// [`init_all`](Self::init_all), with each rank in the context that `place` gives it.
     pub(crate) fn init_all_in(
         size: usize,
+        config: &Config,
         place: impl Fn(usize) -> Result<Option<Arc<Context>>>,
     ) -> Result<Vec<Self>> {
         control::check_size(size)?;
-        let unformed = |rank| Self::unformed_in(Config::default(), place(rank)?);
+        let unformed = |rank| Self::unformed_in(config.clone(), place(rank)?);
         let comms = (0..size).map(unformed).collect::<Result<Vec<_>>>()?;
         if let [only] = &comms[..] {
             return only.join_alone().map(|()| comms);

@@ -8,8 +8,8 @@ use super::communicator::{Communicator, Formed, State};
 use crate::control::{Agreement, Lookout, Membership, Patience, list};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::exec::Stop;
+use crate::os::sync::MutexGuard;
 use crate::wire::{self, Votes};
-use parking_lot::MutexGuard;
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -5,7 +5,7 @@ use super::{Call, Communicator, Group};
 use crate::error::{Error, Result};
 use crate::exec::{Completion, Executor};
 use crate::os::fork::Birth;
-use parking_lot::Mutex;
+use crate::os::sync::Mutex;
 use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};

@@ -4,7 +4,7 @@ use super::context::Context;
 use super::memory::Allocation;
 use crate::error::Result;
 use crate::os::fork::PerProcess;
-use parking_lot::Mutex;
+use crate::os::sync::Mutex;
 use std::collections::BTreeMap;
 
 static LIVE: PerProcess<Mutex<BTreeMap<usize, Allocation>>> = PerProcess::new();

@@ -12,7 +12,7 @@ use super::order::Life;
 use super::stream::{Capture, Event, Reach, Stream};
 use crate::error::{Error, Result};
 use crate::exec::{Executor, Work};
-use parking_lot::MutexGuard;
+use crate::os::sync::MutexGuard;
 use std::mem::take;
 
 /// The part of a group that is for one communicator, if some of it runs in stream order.

@@ -9,7 +9,7 @@ use super::stream::{Capture, Event, Reach, Stream};
 use crate::error::Result;
 use crate::exec::{Executor, Stop};
 use crate::os::interrupt;
-use parking_lot::Mutex;
+use crate::os::sync::Mutex;
 use std::cell::LazyCell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

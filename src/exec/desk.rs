@@ -4,9 +4,9 @@ use super::inquiry::Inquiry;
 use super::order::Batch;
 use crate::control::Membership;
 use crate::error::Error;
+use crate::os::sync::{Condvar, Mutex};
 use crate::stats::Ledger;
 use crate::wire::Report;
-use parking_lot::{Condvar, Mutex};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, OnceLock};
@@ -64,7 +64,7 @@ impl Desk {
             inquiry: Inquiry::default(),
             failure: OnceLock::new(),
             inbox: Mutex::new(Inbox { timeout, ..Inbox::default() }),
-            posted: Condvar::new(),
+            posted: Condvar::default(),
             queued: AtomicUsize::new(0),
         }
     }

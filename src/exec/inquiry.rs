@@ -1,6 +1,6 @@
 //! Lets any thread ask a wait that is going on whom it is for.
 
-use parking_lot::Mutex;
+use crate::os::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 /// How long the waiter asks around: long enough for two beats of a running rank's pulse.
@@ -36,9 +36,7 @@ impl Inquiry {
         let before = questions.answers;
         questions.askers += 1;
         while questions.answers == before && !is_over() && Instant::now() < deadline {
-            parking_lot::MutexGuard::unlocked(&mut questions, || {
-                std::thread::sleep(Duration::from_millis(5))
-            });
+            MutexGuard::unlocked(&mut questions, || std::thread::sleep(Duration::from_millis(5)));
         }
         questions.askers -= 1;
         if questions.answers == before { Vec::new() } else { questions.absent.clone() }

@@ -1,8 +1,8 @@
 //! How the end of work is made known.
 
 use crate::error::{Error, Result};
+use crate::os::sync::{Condvar, Mutex, MutexGuard};
 use crate::os::{self, fork::PerProcess};
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -42,7 +42,7 @@ impl Completion {
     pub(super) fn new(parts: usize) -> Arc<Self> {
         Arc::new(Self {
             state: Mutex::new(State { parts, error: None, callbacks: Vec::new() }),
-            finished: Condvar::new(),
+            finished: Condvar::default(),
         })
     }
 
@@ -65,7 +65,7 @@ impl Completion {
         let mut state = self.state.lock();
         let unfinished = |state: &mut State| state.parts > 0;
         match limit.and_then(|limit| Instant::now().checked_add(limit)) {
-            Some(deadline) => _ = self.finished.wait_while_until(&mut state, unfinished, deadline),
+            Some(deadline) => self.finished.wait_while_until(&mut state, unfinished, deadline),
             None => self.finished.wait_while(&mut state, unfinished),
         }
         (state.parts == 0).then(|| state.result())

@@ -1,13 +1,13 @@
 //! The communicator handle: what stands behind it, its queries, and its end.
 
-use super::config::Options;
+use super::config::{Options, named};
 use super::formation::Source;
 use super::handle::{Table, Use};
 use super::redop::Operators;
 use super::result::{guard, report};
 use super::{collrsResult_t, group, required};
+use crate::os::sync::Mutex;
 use crate::{Communicator, Error, Result, config};
-use parking_lot::Mutex;
 use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -49,9 +49,9 @@ impl Comm {
     pub fn unformed(options: Options, source: &Source) -> Result<CommRef> {
         let inner = match source {
             Source::Child { parent, .. } | Source::Grow { parent, .. } => {
-                parent.inner.unformed_child(options.config)
+                parent.inner.unformed_child(named(options.config))
             }
-            _ => Communicator::unformed(options.config),
+            _ => Communicator::unformed(named(options.config)),
         };
         let comm = Self::register(inner?, options.blocking)?;
         comm.begin();

@@ -2,6 +2,7 @@
 
 use super::sized;
 use crate::{Config, Error, Result};
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::mem::offset_of;
 
@@ -72,6 +73,25 @@ pub struct collrsConfig_t {
     pub hostCftMode: c_int,
     /// Ignored.
     pub nvlsHostMode: c_int,
+}
+
+thread_local! {
+    static IN_NCCL_CALL: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs a call that came in by NCCL's name, and may make communicators.
+#[cfg(feature = "nccl")]
+pub(super) fn as_nccl<T>(call: impl FnOnce() -> T) -> T {
+    let outer = IN_NCCL_CALL.replace(true);
+    let result = call();
+    IN_NCCL_CALL.set(outer);
+    result
+}
+
+/// Adds by which name the current call came in.
+pub(super) fn named(mut config: Config) -> Config {
+    config.nccl_names |= IN_NCCL_CALL.get();
+    config
 }
 
 /// What a [`collrsConfig_t`] asks for.

@@ -196,7 +196,7 @@ pub fn start(jobs: Vec<Formation>) -> Result<()> {
     let parents: Vec<CommRef> = jobs.iter().filter_map(Formation::parent).cloned().collect();
     parents.iter().for_each(|parent| parent.begin());
     // Shared, so that the jobs can be ended here if the thread does not start.
-    let work = Arc::new(parking_lot::Mutex::new((jobs, parents)));
+    let work = Arc::new(os::sync::Mutex::new((jobs, parents)));
     let shared = work.clone();
     let spawned = os::spawn(THREAD, move || {
         let (jobs, parents) = std::mem::take(&mut *shared.lock());

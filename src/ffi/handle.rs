@@ -5,7 +5,7 @@
 //! handle is closed, whoever ends the last use drops the value.
 
 use crate::os::fork::without_fork;
-use parking_lot::Mutex;
+use crate::os::sync::Mutex;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ops::Deref;

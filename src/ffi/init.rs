@@ -1,13 +1,13 @@
 //! The calls that make communicators.
 
 use super::comm::{CAPACITY, Comm, handle_of};
-use super::config::Options;
+use super::config::{Options, named};
 use super::formation::{self, Destination, Formation, Source, Succession};
 use super::group::{self, Progress};
 use super::{collrsComm_t, collrsConfig_t, collrsResult_t, collrsUniqueId, required};
 use crate::comm::Mesh;
 use crate::cuda::{Context, Driver};
-use crate::{Communicator, Error, Result};
+use crate::{Communicator, Config, Error, Result};
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -107,7 +107,7 @@ pub unsafe extern "C" fn collrsCommInitAll(
             let dealt = rank as c_int % driver.device_count()?;
             Context::primary(driver, devices.get(rank).copied().unwrap_or(dealt)).map(Some)
         };
-        for inner in Communicator::init_all_in(size, place)? {
+        for inner in Communicator::init_all_in(size, &named(Config::default()), place)? {
             match Comm::register(inner, true) {
                 Ok(comm) => made.push(comm),
                 Err(error) => {

@@ -4,7 +4,7 @@
 //! process. But once a rank has spoken, Hydra kills the job if it exits without `finalize`, and
 //! closes the socket after that. So we speak only when we must, and finalize as the process exits.
 
-use parking_lot::Mutex;
+use crate::os::sync::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags, recv, send};

@@ -6,7 +6,7 @@
 use super::fork::{self, PerProcess, Private};
 use super::memory::{self, HUGE_PAGE};
 use crate::error::{Error, Result};
-use parking_lot::Mutex;
+use crate::os::sync::Mutex;
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};

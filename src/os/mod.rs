@@ -7,6 +7,7 @@ pub mod host;
 pub mod interrupt;
 pub mod memory;
 pub mod net;
+pub mod sync;
 
 use crate::error::{Error, Result};
 use std::thread::{self, JoinHandle};

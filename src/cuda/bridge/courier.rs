@@ -8,7 +8,7 @@ use crate::cuda::order::Life;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::Executor;
 use crate::os;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use crate::os::sync::{Condvar, Mutex, MutexGuard};
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

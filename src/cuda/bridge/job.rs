@@ -5,9 +5,9 @@ use super::{Errand, Flags};
 use crate::cuda::backoff::Backoff;
 use crate::error::Result;
 use crate::exec::{Chain, Executor, Gate, LentGate, Operation, Touch, Transfer, Work};
+use crate::os::sync::Mutex;
 use crate::reduce::Operator;
 use crate::wire::Fingerprint;
-use parking_lot::Mutex;
 use std::sync::Arc;
 
 pub struct Job {

@@ -5,8 +5,8 @@ use crate::cuda::driver::fetch;
 use crate::cuda::driver::sys::{CUfunction, CUmodule};
 use crate::error::Result;
 use crate::os::fork::PerProcess;
+use crate::os::sync::Mutex;
 use crate::types::DataType;
-use parking_lot::Mutex;
 use std::sync::{Arc, Weak};
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");

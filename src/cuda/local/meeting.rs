@@ -7,7 +7,7 @@ use crate::cuda::kernels::{Copies, Kernels};
 use crate::cuda::stream::{Event, Reach, Stream};
 use crate::error::{Error, Fault, Result};
 use crate::exec::{Operation, Transfer, Work};
-use parking_lot::{Condvar, Mutex};
+use crate::os::sync::{Condvar, Mutex};
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
@@ -105,7 +105,7 @@ impl Meeting {
             stopped: vec![false; ranks],
         };
         let (context, agenda) = (context.clone(), Mutex::new(agenda));
-        Self { context, kernels, events: Mutex::default(), agenda, changed: Condvar::new() }
+        Self { context, kernels, events: Mutex::default(), agenda, changed: Condvar::default() }
     }
 
     /// The point that `stream` has come to.

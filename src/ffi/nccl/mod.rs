@@ -1,6 +1,7 @@
 //! NCCL's names. Every one is defined, so that none can bind to NVIDIA's library and be given one
 //! of our handles.
 
+use super::config::as_nccl;
 use super::result::{catch, guard};
 use super::*;
 use crate::cuda::Driver;
@@ -20,18 +21,17 @@ macro_rules! twins {
     };
 }
 
-/// Defines NCCL's functions as ours.
+/// Defines NCCL's functions as ours, each inside a call of `$around`.
 macro_rules! forward {
-    (first $first:expr; $($name:ident = $ours:ident($($parameter:ident: $type:ty),*);)*) => {$(
+    (within $around:expr; $($name:ident = $ours:ident($($parameter:ident: $type:ty),*);)*) => {$(
         twins!($name($($parameter: $type),*) -> collrsResult_t {
-            $first;
             let ours: unsafe extern "C" fn($($type),*) -> collrsResult_t = $ours;
             // SAFETY: both names have the same contract.
-            unsafe { ours($($parameter),*) }
+            $around(|| unsafe { ours($($parameter),*) })
         });
     )*};
     ($($functions:tt)*) => {
-        forward!(first {}; $($functions)*);
+        forward!(within directly; $($functions)*);
     };
 }
 
@@ -54,17 +54,26 @@ twins!(ncclGetVersion(version: *mut c_int) -> collrsResult_t {
 twins!(ncclGetErrorString(result: RawResult) -> *const c_char { collrsGetErrorString(result) });
 twins!(ncclGetLastError(comm: collrsComm_t) -> *const c_char { collrsGetLastError(comm) });
 
+#[inline(always)]
+fn directly(call: impl FnOnce() -> collrsResult_t) -> collrsResult_t {
+    call()
+}
+
 forward! {
-    ncclGetUniqueId = collrsGetUniqueId(uniqueId: *mut collrsUniqueId);
+    within as_nccl;
     ncclCommSplit = collrsCommSplit(
         comm: collrsComm_t, color: c_int, key: c_int, newcomm: *mut collrsComm_t,
         config: *const collrsConfig_t
     );
-    ncclCommRevoke = collrsCommRevoke(comm: collrsComm_t, revokeFlags: c_int);
     ncclCommShrink = collrsCommShrink(
         comm: collrsComm_t, excludeRanksList: *const c_int, excludeRanksCount: c_int,
         newcomm: *mut collrsComm_t, config: *const collrsConfig_t, shrinkFlags: c_int
     );
+}
+
+forward! {
+    ncclGetUniqueId = collrsGetUniqueId(uniqueId: *mut collrsUniqueId);
+    ncclCommRevoke = collrsCommRevoke(comm: collrsComm_t, revokeFlags: c_int);
     ncclCommGetUniqueId = collrsCommGetUniqueId(comm: collrsComm_t, uniqueId: *mut collrsUniqueId);
     ncclCommCount = collrsCommCount(comm: collrsComm_t, count: *mut c_int);
     ncclCommUserRank = collrsCommUserRank(comm: collrsComm_t, rank: *mut c_int);
@@ -176,15 +185,16 @@ forward! {
 }
 
 /// NCCL starts CUDA by itself, so its programs may first do so after these calls.
-fn start_cuda() {
+fn with_cuda(call: impl FnOnce() -> collrsResult_t) -> collrsResult_t {
     if let Err(why) = catch(Driver::initialise) {
         logging::init();
         logging::emit!(Info, "buffers must be host memory, as there is no CUDA: {why}");
     }
+    as_nccl(call)
 }
 
 forward! {
-    first start_cuda();
+    within with_cuda;
     ncclCommInitRank = collrsCommInitRank(
         comm: *mut collrsComm_t, nranks: c_int, commId: collrsUniqueId, rank: c_int
     );

@@ -3,8 +3,8 @@
 use crate::config::{self, VARIABLES, Variable};
 use crate::ffi::result::guard;
 use crate::ffi::{collrsResult_t, required};
+use crate::os::sync::Mutex;
 use crate::{Error, Result, logging};
-use parking_lot::Mutex;
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::OnceLock;
