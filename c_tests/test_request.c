@@ -83,6 +83,31 @@ static void dependent(struct ranks *ranks) {
 
 TEST(request_messages_wait_for_their_memory) { run_ranks(PROCESSES, 2, dependent); }
 
+/* Work that waits for its memory holds back only what it could be confused with. */
+static void independent(struct ranks *ranks) {
+  collrsComm_t comm = ranks->comm;
+  collrsRequest_t requests[3];
+  int value = 5, other = 9, go = 0, first, second;
+  if (ranks->rank == 0) {
+    START(requests[0], collrsRecv(&value, 1, collrsInt, 1, comm, NULL));
+    START(requests[1], collrsSend(&value, 1, collrsInt, 1, comm, NULL));
+    START(requests[2], collrsSend(&other, 1, collrsInt, 1, comm, NULL));
+    OK(collrsBarrier(comm, NULL));
+    OK(collrsSendTagged(&go, 1, collrsInt, 1, 1, comm, NULL));
+    for (int i = 0; i < 3; i++) finish(requests[i]);
+    return;
+  }
+  value = 6;
+  OK(collrsBarrier(comm, NULL));
+  OK(collrsRecvTagged(&go, 1, collrsInt, 0, 1, NULL, comm, NULL));
+  OK(collrsSend(&value, 1, collrsInt, 0, comm, NULL));
+  OK(collrsRecv(&first, 1, collrsInt, 0, comm, NULL));
+  OK(collrsRecv(&second, 1, collrsInt, 0, comm, NULL));
+  CHECK(first == 6 && second == 9);
+}
+
+TEST(request_unrelated_work_passes_held_work) { run_ranks(PROCESSES, 2, independent); }
+
 struct outcome {
   atomic_int calls;
   collrsResult_t result;

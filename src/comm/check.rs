@@ -3,7 +3,7 @@
 use super::call::{Call, Kind, Site, Size};
 use super::communicator::Formed;
 use crate::error::{Error, Result};
-use crate::exec::{Operation, Repeat, Transfer, Work};
+use crate::exec::{MatchQueue, Operation, Repeat, Transfer, Work};
 use crate::reduce::Operator;
 use crate::types::{Collective, DataType};
 use std::fmt::Arguments;
@@ -236,10 +236,10 @@ pub(super) fn pair_with_self(works: Vec<Work>, rank: usize) -> Result<Vec<Work>>
     if !works.iter().any(is_own) {
         return Ok(works);
     }
-    let (mut sends, mut others) = (Vec::new(), Vec::new());
+    let (mut sends, mut others) = (MatchQueue::default(), Vec::new());
     for work in works {
         match work {
-            Work::Send(send) if send.peer == Some(rank) => sends.push(send),
+            Work::Send(send) if send.peer == Some(rank) => sends.push(send.tag.into(), None, send),
             other => others.push(other),
         }
     }
@@ -253,11 +253,7 @@ pub(super) fn pair_with_self(works: Vec<Work>, rank: usize) -> Result<Vec<Work>>
     };
     let pair = |work: Work| match work {
         Work::Receive(receive) if receive.peer.is_none_or(|peer| peer == rank) => {
-            match sends
-                .iter()
-                .position(|send| send.tag == receive.tag)
-                .map(|index| sends.remove(index))
-            {
+            match sends.take(receive.tag.into(), None) {
                 Some(send) if (send.bytes, send.dtype) == (receive.bytes, receive.dtype) => {
                     Ok(Work::Local(send, receive))
                 }

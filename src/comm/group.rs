@@ -7,8 +7,12 @@ use super::streams::Stream;
 use crate::cuda::{self, Ordered};
 use crate::error::{Error, Result};
 use crate::exec::{Executor, Work};
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::sync::Arc;
+
+/// How many of a group's communicators are found by a scan.
+const SCANNED: usize = 16;
 
 /// Calls, on one communicator or many, that progress together.
 ///
@@ -18,6 +22,8 @@ use std::sync::Arc;
 #[must_use = "a group does nothing until it is run"]
 pub struct Group<'a> {
     batches: Vec<(Arc<State>, Vec<Work>)>,
+    /// The numbers of the batches past those that are scanned, by their communicators' addresses.
+    numbers: BTreeMap<usize, usize>,
     /// The calls that run in stream order, each with the number of its batch.
     ordered: Vec<(usize, Ordered)>,
     buffers: PhantomData<Call<'a>>,
@@ -52,10 +58,15 @@ impl<'a> Group<'a> {
     }
 
     pub(super) fn push(&mut self, state: &Arc<State>, work: Work, ordered: Option<Ordered>) {
-        let known = self.batches.iter().rposition(|(other, _)| Arc::ptr_eq(other, state));
-        self.ordered.extend(ordered.map(|call| (known.unwrap_or(self.batches.len()), call)));
-        match known {
-            Some(batch) => self.batches[batch].1.push(work),
+        let mut scanned = self.batches.iter().take(SCANNED);
+        let batch =
+            match (scanned.position(|(other, _)| Arc::ptr_eq(other, state)), self.batches.len()) {
+                (Some(batch), _) | (None, batch @ ..SCANNED) => batch,
+                (None, next) => *self.numbers.entry(Arc::as_ptr(state).addr()).or_insert(next),
+            };
+        self.ordered.extend(ordered.map(|call| (batch, call)));
+        match self.batches.get_mut(batch) {
+            Some((_, works)) => works.push(work),
             None => self.batches.push((state.clone(), vec![work])),
         }
     }
@@ -75,10 +86,10 @@ impl<'a> Group<'a> {
     #[inline(never)]
     fn launch(mut self) -> Result<()> {
         let (mut on_streams, mut on_host, mut awaited) = (Vec::new(), Vec::new(), Vec::new());
-        for (batch, (state, works)) in self.batches.iter_mut().enumerate() {
+        let mut by_batch = vec![Vec::new(); self.batches.len()];
+        self.ordered.iter().for_each(|&(batch, call)| by_batch[batch].push(call));
+        for ((state, works), ordered) in self.batches.iter_mut().zip(by_batch) {
             let formed @ Formed { executor, device, .. } = state.usable()?;
-            let own = self.ordered.iter().filter(|call| call.0 == batch);
-            let ordered: Vec<_> = own.map(|call| call.1).collect();
             let blocks = ordered.len() < works.len() || ordered.iter().any(|call| call.blocks);
             let works = pair_with_self(std::mem::take(works), formed.rank)?;
             match device.as_deref().filter(|_| !ordered.is_empty()) {

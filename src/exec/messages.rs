@@ -4,6 +4,7 @@
 //! is announced, and its body follows the receiver's grant, so it never blocks the link. Messages
 //! with the same tag between two ranks are matched in order.
 
+use super::matching::MatchQueue;
 use super::request::Ticket;
 use super::wires::{Checked, Clash, Wait, Wires, garbled};
 use super::work::Transfer;
@@ -70,8 +71,9 @@ struct Early {
 #[derive(Default)]
 struct Partner {
     outbox: VecDeque<Outgoing>,
-    /// Sends that wait for a grant, and receives that wait for a body.
-    announced: VecDeque<(Envelope, Posted)>,
+    /// Sends that wait for a grant, by their numbers.
+    announced: MatchQueue<(Envelope, Posted)>,
+    /// Receives that wait for a body. Bodies come in the order of their grants.
     granted: VecDeque<(Envelope, Posted)>,
     incoming: Option<Incoming>,
     /// Receives from this peer that are not matched yet.
@@ -86,10 +88,10 @@ pub struct Messages {
     partners: Vec<Partner>,
     /// The peers that there may be work for.
     active: Vec<usize>,
-    unmatched: VecDeque<Posted>,
+    unmatched: MatchQueue<Posted>,
     /// How many of those take any source.
     wildcards: usize,
-    early: VecDeque<Early>,
+    early: MatchQueue<Early>,
     /// For the engine to take.
     pub finished: Vec<Finished>,
 }
@@ -101,10 +103,6 @@ impl Posted {
     fn finished(&self, peer: usize, received: bool) -> Finished {
         let Self { ticket, at: posted, transfer: Transfer { bytes, .. } } = *self;
         Finished { ticket, peer: Some(peer), received, bytes, posted }
-    }
-
-    fn takes(&self, peer: usize, envelope: &Envelope) -> bool {
-        self.transfer.tag == envelope.tag && self.transfer.peer.is_none_or(|wanted| wanted == peer)
     }
 
     /// Checks that this receive fits the message that it has been matched with.
@@ -126,10 +124,10 @@ impl Partner {
     }
 }
 
-fn take_numbered(list: &mut VecDeque<(Envelope, Posted)>, theirs: &Envelope) -> Option<Posted> {
-    let same = |ours: &Envelope| Envelope { parcel: theirs.parcel, ..*ours } == *theirs;
-    let index = list.iter().position(|(ours, _)| same(ours))?;
-    list.remove(index).map(|(_, posted)| posted)
+/// The send or receive that was waiting, if `theirs` is about the same message.
+fn answered(waiting: Option<(Envelope, Posted)>, theirs: &Envelope) -> Option<Posted> {
+    let (ours, posted) = waiting?;
+    (Envelope { parcel: theirs.parcel, ..ours } == *theirs).then_some(posted)
 }
 
 impl Messages {
@@ -139,9 +137,9 @@ impl Messages {
             epoch,
             partners: (0..ranks).map(|_| Partner::default()).collect(),
             active: Vec::new(),
-            unmatched: VecDeque::new(),
+            unmatched: MatchQueue::default(),
             wildcards: 0,
-            early: VecDeque::new(),
+            early: MatchQueue::default(),
             finished: Vec::new(),
         }
     }
@@ -171,8 +169,8 @@ impl Messages {
         let parcel = if bytes <= LARGEST_EAGER { Parcel::Eager } else { Parcel::Announce };
         let envelope = Envelope { parcel, epoch, number: partner.sends, tag, dtype, bytes };
         let mut send = Some(Posted { transfer, ticket, at });
-        if parcel == Parcel::Announce {
-            partner.announced.extend(send.take().map(|send| (envelope, send)));
+        if let Some(send) = send.take_if(|_| parcel == Parcel::Announce) {
+            partner.announced.push(envelope.number, None, (envelope, send));
         }
         partner.outbox.push_back(Outgoing { envelope, send, sent: 0 });
     }
@@ -184,21 +182,22 @@ impl Messages {
         at: Option<Instant>,
     ) -> Checked<()> {
         let posted = Posted { transfer, ticket, at };
-        let early = self.early.iter().position(|early| posted.takes(early.peer, &early.envelope));
-        if let Some(early) = early.and_then(|index| self.early.remove(index)) {
+        if let Some(early) = self.early.take(transfer.tag.into(), transfer.peer) {
             return self.serve(posted, early);
         }
         match posted.transfer.peer {
             Some(peer) => self.activate(peer).wanted += 1,
+            // Every peer stays active while there is such a receive.
+            None if self.wildcards > 0 => self.wildcards += 1,
             None => {
-                self.wildcards += 1;
+                self.wildcards = 1;
                 let own = self.rank;
                 for peer in (0..self.partners.len()).filter(|peer| *peer != own) {
                     self.activate(peer);
                 }
             }
         }
-        self.unmatched.push_back(posted);
+        self.unmatched.push(transfer.tag.into(), transfer.peer, posted);
         Ok(())
     }
 
@@ -221,8 +220,7 @@ impl Messages {
     }
 
     fn take_receive(&mut self, peer: usize, envelope: &Envelope) -> Option<Posted> {
-        let index = self.unmatched.iter().position(|posted| posted.takes(peer, envelope))?;
-        let posted = self.unmatched.remove(index)?;
+        let posted = self.unmatched.take(envelope.tag.into(), Some(peer))?;
         match posted.transfer.peer {
             Some(peer) => self.partners[peer].wanted -= 1,
             None => self.wildcards -= 1,
@@ -233,7 +231,7 @@ impl Messages {
     fn arrived(&mut self, early: Early) -> Checked<()> {
         match self.take_receive(early.peer, &early.envelope) {
             Some(receive) => self.serve(receive, early)?,
-            None => self.early.push_back(early),
+            None => self.early.push(early.envelope.tag.into(), Some(early.peer), early),
         }
         Ok(())
     }
@@ -341,7 +339,7 @@ impl Messages {
             Target::Receive(receive) => self.finished.push(receive.finished(peer, true)),
             Target::Stash(_) if envelope.parcel == Parcel::Grant => {
                 let partner = &mut self.partners[peer];
-                let send = take_numbered(&mut partner.announced, &envelope)
+                let send = answered(partner.announced.take(envelope.number, None), &envelope)
                     .ok_or_else(|| garbled(link))?;
                 let envelope = Envelope { parcel: Parcel::Body, ..envelope };
                 partner.outbox.push_back(Outgoing { envelope, send: Some(send), sent: 0 });
@@ -356,7 +354,7 @@ impl Messages {
         let peer = link.peer();
         match envelope.parcel {
             Parcel::Announce | Parcel::Grant => Ok(Target::Stash(Vec::new())),
-            Parcel::Body => take_numbered(&mut self.partners[peer].granted, envelope)
+            Parcel::Body => answered(self.partners[peer].granted.pop_front(), envelope)
                 .map(Target::Receive)
                 .ok_or_else(|| garbled(link)),
             Parcel::Eager if envelope.bytes > LARGEST_EAGER => Err(garbled(link)),

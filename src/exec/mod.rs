@@ -11,9 +11,13 @@ mod drive;
 mod engine;
 mod explain;
 mod gate;
+mod hazards;
 mod inquiry;
+mod matching;
 mod messages;
 mod order;
+#[cfg(test)]
+mod order_tests;
 mod program;
 mod queue;
 mod request;
@@ -29,6 +33,7 @@ mod work;
 
 pub use desk::Stop;
 pub use gate::{Gate, LentGate};
+pub use matching::MatchQueue;
 pub use messages::LARGEST_EAGER;
 pub use queue::Executor;
 pub use request::Completion;
