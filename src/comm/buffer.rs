@@ -36,7 +36,7 @@ impl<T: Element> HostBuffer<T> {
         let start = match len.checked_mul(size_of::<T>()) {
             None => return Err(Error::argument(format!("{len} elements do not fit in memory"))),
             Some(0) => NonNull::dangling(),
-            Some(bytes) => heap::allocate(bytes)?.cast(),
+            Some(bytes) => heap::allocate_for_program(bytes)?.cast(),
         };
         Ok(Self { start, len })
     }

@@ -68,8 +68,7 @@ impl Recorder {
             timeline: timeline?,
             written: Once::new(),
         });
-        static AT_EXIT: Once = Once::new();
-        AT_EXIT.call_once(|| os::at_exit(write_all));
+        os::at_exit(write_all);
         DUE.get().lock().push(files.clone());
         Ok(Some(Self(files)))
     }
@@ -95,7 +94,7 @@ extern "C" fn write_all() {
 
 /// A file that cannot be written is no reason to fail a job that has done its work.
 fn save(variable: &Variable, to: &Destination, write: impl FnOnce(File) -> io::Result<()>) {
-    if let Err(error) = to.create().and_then(write) {
+    if let Err(error) = os::file::without_write_signals(|| to.create().and_then(write)) {
         emit!(Warn, "cannot write {} ({}): {error}", to.path().display(), variable.name);
     }
 }

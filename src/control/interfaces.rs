@@ -2,7 +2,7 @@
 
 use crate::config::{Family, Settings};
 use crate::error::{Error, Result};
-use crate::os::net;
+use crate::os::{file, fork, net};
 use std::net::IpAddr;
 
 /// More would only make a failing connection take longer.
@@ -16,8 +16,8 @@ pub struct Interface {
 /// Every address of an interface that is up. An IPv6 link-local one means nothing to another host.
 pub fn all() -> Result<Vec<Interface>> {
     use if_addrs::IfOperStatus::{Down, LowerLayerDown, NotPresent};
-    let found =
-        if_addrs::get_if_addrs().map_err(|error| Error::system("list the interfaces", error))?;
+    let found = fork::above_stdio(if_addrs::get_if_addrs)
+        .map_err(|error| Error::system("list the interfaces", error))?;
     let usable = found
         .into_iter()
         .filter(|found| !matches!(found.oper_status, Down | LowerLayerDown | NotPresent))
@@ -98,7 +98,7 @@ fn position(filter: &str, name: &str) -> Option<usize> {
 impl Interface {
     /// In bytes a second, if the driver says.
     pub fn speed(&self) -> Option<u64> {
-        let text = std::fs::read_to_string(format!("/sys/class/net/{}/speed", self.name)).ok()?;
+        let text = file::read_to_string(format!("/sys/class/net/{}/speed", self.name)).ok()?;
         text.trim()
             .parse::<u32>()
             .ok()

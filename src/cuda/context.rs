@@ -3,6 +3,7 @@
 use super::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUstreamCaptureMode};
 use super::driver::{Driver, fetch};
 use crate::error::{Error, ErrorKind, Result};
+use crate::os::fork::above_stdio;
 use crate::wire::Gpu;
 use std::ffi::c_int;
 use std::marker::PhantomData;
@@ -62,7 +63,8 @@ impl Context {
         // SAFETY: `fetch` gives a place for the answer.
         let device = fetch(|device| unsafe { driver.device_get(device, ordinal) })?;
         // SAFETY: as above.
-        let handle = fetch(|handle| unsafe { driver.primary_ctx_retain(handle, device) })?;
+        let handle =
+            fetch(|handle| unsafe { above_stdio(|| driver.primary_ctx_retain(handle, device)) })?;
         Ok(Self::new(driver, handle, device, true))
     }
 

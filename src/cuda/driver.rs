@@ -4,6 +4,7 @@
 //! when one is missing, and return a closed enum that a newer driver can step outside.
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::os::fork::{PerProcess, above_stdio, without_fork};
 pub use cudarc::driver::sys;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
@@ -195,17 +196,21 @@ pub fn fetch<T: Default>(call: impl FnOnce(*mut T) -> Status) -> Result<T> {
 }
 
 impl Driver {
+    fn publish(self) -> &'static Self {
+        without_fork(|| DRIVER.get_or_init(|| self))
+    }
+
     /// The driver, if this process has it in memory. Loads nothing.
     fn mapped() -> Option<&'static Self> {
         DRIVER.get().or_else(|| {
             // SAFETY: with `RTLD_NOLOAD` no code runs, and the handle is never closed. By this name
             // the program's own driver is found, even if a stub comes first on the search path.
             unsafe {
-                let library =
-                    libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+                let library = above_stdio(|| {
+                    libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
+                });
                 let find = |name: &str| libc::dlsym(library, name.as_ptr().cast());
-                let found =
-                    (!library.is_null()).then(|| DRIVER.get_or_init(|| Self::resolve(find)));
+                let found = (!library.is_null()).then(|| Self::resolve(find).publish());
                 // The program must not take our error for one of its own.
                 libc::dlerror();
                 found
@@ -238,7 +243,9 @@ impl Driver {
         DRIVER.get().or_else(|| {
             let mut loads = 0_u64;
             // SAFETY: `visit` takes such a variable, and does not unwind.
-            let outcome = unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut loads).cast()) };
+            let search = || unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut loads).cast()) };
+            // A child would inherit the linker's lock.
+            let outcome = without_fork(search);
             let driver = if outcome == FOUND { Self::mapped() } else { None };
             if driver.is_none() && outcome != UNCHANGED {
                 SEARCHED.store(loads, Release);
@@ -253,7 +260,7 @@ impl Driver {
             let find = |name: &str| {
                 culib().get::<*mut c_void>(name.as_bytes()).map_or(null_mut(), |symbol| *symbol)
             };
-            is_culib_present().then(|| DRIVER.get_or_init(|| Self::resolve(find)))
+            is_culib_present().then(|| Self::resolve(find).publish())
         })
     }
 
@@ -264,7 +271,7 @@ impl Driver {
 
     /// Loads and initialises the driver, once. The error says why there is no CUDA.
     pub fn initialise() -> Result<&'static Self> {
-        static VERDICT: OnceLock<Result<&'static Driver>> = OnceLock::new();
+        static VERDICT: PerProcess<OnceLock<Result<&'static Driver>>> = PerProcess::new();
         let probe = || {
             let absent = |why: &str| Error::new(ErrorKind::Cuda, why);
             let driver = Self::load().ok_or_else(|| absent("no libcuda.so.1 was found"))?;
@@ -279,7 +286,7 @@ impl Driver {
             status.check()?;
             Self::initialised().ok_or_else(|| absent("the driver has no device"))
         };
-        VERDICT.get_or_init(probe).clone()
+        VERDICT.get().get_or_init(|| above_stdio(probe)).clone()
     }
 
     pub fn device_count(&self) -> Result<c_int> {

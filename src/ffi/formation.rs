@@ -174,9 +174,8 @@ pub fn run(jobs: Vec<Formation>) -> Result<()> {
     thread::scope(|scope| {
         let Some((own, others)) = lanes.split_last() else { return };
         for lane in others {
-            if let Err(cause) =
-                os::without_signals(|| builder().spawn_scoped(scope, || run_lane(lane)))
-            {
+            let (builder, body) = os::named(THREAD, || run_lane(lane));
+            if let Err(cause) = os::without_signals(|| builder.spawn_scoped(scope, body)) {
                 return fail(no_thread(cause));
             }
         }
@@ -210,10 +209,6 @@ pub fn start(jobs: Vec<Formation>) -> Result<()> {
         parents.into_iter().for_each(|parent| parent.end(&Ok(())));
     }
     outcome
-}
-
-fn builder() -> thread::Builder {
-    thread::Builder::new().name(THREAD.into())
 }
 
 fn no_thread(cause: std::io::Error) -> Error {

@@ -4,13 +4,15 @@ use super::collrsResult_t;
 use super::comm::{Comm, CommRef, Ending};
 use super::formation::{self, Formation};
 use super::result::{self, catch, report};
+use crate::os::fork::Birth;
 use crate::{Call, Error, Group, Result, Stream};
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 
-// Neither has a destructor, so groups still work in `atexit` handlers and C++ static destructors.
+// None has a destructor, so groups still work in `atexit` handlers and C++ static destructors.
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static OPENER: Cell<Option<Birth>> = const { Cell::new(None) };
     static QUEUE: RefCell<ManuallyDrop<Queue>> =
         const { RefCell::new(ManuallyDrop::new(Queue::EMPTY)) };
 }
@@ -80,7 +82,18 @@ impl Queue {
 
 #[inline(always)]
 pub(super) fn is_open() -> bool {
-    DEPTH.get() > 0
+    DEPTH.get() > 0 && !drop_inherited()
+}
+
+/// A forked child starts with no open group. True if it had its parent's.
+#[inline(never)]
+fn drop_inherited() -> bool {
+    let is_inherited = OPENER.get().is_some_and(Birth::is_inherited);
+    if is_inherited {
+        DEPTH.set(0);
+        QUEUE.set(ManuallyDrop::new(Queue::EMPTY));
+    }
+    is_inherited
 }
 
 /// # Safety
@@ -129,7 +142,7 @@ pub(super) fn end_without_running() -> Result<Group<'static>> {
 
 /// Closes a group, and if it was the outermost, gives what was queued.
 fn close() -> Result<Option<Queue>> {
-    let depth = DEPTH.get().checked_sub(1);
+    let depth = is_open().then(|| DEPTH.get() - 1);
     DEPTH.set(depth.ok_or_else(|| Error::usage("no group is open on this thread"))?);
     let take = |queue: &mut ManuallyDrop<Queue>| std::mem::replace(&mut **queue, Queue::EMPTY);
     Ok((!is_open()).then(|| QUEUE.with_borrow_mut(take)))
@@ -168,6 +181,9 @@ fn fail(name: &str, error: Error) -> collrsResult_t {
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsGroupStart() -> collrsResult_t {
     result::guard("collrsGroupStart", || {
+        if !is_open() {
+            OPENER.set(Some(Birth::now()));
+        }
         DEPTH.set(DEPTH.get() + 1);
         Ok(())
     })

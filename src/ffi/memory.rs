@@ -56,7 +56,7 @@ pub unsafe extern "C" fn collrsMemAlloc(ptr: *mut *mut c_void, size: usize) -> c
 }
 
 fn host_memory(size: usize) -> Result<*mut c_void> {
-    Ok(heap::allocate(size)?.as_ptr().cast())
+    Ok(heap::allocate_for_program(size)?.as_ptr().cast())
 }
 
 /// # Safety

@@ -4,9 +4,10 @@
 //! process. But once a rank has spoken, Hydra kills the job if it exits without `finalize`, and
 //! closes the socket after that. So we speak only when we must, and finalize as the process exits.
 
+use crate::os::fork::{PerProcess, Private};
 use crate::os::sync::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::{Errno, fcntl_dupfd_cloexec, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -20,7 +21,7 @@ const FAREWELL_LIMIT: Duration = Duration::from_secs(2);
 const LONGEST_LINE: usize = 4096;
 
 /// The socket that is owed a `finalize`, and the process that owes it: a forked child does not.
-static SPOKEN: Mutex<Option<(Server, u32)>> = Mutex::new(None);
+static SPOKEN: PerProcess<Mutex<Option<(Server, u32)>>> = PerProcess::new();
 
 /// A destructor, since those run after the exit handlers from which programs call `MPI_Finalize`.
 #[used]
@@ -28,7 +29,7 @@ static SPOKEN: Mutex<Option<(Server, u32)>> = Mutex::new(None);
 static FAREWELL: extern "C" fn() = farewell;
 
 extern "C" fn farewell() {
-    if let Some((mut server, pid)) = SPOKEN.try_lock().and_then(|mut spoken| spoken.take())
+    if let Some((mut server, pid)) = SPOKEN.existing().and_then(|it| it.try_lock()?.take())
         && pid == std::process::id()
         && !mpi_was_initialized()
     {
@@ -49,7 +50,7 @@ fn mpi_was_initialized() -> bool {
 }
 
 /// The launcher's end of the conversation. Errors are causes, for the caller to put in a sentence.
-pub struct Server(OwnedFd);
+pub struct Server(Private<OwnedFd>);
 
 impl Server {
     /// Talks over a copy of the descriptor `fd`.
@@ -60,8 +61,8 @@ impl Server {
         }
         // SAFETY: the number is not -1, and the borrow lasts for one `fcntl`, which refuses a
         // closed descriptor and leaves an open one unchanged.
-        let copy = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned();
-        let copy = copy.map_err(|_| closed())?;
+        let socket = unsafe { BorrowedFd::borrow_raw(fd) };
+        let copy = Private::open(|| fcntl_dupfd_cloexec(socket, 0)).map_err(|_| closed())?;
         // A program between the launcher and us may have closed the descriptor, and the number
         // may now be something else. Hydra's is one end of a pair that another process made.
         let address = socket2::SockRef::from(&copy).peer_addr().map_err(|_| closed())?;
@@ -79,8 +80,9 @@ impl Server {
 
     /// The name of the job's key-value space, which Hydra makes unique. This is the first request.
     pub fn job_name(&mut self) -> Result<String, String> {
-        let copy = self.0.try_clone().map_err(|cause| format!("PMI_FD: {cause}"))?;
-        *SPOKEN.lock() = Some((Self(copy), std::process::id()));
+        let copy =
+            Private::open(|| self.0.try_clone()).map_err(|cause| format!("PMI_FD: {cause}"))?;
+        *SPOKEN.get().lock() = Some((Self(copy), std::process::id()));
         field(&self.ask("cmd=get_my_kvsname", ANSWER_LIMIT)?, "kvsname")
     }
 

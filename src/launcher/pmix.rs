@@ -36,6 +36,10 @@ type Finalize = unsafe extern "C" fn(*const c_void, usize) -> c_int;
 /// The name of rank 0's host. `directory` holds Open MPI's libraries. An error is a cause, for the
 /// caller to put in a sentence.
 pub fn first_host(directory: Option<&str>) -> Result<String, String> {
+    crate::os::fork::above_stdio(|| ask(directory))
+}
+
+fn ask(directory: Option<&str>) -> Result<String, String> {
     let library = load(directory).ok_or_else(|| format!("{LIBRARY} cannot be loaded"))?;
     let symbol = |name: &CStr| {
         // SAFETY: the handle came from `dlopen`, and the name ends in a zero.

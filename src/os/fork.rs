@@ -1,109 +1,122 @@
-//! Keeps a forked child apart from its parent's communicators.
+//! Keeps a forked child apart from its parent's communicators, and the library's descriptors apart
+//! from the program's.
 //!
 //! The child closes every descriptor of ours at once. Otherwise a child that outlives its parent
 //! would hold the parent's sockets open, and peers would not see the death.
+//!
+//! A child has one thread, so a lock that another thread held stays held, and a `OnceLock` that
+//! another was filling never fills. So every static that can block is a [`PerProcess`], or is used
+//! only inside [`without_fork`].
 
-use rustix::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::cell::{Cell, UnsafeCell};
+mod memory;
+mod stdio;
+
+use super::sync::Mutex;
+use memory::Memory;
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use rustix::io::Errno;
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, Range};
-use std::sync::Once;
+use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
+use stdio::Placeholders;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
-static OPEN: Registry = Registry {
-    held: AtomicBool::new(false),
-    set: UnsafeCell::new(Estate {
-        descriptors: HashSet::with_hasher(BuildHasherDefault::new()),
-        memory: Vec::new(),
-    }),
-};
+/// The thread that is forking, or zero. It holds the lock of [`RESOURCES`].
+static FORKER: AtomicUsize = AtomicUsize::new(0);
+static RESOURCES: Mutex<Resources> = Mutex::new(Resources {
+    descriptors: HashSet::with_hasher(BuildHasherDefault::new()),
+    placeholders: Placeholders::NONE,
+    memory: Memory::NONE,
+});
 
 /// What a child must see to.
-struct Estate {
+struct Resources {
     /// A child can empty this without calling the allocator.
     descriptors: HashSet<RawFd, BuildHasherDefault<DefaultHasher>>,
-    /// Memory that a child keeps, each with its file while it is shared.
-    memory: Vec<(Range<usize>, Option<RawFd>)>,
+    placeholders: Placeholders,
+    memory: Memory,
 }
 
-/// The estate, behind a lock that `fork` holds. A library's lock would not do: its queue of
-/// waiters names threads that the child does not have.
-struct Registry {
-    held: AtomicBool,
-    set: UnsafeCell<Estate>,
+/// Threads that race here may each install the handlers, as none may wait for another. So the
+/// handlers act once for each fork, however often they run.
+fn install_handlers() {
+    static INSTALLED: AtomicBool = AtomicBool::new(false);
+    if !INSTALLED.load(Acquire) {
+        // SAFETY: the handlers are plain functions that are safe to run around a fork.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        INSTALLED.store(true, Release);
+    }
 }
 
-// SAFETY: `set` is touched only by the thread that set `held`.
-unsafe impl Sync for Registry {}
+fn with_resources<T>(action: impl FnOnce(&mut Resources) -> T) -> T {
+    install_handlers();
+    action(&mut RESOURCES.lock())
+}
 
-impl Registry {
-    fn lock(&self) {
-        while self.held.swap(true, Acquire) {
-            std::thread::yield_now();
-        }
-    }
-
-    fn with<T>(&self, action: impl FnOnce(&mut Estate) -> T) -> T {
-        self.lock();
-        // SAFETY: this thread holds the lock.
-        let result = action(unsafe { &mut *self.set.get() });
-        self.held.store(false, Release);
-        result
-    }
+fn this_thread() -> usize {
+    // SAFETY: it has no precondition. The answer is the same in a forked child.
+    unsafe { libc::pthread_self() as usize }
 }
 
 extern "C" fn before_fork() {
-    OPEN.lock();
+    if FORKER.load(Relaxed) != this_thread() {
+        let mut resources = RESOURCES.lock();
+        resources.memory.before_fork();
+        FORKER.store(this_thread(), Relaxed);
+        std::mem::forget(resources);
+    }
+}
+
+fn after_fork(action: impl FnOnce(&mut Resources)) {
+    if FORKER.compare_exchange(this_thread(), 0, Relaxed, Relaxed).is_ok() {
+        // SAFETY: `before_fork` took the lock on this thread, and forgot its guard.
+        action(&mut *unsafe { RESOURCES.make_guard_unchecked() });
+    }
 }
 
 extern "C" fn in_parent() {
-    OPEN.held.store(false, Release);
+    after_fork(|resources| resources.memory.in_parent());
 }
 
 extern "C" fn in_child() {
-    FORKS.fetch_add(1, Relaxed);
-    // SAFETY: `before_fork` took the lock, and the child has one thread. The descriptors' owners
-    // see the new count of forks, and neither use nor close them. Each mapping is replaced by one
-    // with the same contents.
-    unsafe {
-        let Estate { descriptors, memory } = &mut *OPEN.set.get();
-        for (range, file) in memory {
-            if let Some(fd) = file.take() {
-                let (start, access) = (range.start as *mut _, libc::PROT_READ | libc::PROT_WRITE);
-                let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
-                if libc::mmap(start, range.len(), access, flags, fd, 0) == libc::MAP_FAILED {
-                    libc::mprotect(start, range.len(), libc::PROT_READ);
-                }
-            }
-        }
+    after_fork(|Resources { descriptors, placeholders, memory }| {
+        FORKS.fetch_add(1, Relaxed);
+        memory.in_child();
+        placeholders.clear();
         for fd in descriptors.drain() {
-            libc::close(fd);
+            // SAFETY: its owner sees the new count of forks, and neither uses nor closes it.
+            unsafe { libc::close(fd) };
+        }
+    });
+}
+
+/// Runs `action` while no thread forks. A child then never inherits a lock that it takes. It must
+/// not block, log or open a descriptor.
+pub fn without_fork<T>(action: impl FnOnce() -> T) -> T {
+    with_resources(|_| action())
+}
+
+/// Runs `action` on the list of the memory that a child keeps.
+pub(super) fn with_memory<T>(action: impl FnOnce(&mut Memory) -> T) -> T {
+    with_resources(|resources| action(&mut resources.memory))
+}
+
+/// Runs `action`, which may block. No descriptor that it opens is 0, 1 or 2. This is for calls into
+/// other libraries.
+pub fn above_stdio<T>(action: impl FnOnce() -> T) -> T {
+    struct Held;
+    impl Drop for Held {
+        fn drop(&mut self) {
+            with_resources(|resources| resources.placeholders.release());
         }
     }
-    OPEN.held.store(false, Release);
-}
-
-/// Runs `action`, which must not block, while no thread forks. A child then never inherits a lock
-/// that it takes.
-pub fn without_fork<T>(action: impl FnOnce() -> T) -> T {
-    Birth::now();
-    OPEN.with(|_| action())
-}
-
-/// Lets a child keep memory that stays mapped for good. If it maps the whole of `file`, which stays
-/// open, the child's writes are still its own.
-pub fn bequeath(memory: Range<usize>, file: Option<BorrowedFd>) {
-    Birth::now();
-    OPEN.with(|estate| estate.memory.push((memory, file.map(|file| file.as_raw_fd()))));
-}
-
-/// Whether `address` is in memory that this process or an ancestor gave to [`bequeath`].
-pub fn is_bequest(address: usize) -> bool {
-    OPEN.with(|estate| estate.memory.iter().any(|(range, _)| range.contains(&address)))
+    with_resources(|resources| resources.placeholders.acquire());
+    let _held = Held;
+    action()
 }
 
 /// Identifies the process that made something.
@@ -112,11 +125,7 @@ pub struct Birth(u32);
 
 impl Birth {
     pub fn now() -> Self {
-        static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers are plain functions that are safe to run around a fork.
-        HANDLERS.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        });
+        install_handlers();
         Self(FORKS.load(Relaxed))
     }
 
@@ -127,22 +136,38 @@ impl Birth {
     }
 }
 
-/// A descriptor that a forked child does not keep.
+/// A descriptor that a forked child does not keep, and that is not 0, 1 or 2.
 #[derive(Debug)]
 pub struct Private<T: AsFd> {
     inner: ManuallyDrop<T>,
     birth: Birth,
 }
 
-impl<T: AsFd> Private<T> {
+impl<T: AsFd + From<OwnedFd>> Private<T> {
     /// No fork can happen while `open` runs, so it must not block.
-    pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
-        let birth = Birth::now();
-        OPEN.with(|estate| {
-            let inner = open()?;
-            estate.descriptors.insert(inner.as_fd().as_raw_fd());
-            Ok(Self { inner: ManuallyDrop::new(inner), birth })
+    pub fn open<E: From<Errno>>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        with_resources(|resources| {
+            resources.placeholders.acquire();
+            let inner = open().and_then(|inner| Ok(stdio::move_above(inner)?));
+            resources.placeholders.release();
+            let inner = inner?;
+            resources.descriptors.insert(inner.as_fd().as_raw_fd());
+            Ok(Self { inner: ManuallyDrop::new(inner), birth: Birth::now() })
         })
+    }
+}
+
+/// Opens a file. That may block, so a child that is forked meanwhile may keep it until it execs.
+pub(super) fn open_file(
+    open: impl FnOnce() -> std::io::Result<std::fs::File>,
+) -> std::io::Result<std::fs::File> {
+    above_stdio(|| Ok(stdio::move_above(open()?)?))
+}
+
+impl<T: AsFd> Private<T> {
+    /// Whether this is a forked child, which has closed it.
+    pub fn is_inherited(&self) -> bool {
+        self.birth.is_inherited()
     }
 }
 
@@ -163,8 +188,8 @@ impl<T: AsFd> AsFd for Private<T> {
 impl<T: AsFd> Drop for Private<T> {
     fn drop(&mut self) {
         if !self.birth.is_inherited() {
-            OPEN.with(|estate| {
-                estate.descriptors.remove(&self.inner.as_fd().as_raw_fd());
+            with_resources(|resources| {
+                resources.descriptors.remove(&self.inner.as_fd().as_raw_fd());
                 // SAFETY: this is the one drop of `inner`.
                 unsafe { ManuallyDrop::drop(&mut self.inner) };
             });
@@ -188,6 +213,13 @@ unsafe impl<T: Send + Sync> Sync for PerProcess<T> {}
 impl<T: Default> PerProcess<T> {
     pub const fn new() -> Self {
         Self(AtomicPtr::new(std::ptr::null_mut()), std::marker::PhantomData)
+    }
+
+    /// The value, if this process has made it.
+    pub fn existing(&self) -> Option<&T> {
+        // SAFETY: a published value is never freed.
+        let current = unsafe { self.0.load(Acquire).as_ref() }?;
+        (!current.birth.is_inherited()).then_some(&current.value)
     }
 
     pub fn get(&self) -> &T {

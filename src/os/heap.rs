@@ -7,7 +7,7 @@ use super::fork::{self, PerProcess, Private};
 use super::memory::{self, HUGE_PAGE};
 use crate::error::{Error, Result};
 use crate::os::sync::Mutex;
-use rustix::fd::{AsFd, OwnedFd};
+use rustix::fd::{AsRawFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use std::collections::{BTreeMap, HashMap};
@@ -57,7 +57,8 @@ impl Slab {
             None => unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) },
         }?
         .expose_provenance();
-        fork::bequeath(base..base + len, file.as_ref().map(AsFd::as_fd));
+        let descriptor = file.as_ref().map(|file| file.as_raw_fd());
+        fork::with_memory(|memory| memory.add_slab(base..base + len, descriptor));
         Ok(Self { base, len, file: file.map(Arc::new) })
     }
 }
@@ -99,11 +100,18 @@ impl Heap {
 
 /// A sparse file takes any size, and fails only when it is touched. So refuse what `malloc` would.
 fn fits_the_machine(len: usize) -> bool {
-    let system = rustix::system::sysinfo();
-    len as u128 <= (system.totalram as u128 + system.totalswap as u128) * system.mem_unit as u128
+    len <= FIRST_SLAB || len as u128 <= super::host::memory()
 }
 
-/// `bytes` zeros, which must be more than none, at the start of a page.
+/// As [`allocate`], for the program's own data. A forked child gets a copy.
+pub fn allocate_for_program(bytes: usize) -> Result<NonNull<u8>> {
+    let start = allocate(bytes)?;
+    fork::with_memory(|memory| memory.add_allocation(start.addr().get(), bytes));
+    Ok(start)
+}
+
+/// `bytes` zeros, which must be more than none, at the start of a page. A forked child must not use
+/// them.
 pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
     let len = bytes.checked_next_multiple_of(memory::page_size());
     let len = len.filter(|len| fits_the_machine(*len)).ok_or(Errno::NOMEM);
@@ -123,8 +131,11 @@ pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
 /// This process does not use the allocation again.
 pub unsafe fn free(start: *mut u8) -> bool {
     let (heap, mut address) = (HEAP.get(), start.addr());
-    let Some((index, slab)) = heap.slab_of(address) else { return fork::is_bequest(address) };
+    let Some((index, slab)) = heap.slab_of(address) else {
+        return fork::with_memory(|memory| memory.contains(address));
+    };
     let Some(mut len) = heap.runs.lock().taken.remove(&address) else { return false };
+    fork::with_memory(|memory| memory.remove_allocation(address));
     let advice = if slab.file.is_some() { Advice::LinuxRemove } else { Advice::LinuxDontNeed };
     // SAFETY: the run is in no list, so it is this thread's alone.
     unsafe {

@@ -1,5 +1,6 @@
 //! System calls.
 
+pub mod file;
 pub mod fork;
 pub mod futex;
 pub mod heap;
@@ -7,9 +8,11 @@ pub mod host;
 pub mod interrupt;
 pub mod memory;
 pub mod net;
+pub mod sandbox;
 pub mod sync;
 
 use crate::error::{Error, Result};
+use std::io::Write;
 use std::thread::{self, JoinHandle};
 
 pub fn random<const N: usize>() -> Result<[u8; N]> {
@@ -25,8 +28,28 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    without_signals(|| thread::Builder::new().name(name.into()).spawn(body))
-        .map_err(|error| Error::system("start a thread", error))
+    let (builder, body) = named(name, body);
+    without_signals(|| builder.spawn(body)).map_err(|error| Error::system("start a thread", error))
+}
+
+/// A builder and a body that make a thread with this name. The standard library names a thread by
+/// `prctl`, which a seccomp filter may kill for.
+pub fn named<T, F: FnOnce() -> T>(
+    name: &str,
+    body: F,
+) -> (thread::Builder, impl FnOnce() -> T + use<T, F>) {
+    let (builder, late_name) = match sandbox::is_filtered() {
+        true => (thread::Builder::new(), Some(name.to_owned())),
+        false => (thread::Builder::new().name(name.into()), None),
+    };
+    let body = move || {
+        if let Some(name) = late_name {
+            let file = file::open(std::fs::File::options().write(true), "/proc/thread-self/comm");
+            let _ = file.and_then(|mut file| file.write(name.as_bytes()));
+        }
+        body()
+    };
+    (builder, body)
 }
 
 /// Runs `start` with asynchronous signals blocked, as they then are in the threads that it starts.
@@ -45,10 +68,18 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Runs `hook` when the process calls `exit` or returns from `main`.
+/// Runs `hook` when the process calls `exit` or returns from `main`: once, however often it is given.
 pub fn at_exit(hook: extern "C" fn()) {
-    // SAFETY: `hook` is a plain function; libc forgets it if this library is unloaded.
-    unsafe { libc::atexit(hook) };
+    static HOOKS: sync::Mutex<Vec<usize>> = sync::Mutex::new(Vec::new());
+    // A child that inherited the C library's lock on its list could not exit.
+    fork::without_fork(|| {
+        let mut hooks = HOOKS.lock();
+        if !hooks.contains(&(hook as usize)) {
+            hooks.push(hook as usize);
+            // SAFETY: `hook` is a plain function; libc forgets it if this library is unloaded.
+            unsafe { libc::atexit(hook) };
+        }
+    });
 }
 
 /// A cheap count of elapsed time, in an unspecified unit.

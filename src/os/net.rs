@@ -1,6 +1,7 @@
 //! Non-blocking sockets that raise no SIGPIPE and pass through neither fork nor exec.
 
 use super::fork::Private;
+use super::sandbox;
 use rustix::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
@@ -113,17 +114,18 @@ pub fn is_same_user(socket: &Socket) -> bool {
 }
 
 /// A descriptor that turns readable when the process at the other end of a Unix socket ends. It
-/// needs Linux 5.3, and 6.5 across PID namespaces.
+/// needs Linux 5.3, and 6.5 across PID namespaces or under a seccomp filter.
 pub fn peer_process(socket: &Socket) -> Option<Private<OwnedFd>> {
-    let open = || match option(socket, libc::SO_PEERPIDFD) {
+    let from_socket = || {
+        let [fd] = option(socket, libc::SO_PEERPIDFD).ok_or(Errno::NOPROTOOPT)?;
         // SAFETY: the kernel has just opened this for us.
-        Some([fd]) => Some(unsafe { OwnedFd::from_raw_fd(fd) }),
-        None => {
-            let [pid, _uid, _gid] = option(socket, libc::SO_PEERCRED)?;
-            process::pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()
-        }
+        Ok::<_, Errno>(unsafe { OwnedFd::from_raw_fd(fd) })
     };
-    Private::open(|| open().ok_or(())).ok()
+    Private::open(from_socket).ok().or_else(|| {
+        let [pid, _uid, _gid] = option(socket, libc::SO_PEERCRED)?;
+        let pid = Pid::from_raw(pid).filter(|_| !sandbox::is_filtered())?;
+        Private::open(|| process::pidfd_open(pid, PidfdFlags::empty())).ok()
+    })
 }
 
 /// `None` where the call would block.
@@ -172,18 +174,22 @@ pub fn receive_with_file(
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut extra = net::RecvAncillaryBuffer::new(&mut space);
     let mut parts = [IoSliceMut::new(into)];
-    let message = ready(retry_on_intr(|| {
-        net::recvmsg(socket, &mut parts, &mut extra, RecvFlags::CMSG_CLOEXEC)
-    }))?;
-    let file = extra.drain().find_map(|item| match item {
-        net::RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
+    let mut message = Err(Errno::AGAIN);
+    let file = Private::open(|| {
+        message =
+            retry_on_intr(|| net::recvmsg(socket, &mut parts, &mut extra, RecvFlags::CMSG_CLOEXEC));
+        let file = extra.drain().find_map(|item| match item {
+            net::RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        file.ok_or(Errno::NOMSG)
     });
+    let message = ready(message)?;
     let dropped =
         message.as_ref().is_some_and(|read| read.flags.contains(net::ReturnFlags::CTRUNC));
     let file = match file {
-        Some(file) => Some(Private::open(|| Ok(file))),
-        None => dropped.then(|| Err(Errno::MFILE.into())),
+        Err(Errno::NOMSG) => dropped.then(|| Err(Errno::MFILE.into())),
+        file => Some(file.map_err(io::Error::from)),
     };
     Ok((not_ended(message.map(|read| read.bytes))?, file))
 }

@@ -3,6 +3,8 @@
 use super::file::Origin;
 use crate::config::Variable;
 use crate::error::{Error, Result};
+use crate::os::file;
+use rustix::stdio;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -79,13 +81,19 @@ impl Destination {
 
     /// Makes the file, and its folder. If the name is taken, it gets `-2`, `-3` and so on.
     pub fn create(&self) -> io::Result<File> {
-        if STREAMS.iter().any(|stream| self.0 == Path::new(stream)) {
-            return File::options().append(true).open(&self.0);
+        // Opened by its name, a stream would have an offset of its own, and the program's output
+        // would overwrite ours.
+        let copy = |stream| Ok(rustix::io::fcntl_dupfd_cloexec(stream, 3)?.into());
+        match self.0.to_str() {
+            Some("/dev/stdout") => return copy(stdio::stdout()),
+            Some("/dev/stderr") => return copy(stdio::stderr()),
+            Some("/dev/null") => return file::open(File::options().write(true), &self.0),
+            _ => {}
         }
         self.0.parent().map_or(Ok(()), fs::create_dir_all)?;
         let (mut path, mut number) = (self.0.clone(), 1u64);
         loop {
-            match File::create_new(&path) {
+            match file::open(File::options().write(true).create_new(true), &path) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => number += 1,
                 other => return other,
             }

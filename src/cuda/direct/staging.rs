@@ -9,7 +9,7 @@ use crate::cuda::driver::sys::{
     CUmemAllocationType, CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType,
 };
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::fork::Private;
+use crate::os::fork::{Private, above_stdio};
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -67,9 +67,12 @@ impl Staging {
             let bytes = bytes.next_multiple_of(grain);
             let handle = Handle(context, fetch(|it| driver.mem_create(it, bytes, &properties, 0))?);
             let file = fetch(|file: *mut c_int| {
-                driver.mem_export_to_shareable_handle(file.cast(), handle.1, DESCRIPTOR, 0)
+                above_stdio(|| {
+                    driver.mem_export_to_shareable_handle(file.cast(), handle.1, DESCRIPTOR, 0)
+                })
             })?;
-            let file = Private::open(|| Ok::<_, Error>(OwnedFd::from_raw_fd(file)))?;
+            let file = Private::open(|| Ok::<_, std::io::Error>(OwnedFd::from_raw_fd(file)))
+                .map_err(|error| Error::system("export device memory", error))?;
             Ok((Self::map(context, &handle, bytes)?, file))
         }
     }

@@ -3,6 +3,7 @@
 use crate::config::{self, VARIABLES, Variable};
 use crate::ffi::result::guard;
 use crate::ffi::{collrsResult_t, required};
+use crate::os::fork::{PerProcess, without_fork};
 use crate::os::sync::Mutex;
 use crate::{Error, Result, logging};
 use std::collections::BTreeSet;
@@ -20,11 +21,14 @@ fn parameters() -> impl Iterator<Item = (&'static str, &'static Variable)> {
 /// Keeps one copy of each text for ever, so that no caller is left with a stale pointer.
 fn keep(text: &str) -> &'static CStr {
     static KEPT: Mutex<BTreeSet<&CStr>> = Mutex::new(BTreeSet::new());
-    let (text, mut kept) = (CString::new(text).unwrap_or_default(), KEPT.lock());
-    kept.get(&*text).copied().unwrap_or_else(|| {
-        let text = Box::leak(text.into_boxed_c_str());
-        kept.insert(text);
-        text
+    let text = CString::new(text).unwrap_or_default();
+    without_fork(|| {
+        let mut kept = KEPT.lock();
+        kept.get(&*text).copied().unwrap_or_else(|| {
+            let text = Box::leak(text.into_boxed_c_str());
+            kept.insert(text);
+            text
+        })
     })
 }
 
@@ -112,10 +116,10 @@ twins!(ncclParamGetAllParameterKeys(
     table: *mut *const *const c_char, len: *mut c_int
 ) -> collrsResult_t {
     // Atomic only so that the pointers can be shared between threads.
-    static KEYS: OnceLock<Vec<AtomicPtr<c_char>>> = OnceLock::new();
+    static KEYS: PerProcess<OnceLock<Vec<AtomicPtr<c_char>>>> = PerProcess::new();
     guard("ncclParamGetAllParameterKeys", || {
         let key = |(name, _)| AtomicPtr::new(keep(name).as_ptr().cast_mut());
-        let keys = KEYS.get_or_init(|| parameters().map(key).collect());
+        let keys = KEYS.get().get_or_init(|| parameters().map(key).collect());
         // SAFETY: the caller's pointers are valid if they are not null.
         unsafe {
             store(table, "table", keys.as_ptr().cast())?;
