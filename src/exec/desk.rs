@@ -2,15 +2,14 @@
 
 use super::inquiry::Inquiry;
 use super::order::Batch;
+use super::sync::{AtomicUsize, Condvar, JoinHandle, Mutex};
 use crate::control::Membership;
 use crate::error::Error;
-use crate::os::sync::{Condvar, Mutex};
 use crate::stats::Ledger;
 use crate::wire::Report;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// How long a peer has to say what it called, for an error's text.
@@ -46,8 +45,10 @@ pub struct Desk {
     pub(super) inbox: Mutex<Inbox>,
     /// Tells the progress thread of work, or of the end.
     pub(super) posted: Condvar,
-    /// Batches that are not finished.
+    /// Batches that are not finished. It rises with the inbox locked, and falls with the engine locked.
     pub(super) queued: AtomicUsize,
+    /// The thread that is driving the engine, or zero.
+    pub(super) driver: AtomicU64,
 }
 
 impl Desk {
@@ -66,6 +67,7 @@ impl Desk {
             inbox: Mutex::new(Inbox { timeout, ..Inbox::default() }),
             posted: Condvar::default(),
             queued: AtomicUsize::new(0),
+            driver: AtomicU64::new(0),
         }
     }
 
@@ -74,8 +76,7 @@ impl Desk {
     }
 
     pub(super) fn batch_done(&self) {
-        // Released to the acquire in `Executor::claim`.
-        self.queued.fetch_sub(1, Release);
+        self.queued.fetch_sub(1, Relaxed);
     }
 
     pub(super) fn stop(&self) -> Option<Stop> {

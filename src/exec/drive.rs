@@ -2,67 +2,33 @@
 
 use super::desk::Stop;
 use super::engine::Engine;
-use super::stopwatch::Stopwatch;
+use super::idle::Idle;
 use crate::error::Error;
 use crate::os::interrupt;
 use crate::transport::shm::bell;
+use std::any::Any;
 use std::ops::DerefMut;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
-
-/// Polls before the first yield, if every rank has a core. Otherwise spinning keeps the very rank
-/// that is waited for off its core, and the first wait yields.
-const SPINS: u32 = 64;
-/// A wait yields at least this often and this long before it sleeps. A wake-up costs tens of
-/// microseconds, and on a crowded host one yield can outlast the time.
-const YIELDS: u32 = 16;
-const YIELD_TIME: Duration = Duration::from_micros(500);
-
-/// How long a driver has seen nothing move.
-#[derive(Default)]
-struct Idle {
-    polls: u32,
-    since: Option<Instant>,
-    stopwatch: Stopwatch,
-}
-
-impl Idle {
-    /// Waits a little. Once it is time to sleep instead, says since when nothing has moved.
-    #[inline]
-    fn pause(&mut self, spins: u32) -> Option<Instant> {
-        self.polls = self.polls.saturating_add(1);
-        if self.polls <= spins {
-            return None;
-        }
-        if self.polls == spins + 1 {
-            self.stopwatch.start();
-        }
-        if self.polls > spins + YIELDS {
-            let since = *self.since.get_or_insert_with(Instant::now);
-            if since.elapsed() >= YIELD_TIME {
-                return Some(since);
-            }
-        }
-        std::thread::yield_now();
-        None
-    }
-}
-
-/// How long to spin. A poll of a socket is a system call already.
-pub fn spins(crowded: bool, uses_tcp: bool) -> u32 {
-    match (crowded, uses_tcp) {
-        (true, _) => 0,
-        (false, true) => SPINS / 4,
-        (false, false) => SPINS,
-    }
-}
 
 /// Runs `action`; a panic in it fails the communicator, on every rank.
 #[inline]
 pub fn guarded(engine: &mut Engine, action: impl FnOnce(&mut Engine)) {
     if let Err(panic) = catch_unwind(AssertUnwindSafe(|| action(engine))) {
-        engine.break_down(Error::from_panic(&*panic));
+        break_down(engine, panic);
     }
+}
+
+/// A second panic must not unwind: the caller would free buffers that this engine, another of its
+/// group, or a peer is still using.
+#[cold]
+fn break_down(engine: &mut Engine, panic: Box<dyn Any + Send>) {
+    let error = Error::from_panic(&*panic);
+    if catch_unwind(AssertUnwindSafe(|| engine.break_down(error))).is_err() {
+        std::process::abort();
+    }
+    // The program chose the payload, and so its destructor.
+    catch_unwind(AssertUnwindSafe(|| drop(panic))).unwrap_or_else(std::mem::forget);
 }
 
 #[inline]
@@ -103,9 +69,14 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
             [] => return,
             [engine] => guarded(engine, |engine| drive(engine, |engine| engine.own == 0)),
             engines => {
-                engines
-                    .iter_mut()
-                    .for_each(|engine| guarded(engine, |engine| moved |= engine.poll()));
+                // A busy engine gets longer turns among many, or each of its steps would poll them all.
+                let turn = engines.len().div_ceil(8);
+                for engine in engines.iter_mut() {
+                    guarded(engine, |engine| {
+                        moved |=
+                            (0..turn).take_while(|_| engine.own > 0 && engine.poll()).count() > 0;
+                    });
+                }
                 let spins = engines[0].watch.spins / engines.len() as u32;
                 let since = if moved { None } else { idle.pause(spins) };
                 if let Some(since) = since {

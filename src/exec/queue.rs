@@ -9,15 +9,16 @@ use super::engine::Engine;
 use super::order::Batch;
 use super::request::Completion;
 use super::setup::Setup;
+use super::sync::{Mutex, MutexGuard, spawn, this_thread};
 use super::watch::{is_death, known_failure};
 use super::work::{Repeat, Work};
 use crate::control::Membership;
 use crate::error::{Error, Result};
-use crate::os::sync::{Mutex, MutexGuard};
-use crate::os::{self, interrupt};
+use crate::os::interrupt;
 use crate::stats::Ledger;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub struct Executor {
@@ -25,6 +26,41 @@ pub struct Executor {
     engine: Arc<Mutex<Engine>>,
     /// Whether dropping this ends the progress thread.
     is_owner: bool,
+}
+
+/// A hold on an engine during which the program's own code may run: an operator, an interrupt check
+/// or a logger. If that code calls the communicator, it must not wait for this hold.
+struct Driver<'a>(MutexGuard<'a, Engine>);
+
+impl<'a> Driver<'a> {
+    #[inline]
+    fn new(engine: MutexGuard<'a, Engine>) -> Self {
+        engine.desk.driver.store(this_thread(), Relaxed);
+        Self(engine)
+    }
+}
+
+impl Deref for Driver<'_> {
+    type Target = Engine;
+
+    #[inline]
+    fn deref(&self) -> &Engine {
+        &self.0
+    }
+}
+
+impl DerefMut for Driver<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.0
+    }
+}
+
+impl Drop for Driver<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.desk.driver.store(0, Relaxed);
+    }
 }
 
 impl Executor {
@@ -85,13 +121,25 @@ impl Executor {
     /// Fails the communicator on every rank, for a cause in this process.
     pub fn break_down(&self, error: Error) {
         self.desk.member.cannot_go_on(error);
-        guarded(&mut self.engine.lock(), Engine::attend);
+        if let Some(mut engine) = self.hold() {
+            guarded(&mut engine, Engine::attend);
+        }
     }
 
-    /// The engine, if the caller may drive it without overtaking queued work.
+    fn is_driven_here(&self) -> bool {
+        self.desk.driver.load(Relaxed) == this_thread()
+    }
+
+    /// Waits for the engine. `None` if this thread is driving it, and so reads the news soon.
+    fn hold(&self) -> Option<Driver<'_>> {
+        (!self.is_driven_here()).then(|| Driver::new(self.engine.lock()))
+    }
+
+    /// The engine, if the caller may drive it without overtaking queued work. It then has no work.
     #[inline(always)]
     fn claim(&self) -> Option<MutexGuard<'_, Engine>> {
-        if self.desk.queued.load(Acquire) == 0 { self.engine.try_lock() } else { None }
+        // The lock comes first: until it is held, another driver may start a batch and leave.
+        self.engine.try_lock().filter(|_| self.desk.queued.load(Relaxed) == 0)
     }
 
     /// Does one piece of work, and returns when it is finished.
@@ -122,7 +170,8 @@ impl Executor {
     }
 
     #[inline(never)]
-    fn drive_own(mut engine: MutexGuard<Engine>, submit: impl FnOnce(&mut Engine)) -> Result<()> {
+    fn drive_own(engine: MutexGuard<Engine>, submit: impl FnOnce(&mut Engine)) -> Result<()> {
+        let mut engine = Driver::new(engine);
         guarded(&mut engine, |engine| {
             submit(engine);
             drive(engine, |engine| engine.own == 0);
@@ -132,8 +181,10 @@ impl Executor {
 
     /// Does the work of several communicators together, and returns when all of it is finished.
     pub fn run_all(batches: Vec<(&Self, Vec<Work>)>) -> Result<()> {
-        let Some(mut engines) =
-            batches.iter().map(|(executor, _)| executor.claim()).collect::<Option<Vec<_>>>()
+        let Some(mut engines) = batches
+            .iter()
+            .map(|(executor, _)| executor.claim().map(Driver::new))
+            .collect::<Option<Vec<_>>>()
         else {
             return Self::wait_for(batches);
         };
@@ -148,6 +199,12 @@ impl Executor {
     #[cold]
     fn wait_for(batches: Vec<(&Self, Vec<Work>)>) -> Result<()> {
         let executors: Vec<&Self> = batches.iter().map(|batch| batch.0).collect();
+        if executors.iter().any(|executor| executor.is_driven_here()) {
+            return Err(Error::usage(
+                "a custom operator, an interrupt check or a logger cannot make a blocking call on \
+                 the communicator that is running it",
+            ));
+        }
         let (completion, since) = (Self::start_all(batches)?, Instant::now());
         loop {
             let limit = interrupt::due(since).map(|due| due - Instant::now());
@@ -178,7 +235,7 @@ impl Executor {
         let mut inbox = self.desk.inbox.lock();
         if inbox.thread.is_none() {
             let (desk, engine) = (self.desk.clone(), self.engine.clone());
-            inbox.thread = Some(os::spawn("collrs-progress", move || progress(&desk, &engine))?);
+            inbox.thread = Some(spawn("collrs-progress", move || progress(&desk, &engine))?);
         }
         Ok(())
     }
@@ -186,7 +243,7 @@ impl Executor {
     /// Ends all work with an error, and returns when no buffer is in use any more.
     pub fn stop(&self, stop: Stop) {
         self.desk.post(stop);
-        let mut engine = self.engine.lock();
+        let Some(mut engine) = self.hold() else { return };
         guarded(&mut engine, Engine::attend);
         if stop == Stop::Abort {
             self.desk.member.board().depart(true);
@@ -196,7 +253,7 @@ impl Executor {
 
     /// Finishes the queued work, and tells the peers that no more will come.
     pub fn finalize(&self) {
-        let mut engine = self.engine.lock();
+        let Some(mut engine) = self.hold() else { return };
         finish_queued(&mut engine);
         self.desk.member.board().depart(false);
         engine.wires.links.finish_sending();
@@ -213,13 +270,15 @@ fn finish_queued(engine: &mut Engine) {
 fn progress(desk: &Desk, engine: &Mutex<Engine>) {
     loop {
         let mut inbox = desk.inbox.lock();
-        desk.posted
-            .wait_while(&mut inbox, |inbox| !inbox.closing && desk.queued.load(Relaxed) == 0);
-        if desk.queued.load(Relaxed) == 0 {
-            return;
+        // A caller may finish the queued work at any moment, so an empty queue alone is no reason to end.
+        while desk.queued.load(Relaxed) == 0 {
+            if inbox.closing {
+                return;
+            }
+            desk.posted.wait(&mut inbox);
         }
         drop(inbox);
-        finish_queued(&mut engine.lock());
+        finish_queued(&mut Driver::new(engine.lock()));
     }
 }
 
@@ -234,7 +293,8 @@ impl Drop for Executor {
             inbox.thread.take()
         };
         self.desk.posted.notify_one();
-        if let Some(thread) = thread {
+        // An operator may drop its own communicator. The progress thread then ends by itself.
+        if let Some(thread) = thread.filter(|_| !self.is_driven_here()) {
             let _ = thread.join();
         }
     }

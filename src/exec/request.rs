@@ -1,8 +1,8 @@
 //! How the end of work is made known.
 
+use super::sync::{Condvar, Mutex, MutexGuard, spawn};
 use crate::error::{Error, Result};
-use crate::os::sync::{Condvar, Mutex, MutexGuard};
-use crate::os::{self, fork::PerProcess};
+use crate::os::fork::PerProcess;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -107,7 +107,7 @@ impl Caller {
     fn expect_one(&'static self) -> Result<()> {
         let mut agenda = self.agenda.lock();
         if !agenda.running {
-            os::spawn("collrs-callback", || self.run())?;
+            spawn("collrs-callback", || self.run())?;
             agenda.running = true;
         }
         agenda.expected += 1;

@@ -5,7 +5,7 @@ use super::engine::Engine;
 use super::run::Run;
 use super::watch::Watch;
 use super::wires::Wires;
-use super::{drive, stopwatch};
+use super::{idle, stopwatch};
 use crate::algorithms::{Algorithm, Forced};
 use crate::config::{Settings, Transport, ZeroCopy};
 use crate::control::Membership;
@@ -39,7 +39,7 @@ impl Setup<'_> {
         let planner = Planner::new(machine(&member, settings), rank, forced).with_rules(rules);
         let run = Run::new(planner, limits, rank, ranks, settings.deterministic);
         let watch = Watch::new(
-            drive::spins(roster.own().crowded, member.uses_tcp()),
+            idle::spins(roster.own().crowded, member.uses_tcp()),
             settings.warn_interval,
         );
         let ledger = ledger(&member, settings);

@@ -1,53 +1,9 @@
-//! Model-checks the shared-memory ring and the sleep handshake. The library's own two files are
-//! compiled here over loom's atomics.
+//! The shared-memory ring, the sleep handshake, and the recall of memory that a peer reads.
 
-#[path = "../src/transport/shm/bell.rs"]
-mod bell;
-#[path = "../src/transport/shm/loan.rs"]
-mod loan;
-#[path = "../src/transport/shm/ring.rs"]
-mod ring;
-
-mod sync {
-    pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
-
-    pub mod tally {
-        pub fn wrote<T>(_: *const T, _: usize) {}
-        pub fn polled<T>(_: *const T) {}
-    }
-
-    /// A futex with no timeout, so that a lost wake-up is a deadlock, which loom reports.
-    pub mod futex {
-        use super::AtomicU32;
-        use loom::sync::{Condvar, Mutex};
-        use std::sync::atomic::Ordering::Relaxed;
-
-        loom::lazy_static! {
-            static ref QUEUE: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
-        }
-
-        /// Loom orders a static's first use before the others; do that before any thread starts.
-        pub fn prepare() {
-            drop(QUEUE.0.lock());
-        }
-
-        pub fn wait(word: &AtomicU32, expected: u32, _: std::time::Duration) {
-            let queue = QUEUE.0.lock().unwrap();
-            if word.load(Relaxed) == expected {
-                drop(QUEUE.1.wait(queue));
-            }
-        }
-
-        pub fn wake(_: &AtomicU32) {
-            let _queue = QUEUE.0.lock().unwrap();
-            QUEUE.1.notify_all();
-        }
-    }
-}
-
-use bell::Bell;
+use crate::transport::shm::bell::{self, Bell};
+use crate::transport::shm::ring::{Reader, Ring, Writer};
+use crate::transport::shm::{loan, sync};
 use loom::cell::UnsafeCell;
-use ring::{Reader, Ring, Writer};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -88,7 +44,7 @@ fn model(staged: &'static [usize], before_ringing: fn()) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(move || {
-        sync::futex::prepare();
+        crate::primitives::futex::prepare();
         let link = Arc::new(Link::default());
         let theirs = link.clone();
         let writer = loom::thread::spawn(move || {

@@ -1,0 +1,13 @@
+//! The primitives under the queue. The loom models compile its files over their own.
+
+pub use crate::os::spawn;
+pub use crate::os::sync::{Condvar, Mutex, MutexGuard};
+pub use std::sync::atomic::AtomicUsize;
+pub use std::thread::JoinHandle;
+
+/// A number that is not zero, and that no other living thread has.
+#[inline]
+pub fn this_thread() -> u64 {
+    // SAFETY: the call has no requirements.
+    unsafe { libc::pthread_self() as u64 }
+}

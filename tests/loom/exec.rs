@@ -1,0 +1,138 @@
+//! The library's queue, over an engine that moves no data.
+
+#[path = "../../src/exec/desk.rs"]
+pub mod desk;
+#[path = "../../src/exec/drive.rs"]
+mod drive;
+#[path = "../../src/exec/hazards.rs"]
+mod hazards;
+#[path = "../../src/exec/order.rs"]
+mod order;
+#[path = "../../src/exec/queue.rs"]
+pub mod queue;
+#[path = "../../src/exec/request.rs"]
+pub mod request;
+
+mod engine;
+
+use crate::primitives as sync;
+
+pub mod work {
+    use std::ops::Range;
+
+    /// A collective, which ends in its second poll, or else once the peer's frame is there.
+    #[derive(Clone, Copy)]
+    pub struct Operation {
+        pub needs_frame: bool,
+    }
+
+    pub type Repeat = Operation;
+
+    /// A receive ends once this rank has made a send with its tag, as if the peer echoed that.
+    #[derive(Clone, Copy)]
+    pub struct Transfer {
+        pub tag: u32,
+        pub peer: Option<usize>,
+        pub address: usize,
+    }
+
+    pub enum Work {
+        Collective(Operation),
+        Chain(()),
+        Send(Transfer),
+        Receive(Transfer),
+        Local((), ()),
+    }
+
+    pub struct Touch {
+        pub addresses: Range<usize>,
+        pub writes: bool,
+    }
+
+    impl Work {
+        pub fn is_collective(&self) -> bool {
+            matches!(self, Self::Collective(_))
+        }
+
+        pub fn touches(&self, _ranks: usize) -> Vec<Touch> {
+            let (Self::Send(message) | Self::Receive(message)) = self else { return Vec::new() };
+            let writes = matches!(self, Self::Receive(_));
+            vec![Touch { addresses: message.address..message.address + 1, writes }]
+        }
+    }
+}
+
+pub mod setup {
+    use super::{desk::Desk, engine::Engine};
+    use crate::{control::Membership, stats::Ledger};
+
+    pub struct Setup;
+
+    impl Setup {
+        pub fn engine(self, member: Membership) -> Engine {
+            Engine::new(Desk::new(member, String::new(), Ledger, None).into())
+        }
+    }
+}
+
+/// A wait sleeps at once, with no spinning or yielding.
+mod idle {
+    use std::time::{Duration, Instant};
+
+    #[derive(Default)]
+    pub struct Idle {
+        pub polls: u32,
+        pub stopwatch: Stopwatch,
+    }
+
+    #[derive(Default)]
+    pub struct Stopwatch(());
+
+    impl Idle {
+        pub fn pause(&mut self, _spins: u32) -> Option<Instant> {
+            Some(Instant::now() - Duration::from_secs(1))
+        }
+    }
+
+    impl Stopwatch {
+        pub fn lap<T>(&mut self, _engines: T) {}
+    }
+}
+
+/// No peer fails, and no sleep has a deadline to hide a lost wake-up.
+mod watch {
+    use super::{desk::Desk, engine::Wires};
+    use crate::error::{Error, Result};
+    use crate::primitives::futex::FOR_EVER;
+    use std::time::Instant;
+
+    #[derive(Default)]
+    pub struct Watch {
+        pub spins: u32,
+    }
+
+    impl Watch {
+        pub fn inspect(&self, _: &Desk, _: Option<()>, _: &Wires, at: Instant) -> Result<Instant> {
+            Ok(at + 2 * FOR_EVER)
+        }
+    }
+
+    pub fn is_death(_: &()) -> bool {
+        false
+    }
+
+    pub fn known_failure(_: &Desk, _: Option<()>) -> Option<Error> {
+        None
+    }
+}
+
+mod inquiry {
+    #[derive(Default)]
+    pub struct Inquiry(());
+
+    impl Inquiry {
+        pub fn ask(&self, _is_over: impl Fn() -> bool) -> Vec<usize> {
+            Vec::new()
+        }
+    }
+}
