@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 /// Runs `action`; a panic in it fails the communicator, on every rank.
 #[inline]
 pub fn guarded(engine: &mut Engine, action: impl FnOnce(&mut Engine)) {
+    engine.wires.links.recheck_sandbox();
     if let Err(panic) = catch_unwind(AssertUnwindSafe(|| action(engine))) {
         break_down(engine, panic);
     }

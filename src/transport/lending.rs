@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::os::heap::{self, MOST_SLABS};
 use crate::os::memory::{self, Mapping};
 use crate::os::random;
+use crate::os::sandbox::ReadPermission;
 use crate::wire::Header;
 use std::sync::Arc;
 
@@ -61,9 +62,10 @@ struct Account {
 
 pub(super) struct Accounts {
     peers: Vec<Account>,
-    /// Whether any peer is in this process, and whether any may pull.
+    /// Whether any peer is in this process.
     has_threads: bool,
-    has_pullers: bool,
+    /// Present if this rank and some peer may pull from each other.
+    pulling: Option<ReadPermission>,
     /// A random word that only this process has at this address. A borrower pulls it along with the
     /// bytes, because a process id may name another process: in another namespace, or after a death.
     token: Option<(Mapping, u64)>,
@@ -74,7 +76,7 @@ impl Accounts {
         Self {
             peers: (0..ranks).map(|_| Account::default()).collect(),
             has_threads: false,
-            has_pullers: false,
+            pulling: None,
             token: None,
         }
     }
@@ -99,7 +101,17 @@ impl Links {
         if self.is_shared_memory(LinkId(2 * peer)) {
             self.accounts.peers[peer].neighbour = Some(neighbour);
             self.accounts.has_threads |= neighbour == Neighbour::Thread;
-            self.accounts.has_pullers |= matches!(neighbour, Neighbour::Process(Some(_)));
+            if matches!(neighbour, Neighbour::Process(Some(_))) {
+                self.accounts.pulling.get_or_insert_with(ReadPermission::new);
+            }
+        }
+    }
+
+    /// Must be called when a thread takes the links up. Its seccomp filter may not be the last one's.
+    #[inline(always)]
+    pub fn recheck_sandbox(&mut self) {
+        if let Some(permission) = &mut self.accounts.pulling {
+            permission.expire();
         }
     }
 
@@ -123,7 +135,7 @@ impl Links {
         let is_mapped = |start: &*mut u8| heap::find(*start, 1).is_some();
         if self.accounts.has_threads || buffers.iter().any(is_mapped) {
             Reach::Mapped
-        } else if self.accounts.has_pullers && len >= SMALLEST_PULL {
+        } else if self.accounts.pulling.is_some() && len >= SMALLEST_PULL {
             Reach::Anything
         } else {
             Reach::Nothing
@@ -257,8 +269,9 @@ impl Links {
         let ([_, start, place, value], mut token) = (loan.terms, 0u64);
         let from = (start as usize).wrapping_add(loan.taken);
         let pieces = [((&raw mut token).cast(), place as usize, 8), (into, from, len)];
+        let is_safe = self.accounts.pulling.as_mut().is_some_and(|pulling| pulling.check(pid));
         // SAFETY: the token has 8 bytes, and the caller vouches for the rest.
-        if unsafe { memory::read_process(pid, pieces) } && token == value {
+        if is_safe && unsafe { memory::read_process(pid, pieces) } && token == value {
             return if self.consume(id, len) { len } else { 0 };
         }
         self.with_link(id, ShmLink::give_back);
