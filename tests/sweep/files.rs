@@ -101,6 +101,7 @@ fn a_mistake_is_named_with_its_line_and_key() {
         ("end: 8", "end: 7e13", ":4: matrix_dim_range: \"34359738368\" is not a whole number from"),
         ("num_runs: 5", "num_runs: 0", ":5: num_runs: \"0\" is not a whole number from 1"),
         ("num_runs: 5", "num_runs: [1,024]", ":5: num_runs: \"024\" has a leading zero"),
+        ("num_runs: 5", "num_runs: 1.000", ":5: num_runs: \"1.000\" may mean 1 or 1000"),
         ("num_runs: 5", "num_runs: []", ":5: num_runs: the list is empty"),
         ("num_runs: 5", "matrix_dim: 5", ":5: matrix_dim: matrix_dim_range has set this already"),
         ("num_runs: 5", "dtype: int32", ":5: not valid YAML: duplicate mapping key `dtype`"),

@@ -194,16 +194,25 @@ impl<'a> Entry<'a> {
     }
 }
 
+/// This comes before the other keys, as another version may have others.
+fn check_version(root: &Node) -> Result<(), Mistake> {
+    let Value::Map(pairs) = &root.value else { return Ok(()) };
+    for (key, node) in pairs {
+        let Ok(name) = recognise(&key.value, &["version"]) else { continue };
+        let entry = Entry { name, key: &key.value, line: key.defined.line(), node };
+        if entry.read(|text| whole(text, 1..=1 << 16))? != VERSION {
+            return entry.refuse(format!("this collrs reads version {VERSION} only"));
+        }
+    }
+    Ok(())
+}
+
 fn points(root: &Node) -> Result<Vec<Point>, Mistake> {
     if let Value::Nothing = root.value {
         return mistake(1, "benchmarks", "this key is missing, as the file is empty");
     }
+    check_version(root)?;
     let file = Map::new(root, "the file", &["benchmarks", "version"])?;
-    if let Some(entry) = file.get("version")
-        && entry.read(|text| whole(text, 1..=1 << 16))? != VERSION
-    {
-        return entry.refuse(format!("this collrs reads version {VERSION} only"));
-    }
     let keys = [&["benchmark_name"][..], &ROW_LISTS, &PARAMETERS[..INHERITED], &IGNORED].concat();
     let mut points = Vec::new();
     for item in file.need("benchmarks")?.items()? {

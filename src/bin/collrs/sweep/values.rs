@@ -20,6 +20,9 @@ pub fn whole(text: &str, allowed: RangeInclusive<usize>) -> Result<usize, String
     if let [b'0', b'0'..=b'9', ..] = digits.as_bytes() {
         return Err(format!("{text:?} has a leading zero, which may mean octal or a split number"));
     }
+    if let Some(lead) = digits.strip_suffix(".000").filter(|lead| lead.len() <= 3 && *lead != "0") {
+        return Err(format!("{text:?} may mean {lead} or {lead}000; write one of those"));
+    }
     let exact = |real: &f64| real.fract() == 0.0 && (0.0..9e15).contains(real);
     let number = digits.parse().ok().or(digits.parse().ok().filter(exact).map(|n| n as usize));
     number.filter(|number| allowed.contains(number)).ok_or_else(|| {
