@@ -21,7 +21,7 @@ $(1)/%.cpp.o: c_tests/%.cpp $$(TEST_HEADERS)
 	$$(CXX) -std=c++17 $$(TEST_FLAGS) $$(SANITIZE) $$(CXXFLAGS) -c $$< -o $$@
 
 $(1)/run: $$(TEST_SOURCES:c_tests/%=$(1)/%.o) | library
-	$$(CXX) -pthread $$(SANITIZE) $$^ -o $$@ $$(LINK_COLLRS) -ldl
+	$$(CXX) -pthread $$(SANITIZE) $$^ -o $$@ $$(LINK_COLLRS) -ldl -lm
 endef
 $(eval $(call test_runner,$(PLAIN)))
 $(eval $(call test_runner,$(SANITIZED)))

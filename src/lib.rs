@@ -18,6 +18,7 @@
 #[doc(hidden)]
 pub mod config;
 mod error;
+mod float_mode;
 mod logging;
 mod stats;
 mod tally;

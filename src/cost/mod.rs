@@ -2,6 +2,9 @@
 //!
 //! `formulas` states each algorithm as a few stages, built from the `patterns` of messages that
 //! algorithms share, and `price` turns stages into time. No schedule is built.
+//!
+//! Ranks must reach the same choice. So the arithmetic runs in the default floating-point mode, and
+//! uses only the operations that IEEE 754 defines to the bit: no `log2`, `exp` or `powf`.
 
 mod formulas;
 mod patterns;
@@ -10,6 +13,7 @@ mod price;
 mod tests;
 
 use crate::algorithms::Algorithm;
+use crate::float_mode;
 use crate::schedule::Topology;
 use crate::types::Collective;
 use patterns::Layout;
@@ -84,12 +88,17 @@ const TIE: f64 = 1.0 + 1e-9;
 pub fn choose(machine: &Machine, query: &Query) -> Algorithm {
     let estimates = estimates(machine, query);
     let times = estimates.iter().filter_map(|&(algorithm, time)| Some((algorithm, time.ok()?)));
-    let best = times.reduce(|best, next| if next.1 * TIE < best.1 { next } else { best });
+    let better = |best: (_, f64), next: (_, f64)| if next.1 * TIE < best.1 { next } else { best };
+    let best = float_mode::in_default(|| times.reduce(better));
     best.expect("every collective has an algorithm that is never excluded").0
 }
 
 /// Every algorithm of the call's collective, simplest first.
 pub fn estimates(machine: &Machine, query: &Query) -> Vec<(Algorithm, Estimate)> {
+    float_mode::in_default(|| estimate_each(machine, query))
+}
+
+fn estimate_each(machine: &Machine, query: &Query) -> Vec<(Algorithm, Estimate)> {
     use Algorithm::{Hierarchical, HierarchicalRing, HierarchicalTwoShot};
     let (size, hosts) = (machine.topology.size(), machine.topology.hosts().len());
     let layout = Layout::new(machine);

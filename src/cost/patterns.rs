@@ -63,6 +63,11 @@ pub enum Fan {
     In,
 }
 
+/// `lg count`, rounded up.
+pub fn doublings(count: usize) -> f64 {
+    count.next_power_of_two().ilog2().into()
+}
+
 /// What the formulas need to know of a machine.
 pub struct Layout<'a> {
     topology: &'a Topology,
@@ -170,7 +175,7 @@ impl<'a> Layout<'a> {
 
     /// The leaders of hosts swap messages, or go down a tree.
     pub fn leaders(&self, swap: bool, bytes: f64) -> Stage {
-        let rounds = self.hosts.log2().ceil();
+        let rounds = doublings(self.topology.hosts().len());
         let (ends, messages) =
             if swap { (2.0, self.hosts) } else { (1.0, (self.hosts - 1.0) / rounds) };
         self.pairs(ends, messages, 1.0, 1.0, bytes).times(rounds)

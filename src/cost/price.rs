@@ -1,7 +1,7 @@
 //! The model's constants, and the time that they give a formula.
 
 use super::formulas::Formula;
-use super::patterns::{Layout, Stage};
+use super::patterns::{Layout, Stage, doublings};
 use super::{Estimate, Exclusion, Machine};
 
 /// What a kind of link costs. Times are in microseconds.
@@ -42,7 +42,7 @@ const SMALL_BYTES: f64 = 256.0;
 /// busiest resource: a rank, a host's cores, or a host's link.
 pub fn estimate(machine: &Machine, layout: &Layout, formula: &Formula) -> Estimate {
     let stages = || formula.stages.iter().filter(|stage| stage.rounds > 0.0);
-    let widest = PEERS_PER_DOUBLING * layout.size.log2().ceil();
+    let widest = PEERS_PER_DOUBLING * doublings(layout.ranks());
     let mut surcharge = 1.0;
     for stage in stages().filter(|stage| stage.sockets > widest) {
         if stage.sockets * stage.bytes < WIDE_LEAST_BYTES {

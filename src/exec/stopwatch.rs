@@ -50,8 +50,10 @@ impl Stopwatch {
     fn book<'a>(&mut self, now: u64, bits: u32, engines: impl Iterator<Item = &'a Engine>) {
         let Some(&(instant, tick)) = ORIGIN.get() else { return };
         let ticks = ((now >> bits) - (self.mark >> bits)) << bits;
-        let share = ticks as f64 / now.saturating_sub(tick).max(1) as f64;
-        let more = instant.elapsed().mul_f64(share.min(1.0));
+        // In integers, because the caller may have floating-point traps on.
+        let all_ticks = now.saturating_sub(tick).max(ticks);
+        let nanos = instant.elapsed().as_nanos() * u128::from(ticks) / u128::from(all_ticks);
+        let more = Duration::from_nanos(nanos as u64);
         for engine in engines.filter(|engine| !engine.wires.waits.is_empty()) {
             // A receive from any rank waits for none in particular.
             let needed = engine.wires.waits.iter().filter(|wait| !wait.optional);

@@ -1,7 +1,7 @@
 //! Result codes, error texts, and the guard that every call runs under.
 
 use super::collrsComm_t;
-use crate::{Error, ErrorKind, Result, logging};
+use crate::{Error, ErrorKind, Result, float_mode, logging};
 use std::ffi::{c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -71,9 +71,11 @@ pub(super) fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> collrsResu
     }
 }
 
-/// Turns a panic into an error.
+/// Turns a panic into an error. The body runs in the default floating-point mode, which the threads
+/// that it starts inherit.
 #[inline(always)]
 pub(super) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _mode = float_mode::Guard::enter();
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
 }
 

@@ -6,7 +6,6 @@
 //! the first-level cache (`tile`). Every route and every SIMD level gives the same bits.
 
 mod custom;
-mod float_mode;
 mod format;
 mod kernel;
 mod level;
@@ -24,6 +23,7 @@ mod zip;
 pub use level::Level;
 pub use operator::{CustomOp, Operator};
 
+use crate::float_mode;
 use crate::tally;
 use crate::types::DataType;
 use kernel::Kernel;

@@ -149,7 +149,7 @@ fn integer_averages_truncate_for_any_rank_count() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn the_callers_float_mode_is_ignored_and_kept() {
-    use crate::reduce::float_mode::register;
+    use crate::float_mode::register;
     // Flush to zero with denormals as zero; round toward zero; trap on everything.
     for mode in [0x9fc0, 0x7f80, 0] {
         each_kernel(|random, op, dtype| {

@@ -1,4 +1,4 @@
-//! Keeps the caller's rounding mode, flush-to-zero flags and exception traps out of a reduction.
+//! Keeps the caller's rounding mode, flush-to-zero flags and exception traps out of the library.
 
 /// Puts the thread in the default mode until it is dropped.
 pub struct Guard(Option<u32>);
@@ -22,6 +22,17 @@ impl Drop for Guard {
             register::write(saved);
         }
     }
+}
+
+/// Runs `action` in the default mode. The call is out of line, so that no arithmetic of `action`
+/// can move past the change of mode.
+pub fn in_default<T>(action: impl FnOnce() -> T) -> T {
+    #[inline(never)]
+    fn call<T>(action: impl FnOnce() -> T) -> T {
+        action()
+    }
+    let _mode = Guard::enter();
+    std::hint::black_box(call(std::hint::black_box(action)))
 }
 
 #[inline(always)]
@@ -57,8 +68,32 @@ pub mod register {
     }
 }
 
+/// FPCR.
+#[cfg(target_arch = "aarch64")]
+pub mod register {
+    use std::arch::asm;
+
+    /// The sticky exception flags are in another register.
+    pub const CONTROL: u32 = u32::MAX;
+    pub const DEFAULT: u32 = 0;
+
+    #[inline(always)]
+    pub fn read() -> u32 {
+        let value: u64;
+        // SAFETY: the instruction only reads the register.
+        unsafe { asm!("mrs {}, fpcr", out(reg) value, options(nostack, preserves_flags)) };
+        value as u32
+    }
+
+    #[inline(always)]
+    pub fn write(value: u32) {
+        // SAFETY: as for MXCSR.
+        unsafe { asm!("msr fpcr, {}", in(reg) u64::from(value), options(nostack)) }
+    }
+}
+
 /// Elsewhere the thread's mode is left alone.
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod register {
     pub const CONTROL: u32 = 0;
     pub const DEFAULT: u32 = 0;
