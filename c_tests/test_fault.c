@@ -209,3 +209,17 @@ TEST(fault_duplicate_rank) {
   quiet();
   run_processes(2, duplicate_rank);
 }
+
+static void be_two_roots(int rank, int size) {
+  collrsComm_t comm;
+  int value = rank;
+  OK(collrsCommInitRank(&comm, size, share_id(rank), rank));
+  OK(collrsBcast(&value, 1, collrsInt, rank, comm, NULL));
+  meet();
+  FAILS(rank ? collrsCommDestroy(comm) : collrsCommFinalize(comm), collrsInvalidUsage, "root");
+  RETURNS(collrsCommDestroy(comm), rank ? collrsInvalidArgument : collrsSuccess);
+}
+
+TEST(fault_in_the_last_call_is_reported_by_finalize_or_destroy) {
+  run_processes(2, be_two_roots);
+}

@@ -331,6 +331,20 @@ typedef enum {
 } collrsDataType_t;
 
 /**
+ * Which calls fail when a peer dies, aborts, or exits without saying goodbye.
+ */
+typedef enum {
+  /**
+   * The communicator fails within a second, also while it is idle. This is the default.
+   */
+  collrsExitFailsAll = 0,
+  /**
+   * It fails only once a call needs that peer. This is the default under NCCL's names.
+   */
+  collrsExitFailsDependents = 1,
+} collrsExitPolicy_t;
+
+/**
  * A reduction: one of these, or a created one. The negative ones are not in NCCL.
  */
 typedef enum {
@@ -931,7 +945,9 @@ collrsResult_t collrsCommFinalize(collrsComm_t comm);
 
 /**
  * Completes this rank's work and frees the communicator, failed or not. It does not wait for other
- * ranks, which can still finish the calls that this one took part in. NULL is accepted.
+ * ranks, which can still finish the calls that this one took part in. It and
+ * `collrsCommFinalize` give `collrsInvalidUsage` for a mismatch in the last calls that no rank has
+ * noticed; the handle is freed all the same. NULL is accepted.
  */
 collrsResult_t collrsCommDestroy(collrsComm_t comm);
 
@@ -1028,6 +1044,11 @@ collrsResult_t collrsCommGrow(collrsComm_t comm,
                               int rank,
                               collrsComm_t *newcomm,
                               const collrsConfig_t *config);
+
+/**
+ * Sets this rank's policy, on `comm` and on the communicators that are made from it afterwards.
+ */
+collrsResult_t collrsCommSetExitPolicy(collrsComm_t comm, collrsExitPolicy_t policy);
 
 /**
  * Stores 1 in `*uses` if the communicator takes CUDA memory, and otherwise 0. It does if CUDA was

@@ -178,6 +178,8 @@ pub struct Settings {
     pub zero_copy: ZeroCopy,
     pub timeout: Option<Duration>,
     pub init_timeout: Option<Duration>,
+    /// `COLLRS_INIT_TIMEOUT` under NCCL's names, where it has no default.
+    pub nccl_init_timeout: Option<Duration>,
     pub warn_interval: Option<Duration>,
     pub socket_family: Option<Family>,
     pub socket_ifname: Option<String>,
@@ -228,6 +230,7 @@ impl Settings {
             zero_copy: ZERO_COPY.parse(lookup, parse_zero_copy)?.unwrap_or(ZeroCopy::Auto),
             timeout: seconds(TIMEOUT, 0)?,
             init_timeout: seconds(INIT_TIMEOUT, 600)?,
+            nccl_init_timeout: seconds(INIT_TIMEOUT, 0)?,
             warn_interval: seconds(WARN_INTERVAL, 60)?,
             socket_family: SOCKET_FAMILY.tolerate(lookup, parse_family)?,
             socket_ifname: SOCKET_IFNAME.text(lookup),

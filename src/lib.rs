@@ -58,7 +58,7 @@ pub mod fuzz;
 
 pub use comm::{Blobs, HostBuffer, Request, Scope, scope};
 pub use comm::{Call, Communicator, Config, Diagnosis, Group, Recovery, Reduction, UniqueId};
-pub use comm::{Stream, StreamCall};
+pub use comm::{ExitPolicy, Stream, StreamCall};
 pub use error::{Error, ErrorKind, Fault, Result};
 #[doc(hidden)]
 pub use stats::{JobStatistics, Traffic};

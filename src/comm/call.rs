@@ -111,6 +111,8 @@ pub struct Call<'a> {
     pub(super) input: *const u8,
     pub(super) output: *mut u8,
     pub(super) dtype: DataType,
+    /// If it only moves data: whether its peers may describe the same bytes by other types.
+    pub(crate) matches_any_type: bool,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
@@ -126,7 +128,7 @@ pub(super) fn index(rank: usize) -> i64 {
 impl<'a> Call<'a> {
     #[inline]
     fn new(kind: Kind, input: *const u8, output: *mut u8, dtype: DataType) -> Self {
-        Self { kind, input, output, dtype, buffers: PhantomData }
+        Self { kind, input, output, dtype, matches_any_type: false, buffers: PhantomData }
     }
 
     pub(super) fn boxed(call: impl Prepare + 'static) -> Self {

@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use crate::exec::{MatchQueue, Operation, Repeat, Transfer, Work};
 use crate::reduce::Operator;
 use crate::types::{Collective, DataType};
+use crate::wire::Fingerprint;
 use std::fmt::Arguments;
 use std::mem::ManuallyDrop;
 use std::ptr;
@@ -66,6 +67,7 @@ fn unmeasured(
         output,
         count: 0,
         dtype,
+        moved_type: None,
         op,
         root,
         varying: None,
@@ -95,6 +97,7 @@ impl Call<'_> {
         if root >= formed.size || measure(&mut operation, size, formed.rank, formed.size).is_err() {
             return None;
         }
+        into_bytes(&mut operation, self.matches_any_type);
         let Operation { input, output, .. } = *operation;
         Some(Repeat { key: operation.key(formed.rank), input, output })
     }
@@ -102,7 +105,7 @@ impl Call<'_> {
     #[inline(always)]
     pub(super) fn check(self, formed: &Formed) -> Result<Work> {
         let (rank, ranks) = (formed.rank, formed.size);
-        let Self { input, output, dtype, .. } = self;
+        let Self { input, output, dtype, matches_any_type, .. } = self;
         let transfer = |name, data: *const u8, argument, count, peer: Option<i64>, tag: i64| {
             let peer = peer.map(|peer| rank_below(ranks, peer, name, "peer")).transpose()?;
             let tag = tag
@@ -110,6 +113,7 @@ impl Call<'_> {
                 .map_err(|_| refuse(name, format_args!("tag is {tag}; expected 0 or more")))?;
             let bytes = buffer_bytes(data, count, dtype.size(), 1, name, argument)?;
             let (data, source) = (data.cast_mut(), ptr::null_mut());
+            let dtype = (!matches_any_type).then_some(dtype);
             Ok(Transfer { data, bytes, dtype, peer, tag, source, gate: None })
         };
         match self.kind {
@@ -134,9 +138,20 @@ impl Call<'_> {
                 }
                 let mut operation = unmeasured(collective, input, output, dtype, op, root);
                 measure(&mut operation, size, rank, ranks)?;
+                into_bytes(&mut operation, matches_any_type);
                 Ok(Work::Collective(operation))
             }
         }
+    }
+}
+
+/// Turns a call that only moves data into one of bytes, so that it runs alike for every type.
+#[inline(always)]
+fn into_bytes(operation: &mut Operation, matches_any_type: bool) {
+    if !operation.collective.reduces() && operation.collective != Collective::Barrier {
+        let dtype = std::mem::replace(&mut operation.dtype, DataType::U8);
+        operation.count *= dtype.size();
+        operation.moved_type = Some(Fingerprint::moved_type((!matches_any_type).then_some(dtype)));
     }
 }
 
@@ -248,19 +263,16 @@ pub(super) fn pair_with_self(works: Vec<Work>, rank: usize) -> Result<Vec<Work>>
             "{call}: peer is this rank ({rank}), so the same group must hold the matching {other}"
         ))
     };
-    let size = |transfer: &Transfer| {
-        format!("count {} of {}", transfer.bytes / transfer.dtype.size(), transfer.dtype)
-    };
     let pair = |work: Work| match work {
         Work::Receive(receive) if receive.peer.is_none_or(|peer| peer == rank) => {
             match sends.take(receive.tag.into(), None) {
-                Some(send) if (send.bytes, send.dtype) == (receive.bytes, receive.dtype) => {
+                Some(send) if send.content().matches(receive.content()) => {
                     Ok(Work::Local(send, receive))
                 }
                 Some(send) => Err(Error::usage(format!(
                     "rank {rank} sends itself {}, and receives {}",
-                    size(&send),
-                    size(&receive)
+                    send.content(),
+                    receive.content()
                 ))),
                 None if receive.peer.is_none() => Ok(Work::Receive(receive)),
                 None => Err(alone("recv", "send")),

@@ -2,6 +2,7 @@
 
 use super::call::Call;
 use super::check::pair_with_self;
+use super::diagnosis::ExitPolicy;
 use super::recovery::Lineage;
 use super::stats_files::{self, Recorder};
 use super::streams::Stream;
@@ -11,7 +12,7 @@ use crate::config::Settings;
 use crate::control::{self, Membership, Offer};
 use crate::cuda::{Attachment, Context, HostPages};
 use crate::error::{Error, Fault, Result};
-use crate::exec::{Executor, Setup, Stop, Work};
+use crate::exec::{Executor, LastCalls, Setup, Stop, Work};
 use crate::logging;
 use crate::os::fork::Birth;
 use crate::os::sync::Mutex;
@@ -30,6 +31,7 @@ pub struct Config {
     timeout: Option<Duration>,
     /// See [`State::nccl_names`].
     pub(crate) nccl_names: bool,
+    exit_policy: ExitPolicy,
 }
 
 impl Config {
@@ -51,6 +53,8 @@ pub(super) struct Formed {
     pub executor: Executor,
     /// Dropped after the executor, which first finishes its queued work.
     recorder: Option<Recorder>,
+    /// Dropped after the executor too.
+    last_calls: LastCalls,
     pub rank: usize,
     pub size: usize,
     /// What the job's init agreed on. The environment may have changed since.
@@ -163,6 +167,7 @@ impl Communicator {
     /// An [`unformed`](Self::unformed) one for this rank, on its device.
     pub(crate) fn unformed_child(&self, mut config: Config) -> Result<Self> {
         config.nccl_names |= self.state.nccl_names;
+        config.exit_policy = self.exit_policy();
         Self::unformed_in(config, self.child_context()?)
     }
 
@@ -173,9 +178,12 @@ impl Communicator {
 
     pub(super) fn with_settings(
         config: Config,
-        settings: Settings,
+        mut settings: Settings,
         context: Option<Arc<Context>>,
     ) -> Result<Self> {
+        if config.nccl_names {
+            settings.init_timeout = settings.nccl_init_timeout;
+        }
         forced(&settings)?;
         stats_files::check(&settings)?;
         let state = State {
@@ -212,6 +220,8 @@ impl Communicator {
         let tuned = tuned::apply(&member, &name, settings)?;
         let (forced, rules) = (forced(settings)?, tuned.rules.unwrap_or_default());
         let setup = Setup { name, timeout, settings: &tuned.settings, forced, rules };
+        let on_need = state.nccl_names || state.config.exit_policy == ExitPolicy::FailsDependents;
+        member.set_fails_on_need(on_need);
         let executor = Executor::new(member, setup);
         let attach = |context| {
             // Only the device-to-device path waits for peers here.
@@ -224,6 +234,7 @@ impl Communicator {
         };
         let formed = Formed {
             recorder: Recorder::new(&executor, settings)?,
+            last_calls: executor.last_calls(),
             device: state.context.as_ref().map(attach).transpose()?,
             executor,
             rank,
@@ -248,7 +259,8 @@ impl Communicator {
     pub(crate) fn config(&self) -> Config {
         let timeout =
             self.state.formed().map(|formed| formed.executor.timeout().unwrap_or_default());
-        Config { name: None, timeout: timeout.ok(), nccl_names: self.state.nccl_names }
+        let (nccl_names, exit_policy) = (self.state.nccl_names, self.exit_policy());
+        Config { name: None, timeout: timeout.ok(), nccl_names, exit_policy }
     }
 
     pub(crate) fn is_formed(&self) -> bool {
@@ -334,21 +346,33 @@ impl Communicator {
         formed.run(work)
     }
 
-    /// Why the communicator has failed, if it has. A peer's death shows here even while no call is
-    /// made. Any thread may ask at any time.
+    /// Why the communicator has failed, if it has. Under the default [`ExitPolicy`], a peer's death
+    /// shows here even while no call is made. Any thread may ask at any time.
     pub fn status(&self) -> Result<()> {
-        if self.is_formed() { self.state.formed()?.executor.status() } else { Ok(()) }
+        if !self.is_formed() {
+            return Ok(());
+        }
+        let executor = &self.state.formed()?.executor;
+        let stops_every_call = executor.member().news().stops_every_call();
+        if stops_every_call { executor.status() } else { executor.check_failure() }
     }
 
-    /// Finishes this rank's work, and tells the others that it will make no more calls.
+    /// Finishes this rank's work, and tells the others that it will make no more calls. It
+    /// reports a mismatch in the last calls that no rank has noticed; a drop can only log that.
     pub fn finalize(&self) -> Result<()> {
-        let Formed { executor, device, .. } = self.state.formed()?;
+        let Formed { executor, device, last_calls, .. } = self.state.formed()?;
         if self.state.finalized.swap(true, Relaxed) {
             return Err(Error::argument("the communicator (comm) is revoked or finalized already"));
         }
         device.iter().for_each(|device| device.finalize());
         executor.finalize();
-        Ok(())
+        last_calls.compare()
+    }
+
+    /// Gives the mismatch, if any, that dropping this communicator finds in its last calls.
+    pub(crate) fn outcome_of_drop(&self) -> impl FnOnce() -> Result<()> + use<> {
+        let pending = self.state.formed().ok().and_then(|formed| formed.last_calls.pending());
+        move || pending.and_then(|outcome| outcome.get().cloned()).unwrap_or(Ok(()))
     }
 
     /// Makes this rank's calls fail, those that other threads are blocked in too. It needs no peer.
@@ -387,5 +411,26 @@ impl std::fmt::Debug for Communicator {
             .field("rank", &self.rank())
             .field("size", &self.size())
             .finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_init_by_nccls_names_has_a_time_limit_only_if_one_is_set() {
+        let limit = |nccl_names, setting: Option<&str>| {
+            let lookup =
+                |name: &str| setting.filter(|_| name == "COLLRS_INIT_TIMEOUT").map(Into::into);
+            let (config, settings) =
+                (Config { nccl_names, ..Config::default() }, Settings::read(&lookup));
+            let comm = Communicator::with_settings(config, settings.unwrap(), None).unwrap();
+            comm.state.settings.init_timeout.map(|limit| limit.as_secs())
+        };
+        assert_eq!(
+            [limit(false, None), limit(true, None), limit(true, Some("7"))],
+            [Some(600), None, Some(7)]
+        );
     }
 }

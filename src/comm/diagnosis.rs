@@ -1,6 +1,6 @@
-//! A communicator's health as data, and its timeout.
+//! A communicator's health as data, its timeout, and what a peer's exit does to it.
 
-use super::communicator::Communicator;
+use super::communicator::{Communicator, Formed};
 use crate::error::{Fault, Result};
 use std::time::Duration;
 
@@ -16,7 +16,34 @@ pub struct Diagnosis {
     pub absent: Vec<usize>,
 }
 
+/// Which calls fail when a peer dies, aborts, or exits without saying goodbye.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExitPolicy {
+    /// The communicator fails within a second, also while it is idle.
+    #[default]
+    FailsAll,
+    /// It fails only once a call needs that peer, as with NCCL and Gloo.
+    FailsDependents,
+}
+
 impl Communicator {
+    /// Sets this rank's policy, here and on the communicators that are made from this one afterwards.
+    pub fn set_exit_policy(&self, policy: ExitPolicy) -> Result<()> {
+        let member = self.state.formed()?.executor.member();
+        member.set_fails_on_need(policy == ExitPolicy::FailsDependents);
+        Ok(())
+    }
+
+    pub(super) fn exit_policy(&self) -> ExitPolicy {
+        let on_need = |formed: &Formed| formed.executor.member().news().fails_on_need;
+        if self.state.formed().is_ok_and(on_need) {
+            ExitPolicy::FailsDependents
+        } else {
+            ExitPolicy::FailsAll
+        }
+    }
+
     /// Says what is wrong, if anything is. Any thread may ask at any time. While another thread
     /// waits in a call, this takes about a third of a second to ask the peers where they stand.
     pub fn diagnose(&self) -> Result<Diagnosis> {
@@ -33,7 +60,7 @@ impl Communicator {
     pub(crate) fn diagnose_at_once(&self) -> Result<Diagnosis> {
         let executor = &self.state.formed()?.executor;
         let (mut failed, mut absent) = (executor.dead(), executor.member().absent_from_agreement());
-        let error = executor.status().err();
+        let error = self.status().err();
         match &error {
             Some(error) if error.fault() != Some(Fault::Timeout) => failed.extend(error.ranks()),
             Some(error) if absent.is_empty() => absent.extend(error.ranks()),

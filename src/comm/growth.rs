@@ -5,7 +5,7 @@ use super::communicator::{Communicator, Formed};
 use super::id::UniqueId;
 use super::recovery::{commit, topic};
 use crate::config::Settings;
-use crate::control::{self, Agreement, Lookout, Offer, Patience, Rendezvous};
+use crate::control::{self, Agreement, Lookout, Offer, Patience};
 use crate::error::{Error, Result};
 use crate::wire::ID_BYTES;
 use std::sync::atomic::Ordering::Relaxed;
@@ -76,8 +76,7 @@ impl Communicator {
             .on(self.gpu())
             .within(formed.executor.timeout())
             .watching(Lookout { parent: member, ranks, call });
-        let child = Rendezvous::from_invitation(id.0.clone(), settings)
-            .and_then(|rendezvous| control::init(&rendezvous, formed.rank, size, &patience));
+        let child = control::init_by_id(&id.0, formed.rank, size, &patience);
         let agreement = Agreement { member, ranks, topic: topic("grow", &call.to_le_bytes()) };
         self.with_patience(&parent.state, "grow", |patience| commit(&agreement, child, &patience))
     }

@@ -99,15 +99,14 @@ impl Communicator {
         self.state.context.as_ref().map(|context| context.identity())
     }
 
-    fn meet(&self, rendezvous: &Rendezvous, rank: usize, size: usize) -> Result<()> {
+    fn meet(&self, init: impl FnOnce(&Patience) -> Result<Membership>) -> Result<()> {
         let aborted = || self.state.aborted.load(Relaxed);
-        let patience = Patience::new(&self.state.settings, &aborted).on(self.gpu());
-        let member = control::init(rendezvous, rank, size, &patience)?;
+        let member = init(&Patience::new(&self.state.settings, &aborted).on(self.gpu()))?;
         self.form(member, WORLD.into(), &self.state.settings, None)
     }
 
     pub(crate) fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<()> {
-        self.meet(&Rendezvous::from_invitation(id.0.clone(), &self.state.settings)?, rank, size)
+        self.meet(|patience| control::init_by_id(&id.0, rank, size, patience))
     }
 
     pub(crate) fn join_env(&self) -> Result<()> {
@@ -120,11 +119,8 @@ impl Communicator {
                     launch.size,
                     launch.launcher
                 );
-                self.meet(
-                    &Rendezvous::Known { job: launch.job, place: launch.meeting },
-                    launch.rank,
-                    launch.size,
-                )
+                let known = Rendezvous::Known { job: launch.job, key: None, place: launch.meeting };
+                self.meet(|patience| control::init(&known, launch.rank, launch.size, patience))
             }
             _ => self.join_alone(),
         }

@@ -28,7 +28,7 @@ pub(crate) use blobs::{Lent, Sink};
 pub use buffer::HostBuffer;
 pub use call::{Call, Reduction};
 pub use communicator::{Communicator, Config};
-pub use diagnosis::Diagnosis;
+pub use diagnosis::{Diagnosis, ExitPolicy};
 pub use group::Group;
 pub use id::UniqueId;
 pub(crate) use mesh::Mesh;

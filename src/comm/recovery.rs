@@ -9,7 +9,7 @@ use crate::control::{Agreement, Lookout, Membership, Patience, list};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::exec::Stop;
 use crate::os::sync::MutexGuard;
-use crate::wire::{self, Votes};
+use crate::wire::{self, Intent, Votes};
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -34,8 +34,35 @@ pub(super) struct Lineage {
     setback: Option<(Vec<usize>, Error)>,
     /// The child of a try that ran out of time in its commit.
     uncommitted: Option<(Membership, Recovery)>,
-    /// How often each list of ranks has been tried. Ranks that are not on a list need not know.
+    /// How many tries without each list of ranks are over. The ranks on a list need not know. The
+    /// empty list counts the recoveries that ended in a conflict.
     attempts: HashMap<Vec<usize>, u64>,
+}
+
+impl Lineage {
+    fn next_intent(&self, excluded: Vec<usize>) -> Intent {
+        let attempt = self.attempts.get(&excluded).map_or(1, |over| over + 1);
+        Intent { attempt, round: if excluded.is_empty() { self.round } else { 0 }, excluded }
+    }
+
+    /// Runs `wait` as `intent`. After a conflict, every intent in it counts as tried, so that its
+    /// ranks agree on the number of their next.
+    fn pursue<T>(
+        &mut self,
+        member: &Membership,
+        intent: &Intent,
+        wait: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let _intending = member.intend(intent);
+        wait().map_err(|error| {
+            let Some((conflict, failed)) = member.conflict_over(intent) else { return error };
+            for Intent { excluded, attempt, .. } in failed {
+                let over = self.attempts.entry(excluded).or_default();
+                *over = attempt.max(*over);
+            }
+            conflict
+        })
+    }
 }
 
 /// Marks the vote of a rank that came to split, and not to recover. Both begin with the same
@@ -96,6 +123,7 @@ impl State {
         self.revoked.store(true, Relaxed);
         self.finalized.store(true, Relaxed);
         formed.executor.stop(Stop::Revoke);
+        formed.executor.member().announce_revoke();
     }
 }
 
@@ -163,17 +191,21 @@ impl Communicator {
         if revoke {
             parent.state.revoke(formed);
         }
-        let attempt = lineage.attempts.entry(ranks.to_vec()).or_default();
-        *attempt += 1;
-        let occasion = wire::encode(&("shrink", ranks, *attempt));
+        let excluded = (0..formed.size).filter(|rank| ranks.binary_search(rank).is_err());
+        let intent = lineage.next_intent(excluded.collect());
+        lineage.attempts.insert(intent.excluded.clone(), intent.attempt);
+        let occasion = wire::encode(&("shrink", &intent));
         let (member, name) = (formed.executor.member(), formed.executor.name());
         let agreement = Agreement { member, ranks, topic: topic("commit", &occasion) };
-        let child = self
-            .meet_as_child(&parent.state, Lookout { parent: member, ranks, call: 0 }, &occasion)
-            .map_err(|error| renumbered(error, ranks));
+        let child = lineage.pursue(member, &intent, || {
+            let lookout = Lookout { parent: member, ranks, call: 0 };
+            let child = self.meet_as_child(&parent.state, lookout, &occasion);
+            child.map_err(|error| renumbered(error, ranks))
+        });
         let child = self
             .with_patience(&parent.state, "shrink", |patience| commit(&agreement, child, &patience))
             .map_err(|error| error.context(format!("shrink of {name:?}")))?;
+        member.shrunk(intent);
         self.form_child(child, name.into(), &parent.state)
     }
 
@@ -208,7 +240,10 @@ impl Communicator {
             Some((child, recovery)) => (Ok(child), recovery),
             None => {
                 let everyone: Vec<usize> = (0..formed.size).collect();
-                let votes = vote(&everyone, "members", member.board().completed())??;
+                let (intent, completed) =
+                    (lineage.next_intent(Vec::new()), member.board().completed());
+                let votes =
+                    lineage.pursue(member, &intent, || vote(&everyone, "members", completed))??;
                 if is_split(&votes) {
                     lineage.round += 1;
                     return Ok(None);
@@ -260,7 +295,9 @@ impl Communicator {
             let agreement = Agreement { member, ranks: &ranks, topic: topic(what, &occasion) };
             self.with_patience(parent, "split", |patience| agreement.vote(value as u64, &patience))?
         };
-        if !is_split(&vote("members", (member.board().completed() | TO_SPLIT) as i64)?) {
+        let (intent, first) =
+            (lineage.next_intent(Vec::new()), member.board().completed() | TO_SPLIT);
+        if !is_split(&lineage.pursue(member, &intent, || vote("members", first as i64))?) {
             let error = Error::usage("the communicator is revoked, and other ranks are recovering");
             return Err(error.with_fault(Fault::Revoked, vec![formed.rank]));
         }

@@ -226,8 +226,10 @@ impl Node {
                     .and_then(|job| job.ranks.get(&(context, to as usize)))
                 {
                     Some(presence) => presence.offer_socket(from as usize, lane, socket, say),
-                    None => drop(say(&socket, Verdict::Absent)),
+                    None => _ = say(&socket, Verdict::Absent),
                 }
+                self.keep_in_touch(hello.job, hello.dialer);
+                self.start_draining();
             }
         }
     }

@@ -78,6 +78,9 @@ impl Agreement<'_> {
             if let Some(decision) = decision {
                 return Ok(decision);
             }
+            if is_due {
+                self.member.check_intent()?;
+            }
             if now >= next_look {
                 let absent = self.with_ballot(|ballot| ballot.absent.clone());
                 patience.look(&self.name(&absent), absent)?;
@@ -248,7 +251,7 @@ impl Node {
 mod tests {
     use super::*;
     use crate::config::Settings;
-    use crate::control::{Rendezvous, init, invite_here};
+    use crate::control::{init_by_id, invite_here};
     use std::thread;
 
     fn patiently<T>(wait: impl FnOnce(&Patience) -> T) -> T {
@@ -258,12 +261,7 @@ mod tests {
 
     fn four_ranks() -> Vec<Membership> {
         let invitation = invite_here().unwrap();
-        let join = |rank| {
-            patiently(|patience| {
-                let rendezvous = Rendezvous::from_invitation(invitation.clone(), patience.settings);
-                init(&rendezvous.unwrap(), rank, 4, patience).unwrap()
-            })
-        };
+        let join = |rank| patiently(|patience| init_by_id(&invitation, rank, 4, patience).unwrap());
         thread::scope(|scope| {
             let threads = [0, 1, 2, 3].map(|rank| scope.spawn(move || join(rank)));
             threads.map(|thread| thread.join().unwrap()).into()

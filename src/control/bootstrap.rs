@@ -59,13 +59,26 @@ pub fn init(
     size: usize,
     patience: &Patience,
 ) -> Result<Membership> {
+    init_noting(rendezvous, rank, size, patience, &mut false)
+}
+
+/// [`init`], which sets `all_came` once it has found every rank.
+pub(super) fn init_noting(
+    rendezvous: &Rendezvous,
+    rank: usize,
+    size: usize,
+    patience: &Patience,
+    all_came: &mut bool,
+) -> Result<Membership> {
     check_size(size)?;
     if rank >= size {
         return Err(Error::argument(format!("rank is {rank}; expected 0 to {}", size - 1)));
     }
     let seat = rendezvous.attend(rank, size, patience).map_err(|error| error.context("init"))?;
     gathered(seat, |seat| {
-        let (members, context) = introduce(seat)?;
+        let introduced = introduce(seat);
+        *all_came = seat.homes.len() == size;
+        let (members, context) = introduced?;
         complete(seat, members, context)
     })
     .map_err(|error| error.context("init"))

@@ -11,6 +11,7 @@ use crate::os::{fork::Birth, memory::Mapping};
 use crate::wire::{Address, Departure, Hello, Key, Message, Name, Purpose, Verdict};
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 /// Another process of the job.
 #[derive(Default)]
@@ -35,6 +36,9 @@ pub struct Job {
     /// Whether ranks may come here for the job's first meeting, and the listeners kept for that.
     pub admits: bool,
     pub doors: Vec<Token>,
+    /// For an id made here: whether a rank has come with it, and whether one waits to hear that.
+    pub is_shared: Arc<AtomicBool>,
+    pub claimed: bool,
     pub peers: HashMap<Name, Peer>,
     /// The meetings that this node hosts.
     pub meetings: HashMap<u64, Meeting>,
@@ -117,6 +121,8 @@ impl Node {
             users: 0,
             admits: false,
             doors: Vec::new(),
+            is_shared: Arc::default(),
+            claimed: false,
             peers: HashMap::new(),
             meetings: HashMap::new(),
             mail: HashMap::new(),
@@ -229,6 +235,7 @@ impl Node {
         (peer.gone, peer.backlog) = (Some(how.clone()), None);
         self.job(job).ranks.values().for_each(|presence| presence.process_gone(name, &how));
         self.leave_meetings(job, name, &how);
+        self.start_draining();
         self.changed = true;
         true
     }
@@ -263,6 +270,7 @@ impl Node {
                     ) => Err(why),
                 };
                 presence.give_socket(to as usize, lane, socket);
+                self.start_draining();
             }
             (Purpose::Control, None, end) => {
                 let host = end.map(|connection| self.adopt(job, connection));
@@ -367,12 +375,31 @@ impl Node {
                 ranks_of(context).for_each(|presence| {
                     presence.reported(from, rank, report.clone(), departure.clone())
                 });
+                if departure.is_some() {
+                    self.start_draining();
+                }
+                self.changed = true;
             }
             Message::Failed { context, from_call, ref error } => {
                 if ranks_of(context).filter(|presence| presence.failed(from_call, error)).count()
                     > 0
                 {
                     self.pass_on(job, &message, from);
+                }
+            }
+            Message::Revoked { context } => {
+                if ranks_of(context).filter(|presence| presence.revoked()).count() > 0 {
+                    self.pass_on(job, &message, from);
+                }
+            }
+            Message::Claim { context, from, to, claim } => {
+                if let Some(presence) = here.ranks.get(&(context, to)).cloned() {
+                    presence.hear_claim(self, job, from, claim);
+                }
+            }
+            Message::Conflict { context, to, conflict } => {
+                if let Some(presence) = here.ranks.get(&(context, to)).cloned() {
+                    presence.spread(self, job, conflict);
                 }
             }
             Message::Vanished { process, ref how } => {

@@ -28,6 +28,8 @@ impl Lookout<'_> {
         if let Some((_, error)) = parent.failure().filter(|failure| call > 0 && failure.0 <= call) {
             return Err(error);
         }
+        // Its ranks are the parent's, so they are left out.
+        parent.check_intent().map_err(|error| error.with_fault(Fault::Mismatch, Vec::new()))?;
         let own = parent.roster.rank;
         // The first asks after all the others, and they after it.
         let asked = if ranks[0] == own { &ranks[1..] } else { &ranks[..1] };

@@ -6,6 +6,7 @@ use super::roster::list;
 use crate::error::{Error, Fault, Result};
 use crate::wire::{Departure, Message, Name};
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// The meeting of an init. Later ones have their communicator's context as their number.
@@ -69,17 +70,21 @@ impl Meeting {
 
 impl Node {
     pub(super) fn host_meeting(&mut self, job: Name, from: Name, message: Message) {
+        // The maker of an id may be waiting to hear that another rank has it.
+        self.changed |= self.job(job).claimed;
         let here = self.job(job);
         match message {
             Message::Contribute { meeting, round, last, rank, size, part } => {
                 if meeting == FIRST_MEETING && here.admits {
+                    here.is_shared.store(true, Relaxed);
                     here.meetings
                         .extract_if(|number, old| *number == meeting && !old.is_open())
                         .count();
                 } else if meeting == FIRST_MEETING && !here.meetings.contains_key(&meeting) {
                     let used = Error::usage(
                         "the unique id (commId) has been used; make one for each communicator",
-                    );
+                    )
+                    .with_fault(Fault::Left, Vec::new());
                     return self.send(
                         job,
                         from,

@@ -11,7 +11,10 @@ use crate::wire::{Departure, Message, Purpose};
 use rustix::event::epoll::EventFlags;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// How long a rank that leaves waits for a process that does not answer, such as a stopped one.
+const REPORT_LIMIT: Duration = Duration::from_millis(250);
 
 struct Registration {
     job: JobHandle,
@@ -91,6 +94,28 @@ impl Membership {
         }
     }
 
+    /// Tells every rank that this one has revoked the communicator.
+    pub fn announce_revoke(&self) {
+        self.send(self.roster.rank, Message::Revoked { context: self.context });
+    }
+
+    /// Gives this rank's report to the adjacent ranks that share no memory with it, and gets theirs.
+    /// Their control threads answer, whatever the ranks are doing.
+    pub fn swap_reports(&self) {
+        let mut ranks = self.roster.adjacent();
+        ranks.retain(|rank| self.board_of(*rank).is_none());
+        let Some(job) = self.job().filter(|_| !ranks.is_empty()) else { return };
+        node::with(|node| self.report_to(node, job.tag, ranks.clone()));
+        ranks.iter().for_each(|rank| self.probe(*rank));
+        node::wait(Instant::now() + REPORT_LIMIT, |node| {
+            let is_awaited = |rank: &usize| {
+                self.is_silent(*rank, Duration::ZERO)
+                    && self.departure_of(node, job.tag, *rank).is_none()
+            };
+            (!ranks.iter().any(is_awaited)).then_some(())
+        });
+    }
+
     /// Asks where `rank` stands, unless it has yet to answer. From then on its death is seen too.
     pub fn probe(&self, rank: usize) {
         let now = Instant::now();
@@ -166,6 +191,8 @@ impl Drop for Membership {
         {
             self.board().depart(false);
             node::with(|node| {
+                let linked = self.news().links.keys().map(|link| link.0).collect();
+                self.report_to(node, job.tag, linked);
                 node.sleepers.remove(token);
                 node.job(job.tag).ranks.remove(&(self.context, self.roster.rank));
                 node.set_alarm(Instant::now() + SPARE_LIFE);

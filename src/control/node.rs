@@ -82,6 +82,8 @@ pub struct Node {
     /// Something happened that a caller in [`wait`] may want.
     pub changed: bool,
     pub exiting: bool,
+    /// The time between turns at the sockets of ranks that are gone, while there may be any.
+    pub drain_pause: Option<Duration>,
     /// When the thread next has work that no socket will announce.
     alarm: Option<Instant>,
     alarm_moved: bool,
@@ -176,6 +178,11 @@ extern "C" fn say_goodbye() {
     };
     let Some(node) = guard.as_mut() else { return };
     node.exiting = true;
+    let ranks =
+        node.jobs.iter().flat_map(|(tag, job)| job.ranks.values().map(|rank| (*tag, rank.clone())));
+    for (job, presence) in ranks.collect::<Vec<_>>() {
+        presence.report_to(node, job, presence.roster.adjacent());
+    }
     for (token, channel) in &mut node.channels {
         channel.push(&Message::Goodbye, None, &node.poller, *token);
     }
@@ -229,6 +236,7 @@ impl Node {
             maybe_done: Vec::new(),
             changed: false,
             exiting: false,
+            drain_pause: None,
             alarm: None,
             alarm_moved: false,
             last_token: NUDGE,
@@ -276,6 +284,7 @@ impl Node {
                 .for_each(|token| self.serve_dial(token));
             self.time_listeners(now);
             self.time_meetings(now);
+            self.time_draining(now);
             self.retire_spares(SPARE_LIFE);
         }
         self.settle();

@@ -1,18 +1,20 @@
 //! One rank of one communicator, as its executor and the control thread share it.
 
 use super::agreement::Ballot;
+use super::deadlock::Intents;
 use super::neighbours::Neighbours;
+use super::node::Node;
 use super::roster::Roster;
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::os::{memory::Mapping, net::Socket};
-use crate::transport::LinkId;
 use crate::transport::shm::{Board, Segment, bell};
-use crate::wire::{Departure, Lane, Member, Name, Report, Verdict};
-use std::collections::HashMap;
-use std::sync::Arc;
+use crate::transport::{DataSocket, LinkId};
+use crate::wire::{Departure, Lane, Member, Message, Name, Report, Verdict};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 /// What the control thread has learnt for a rank.
@@ -20,6 +22,10 @@ use std::time::{Duration, Instant};
 pub struct News {
     /// The first collective that cannot finish, and the first reason that was heard.
     pub failure: Option<(u64, Error)>,
+    /// Whether some rank has revoked the communicator.
+    pub is_revoked: bool,
+    /// Whether a rank that has gone fails only the calls that need it.
+    pub fails_on_need: bool,
     /// This process lacks something that the rank needs.
     pub trouble: Option<Error>,
     /// The ranks that are gone, in the order of hearing.
@@ -29,16 +35,29 @@ pub struct News {
     /// The ranks that have been asked, and have not answered, and when they were.
     pub(super) asked: HashMap<usize, Instant>,
     /// Data connections for the executor to take.
-    pub sockets: Vec<(LinkId, Result<Socket, String>)>,
+    pub sockets: Vec<(LinkId, Result<Arc<DataSocket>, String>)>,
+    /// The data connections whose streams have not been read to their end, each after its peer.
+    pub(super) connections: Vec<(usize, Weak<DataSocket>)>,
+    /// The processes at the other ends of all data connections.
+    linked: BTreeSet<Name>,
     /// Mappings for the executor to take, each after its owner and its number in that one's heap.
     pub slabs: Vec<(usize, usize, Arc<Mapping>)>,
     /// The links that are being dialed (false) or are connected (true).
     pub(super) links: HashMap<(usize, Lane), bool>,
     /// Its agreements, by topic.
     pub(super) ballots: HashMap<u64, Ballot>,
+    pub(super) intents: Intents,
 }
 
 impl News {
+    /// Whether the failure, if there is one, stops even the calls that could still finish.
+    pub fn stops_every_call(&self) -> bool {
+        let is_departure = |(_, error): &(u64, Error)| {
+            matches!(error.fault(), Some(Fault::Died | Fault::Left | Fault::Aborted))
+        };
+        !self.fails_on_need || self.is_revoked || !self.failure.iter().all(is_departure)
+    }
+
     fn depart(&mut self, rank: usize, how: &Departure) {
         match self.gone.iter_mut().find(|(gone, _)| *gone == rank) {
             Some((_, guess @ Departure::Missing(_))) => *guess = how.clone(),
@@ -134,6 +153,33 @@ impl Presence {
         true
     }
 
+    /// True if this is news.
+    pub(super) fn revoked(&self) -> bool {
+        let is_news = !std::mem::replace(&mut self.news().is_revoked, true);
+        self.alert();
+        is_news
+    }
+
+    pub fn set_fails_on_need(&self, on_need: bool) {
+        self.tell(|news| news.fails_on_need = on_need);
+    }
+
+    pub(super) fn is_linked(&self, process: &Name) -> bool {
+        self.news().linked.contains(process)
+    }
+
+    /// Tells those of `ranks` that cannot read this one's board where it stands.
+    pub(super) fn report_to(&self, node: &mut Node, job: Name, ranks: BTreeSet<usize>) {
+        let remote = ranks.into_iter().filter(|rank| self.roster.seats[*rank].is_none());
+        let names: BTreeSet<Name> =
+            remote.map(|rank| self.roster.members[rank].address.name).collect();
+        for name in names {
+            let (report, departure) = (Some(self.board().report()), self.board().departure());
+            let (context, rank) = (self.context, self.roster.rank);
+            node.send(job, name, Message::Status { context, rank, report, departure }, None);
+        }
+    }
+
     pub fn cannot_go_on(&self, error: Error) {
         self.tell(|news| _ = news.trouble.get_or_insert(error));
     }
@@ -200,9 +246,12 @@ impl Presence {
     }
 
     pub(super) fn give_socket(&self, peer: usize, lane: Lane, socket: Result<Socket, String>) {
+        let socket = socket.map(|socket| Arc::new(DataSocket::new(socket)));
         self.tell(|news| {
-            if socket.is_ok() {
+            if let Ok(socket) = &socket {
                 news.links.insert((peer, lane), true);
+                news.connections.push((peer, Arc::downgrade(socket)));
+                news.linked.insert(self.roster.members[peer].address.name);
             }
             news.sockets.push((LinkId::new(peer, lane), socket));
         });

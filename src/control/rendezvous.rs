@@ -5,8 +5,10 @@ use super::dial::{Dial, Endpoint, Failure};
 use super::interfaces;
 use super::job::JobHandle;
 use super::meeting::FIRST_MEETING;
+use super::membership::Membership;
 use super::node::{self, Node, socket_name};
 use super::seat::{Patience, Seat};
+use super::{bootstrap, comm_id};
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::launcher::{self, Meeting};
@@ -24,22 +26,24 @@ const DIAL_LIMIT: Duration = Duration::from_secs(5);
 pub enum Rendezvous {
     /// In the process that made a unique id.
     Process { key: Key, address: Address },
-    /// In rank 0, at a place that every rank can work out.
-    Known { job: String, place: Meeting },
+    /// In rank 0, at a place that every rank can work out. With no `key`, `COLLRS_SECRET` makes one.
+    Known { job: String, key: Option<Key>, place: Meeting },
 }
 
 pub(super) fn tag_of(key: &Key) -> Name {
     wire::digest(&[b"id", &key.0])
 }
 
-/// Makes a unique id, and unless `COLLRS_COMM_ID` is set, starts to wait for its ranks.
+/// Makes a unique id, and starts to wait for its ranks.
 pub fn invite(settings: &Settings) -> Result<Invitation> {
     if let Some(text) = &settings.comm_id {
         launcher::parse_comm_id(text)?;
-        return Ok(Invitation { key: Key([0; 16]), venue: Venue::CommId });
     }
     let offered = interfaces::offered_under(settings)?;
-    host(offered.iter().map(|interface| interface.address).collect(), settings.port_range.as_ref())
+    let addresses = offered.iter().map(|interface| interface.address).collect();
+    let mut invitation = host(addresses, settings.port_range.as_ref())?;
+    invitation.venue.has_comm_id = settings.comm_id.is_some();
+    Ok(invitation)
 }
 
 /// Makes a unique id for ranks on this host alone.
@@ -49,8 +53,7 @@ pub fn invite_here() -> Result<Invitation> {
 
 /// Stops waiting for the ranks of a unique id, if it is this process that waits.
 pub fn uninvite(invitation: &Invitation) {
-    let Venue::Process { name, .. } = invitation.venue else { return };
-    let tag = tag_of(&invitation.key);
+    let (name, tag) = (invitation.venue.name, tag_of(&invitation.key));
     node::if_running(|node| {
         if node.address.name == name && node.jobs.contains_key(&tag) {
             node.stop_admitting(tag);
@@ -67,32 +70,27 @@ fn host(addresses: Vec<IpAddr>, ports: Option<&RangeInclusive<u16>>) -> Result<I
         }
         node.open_job(tag_of(&key), key, true).admits = true;
         let Address { name, port, .. } = node.address;
-        Ok(Invitation { key, venue: Venue::Process { name, port, addresses } })
+        Ok(Invitation { key, venue: Venue { name, has_comm_id: false, port, addresses } })
     })
 }
 
+/// Joins the ranks that hold `invitation`.
+pub fn init_by_id(
+    invitation: &Invitation,
+    rank: usize,
+    size: usize,
+    patience: &Patience,
+) -> Result<Membership> {
+    match patience.settings.comm_id.as_ref().filter(|_| invitation.venue.has_comm_id) {
+        Some(address) => comm_id::init(invitation, address, rank, size, patience),
+        None => bootstrap::init(&Rendezvous::at_maker(invitation), rank, size, patience),
+    }
+}
+
 impl Rendezvous {
-    pub fn from_invitation(
-        Invitation { key, venue }: Invitation,
-        settings: &Settings,
-    ) -> Result<Self> {
-        match (venue, &settings.comm_id) {
-            (Venue::Process { name, port, addresses }, _) => Ok(Self::Process {
-                key,
-                address: Address { name, loopback: None, port, addresses },
-            }),
-            (Venue::CommId, Some(text)) => {
-                let place = launcher::parse_comm_id(text)?;
-                let job = match &place {
-                    Meeting::Tcp { ports, .. } => format!("{ports:?}"),
-                    Meeting::Local => String::new(),
-                };
-                Ok(Self::Known { job, place })
-            }
-            (Venue::CommId, None) => Err(Error::argument(
-                "the unique id (commId) was made under COLLRS_COMM_ID; set that on every rank",
-            )),
-        }
+    pub(super) fn at_maker(Invitation { key, venue }: &Invitation) -> Self {
+        let Venue { name, port, addresses, .. } = venue.clone();
+        Self::Process { key: *key, address: Address { name, loopback: None, port, addresses } }
     }
 
     /// Finds the meeting's host, and takes a seat there.
@@ -113,11 +111,12 @@ impl Rendezvous {
                 });
                 Ok(Seat::new(job, address.name, FIRST_MEETING, rank, size, patience))
             }
-            Self::Known { job, place } => {
+            Self::Known { job, key, place } => {
                 let secret = patience.settings.secret.as_deref();
                 let tag = wire::digest(&[b"job", job.as_bytes()]);
-                let key = Key(wire::digest(&[b"key", &tag, secret.unwrap_or_default().as_bytes()]));
-                let job = JobHandle::open(tag, key, secret.is_some())?;
+                let derived = wire::digest(&[b"key", &tag, secret.unwrap_or_default().as_bytes()]);
+                let has_secret = key.is_some() || secret.is_some();
+                let job = JobHandle::open(tag, key.unwrap_or(Key(derived)), has_secret)?;
                 node::with(|node| node.job(job.tag).far_reaching |= is_far_reaching(place));
                 let hosting = rank == 0 && open_doors(&job, place)?;
                 let host = find_host(&job, place, rank, hosting, patience)?;

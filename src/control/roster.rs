@@ -4,6 +4,7 @@ use crate::config::{Settings, Transport};
 use crate::error::Result;
 use crate::tuning::{self, Shape, Tuned};
 use crate::wire::Member;
+use std::collections::BTreeSet;
 
 /// A communicator's ranks, as one of them sees them.
 pub struct Roster {
@@ -28,6 +29,13 @@ impl Roster {
 
     pub fn own(&self) -> &Member {
         &self.members[self.rank]
+    }
+
+    /// The ranks before and after this one, around the circle.
+    pub fn adjacent(&self) -> BTreeSet<usize> {
+        let size = self.members.len();
+        let ranks = [1, size - 1].map(|step| (self.rank + step) % size);
+        ranks.into_iter().filter(|rank| *rank != self.rank).collect()
     }
 
     /// What a communicator of these ranks runs with.

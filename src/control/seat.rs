@@ -13,17 +13,21 @@ use crate::wire::{self, Departure, Gpu, Message, Name};
 use serde::{Serialize, de::DeserializeOwned};
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// How long the host has to say who is absent.
 const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 
 /// How long a rank waits for the others while a communicator forms, and what stops it sooner.
+#[derive(Clone)]
 pub struct Patience<'a> {
     pub settings: &'a Settings,
     /// What the other ranks are told of this one's device.
     pub gpu: Option<Gpu>,
     aborted: &'a dyn Fn() -> bool,
+    /// Turns true when the rank is needed at another meeting.
+    called_away: Option<&'a AtomicBool>,
     started: Instant,
     /// What the wait is part of, for warnings.
     purpose: &'static str,
@@ -37,8 +41,9 @@ impl<'a> Patience<'a> {
     pub fn new(settings: &'a Settings, aborted: &'a dyn Fn() -> bool) -> Self {
         interrupt::reset();
         let limit = settings.init_timeout.map(|limit| (limit, "COLLRS_INIT_TIMEOUT"));
-        let started = Instant::now();
-        Self { settings, gpu: None, aborted, started, purpose: "init", limit, lookout: None }
+        let (started, purpose) = (Instant::now(), "init");
+        let (gpu, called_away, lookout) = (None, None, None);
+        Self { settings, gpu, aborted, called_away, started, purpose, limit, lookout }
     }
 
     /// For a wait that is no init, and has no limit of its own.
@@ -60,10 +65,18 @@ impl<'a> Patience<'a> {
         Self { lookout: Some(lookout), ..self }
     }
 
+    pub(super) fn unless(self, called_away: &'a AtomicBool) -> Self {
+        Self { called_away: Some(called_away), ..self }
+    }
+
     pub(super) fn check(&self, rank: usize) -> Result<()> {
         if (self.aborted)() || interrupt::is_raised() {
             let error = Error::usage(format!("rank {rank} aborted the communicator"));
             return Err(error.with_fault(Fault::Aborted, vec![rank]));
+        }
+        if self.called_away.is_some_and(|flag| flag.load(Relaxed)) {
+            let error = Error::remote(format!("rank {rank} belongs to another group"));
+            return Err(error.with_fault(Fault::Left, vec![rank]));
         }
         Ok(())
     }

@@ -87,11 +87,12 @@ impl Outline {
 
 impl Shadow {
     fn compare_counts(&self) -> Result<()> {
-        let Outline { member, counts, .. } = &*self.outline;
+        let Outline { member, counts, fingerprint, .. } = &*self.outline;
         let differs = |peer: &usize| self.heard[*peer][0] != counts[*peer][1];
         let Some(peer) = (0..counts.len()).find(differs) else { return Ok(()) };
         let (rank, who) = (member.roster.rank, member.roster.describe(peer));
-        let (theirs, ours) = (self.heard[peer][0], counts[peer][1]);
+        let [theirs, ours] = [self.heard[peer][0], counts[peer][1]]
+            .map(|count| fingerprint.with_count(count as usize).elements());
         let error = Error::usage(format!("{who} passed count {theirs}, rank {rank} passed {ours}"));
         Err(error.with_fault(Fault::Mismatch, vec![peer.min(rank), peer.max(rank)]))
     }

@@ -114,8 +114,7 @@ impl Engine {
     /// As [`submit_first`](Self::submit_first), and with luck the work is then done.
     #[inline(always)]
     pub fn sprint(&mut self, repeat: &Repeat) {
-        let call = Fingerprint([0, repeat.key[0], repeat.key[1]]);
-        let call = call.numbered(self.epoch, self.completed + 1);
+        let call = self.run.repeated(&repeat.key).numbered(self.epoch, self.completed + 1);
         let board = self.desk.member.board();
         board.begin(call);
         self.own = 1;
@@ -186,6 +185,7 @@ impl Engine {
             self.desk.ledger.begin(call.routine_name(), call.sequence());
         }
         self.current = Some(Current { call, ticket, chain });
+        self.run.stage = 0;
         if call.sequence() >= self.watch.doomed_from {
             self.fail_by_news();
             return None;
@@ -204,8 +204,20 @@ impl Engine {
 
     #[inline(always)]
     fn start(&mut self, operation: &mut Operation, call: Fingerprint) {
-        if let Err(error) = self.run.start(operation, call, &self.wires) {
-            self.break_down(error);
+        let started = self.run.start(operation, call, &self.wires);
+        self.show_plan(started);
+    }
+
+    /// Lets peers see how the operation that has just started runs.
+    #[inline(always)]
+    fn show_plan(&mut self, started: Result<()>) {
+        match (started, &mut self.current) {
+            (Err(error), _) => self.break_down(error),
+            (Ok(()), Some(Current { call, .. })) => {
+                *call = call.planned(self.run.plan_code());
+                self.desk.member.board().amend(*call);
+            }
+            (Ok(()), None) => {}
         }
     }
 
@@ -221,7 +233,7 @@ impl Engine {
                     let Some(gate) = chain.gate() else { return self.start(&mut operation, stage) };
                     let started =
                         self.run.start_gated(&mut operation, stage, &self.wires.links, gate);
-                    return started.unwrap_or_else(|error| self.break_down(error));
+                    return self.show_plan(started);
                 }
                 Ok(None) => return self.end_without_run(call, None),
                 Err(error) if error.kind() == ErrorKind::System => return self.break_down(error),
@@ -291,6 +303,7 @@ impl Engine {
                     if self.current.as_ref().is_some_and(|current| current.chain.is_some()) =>
                 {
                     self.chain_bytes += self.run.count_stage(&self.desk.ledger);
+                    self.run.stage = self.run.stage.saturating_add(1);
                     self.continue_chain()
                 }
                 Ok(true) => {

@@ -2,10 +2,11 @@
 
 use super::desk::Desk;
 use super::wires::{Clash, Wait};
+use crate::algorithms::Algorithm;
 use crate::control::list;
 use crate::error::{Error, ErrorKind, Fault};
 use crate::reduce::Operator;
-use crate::wire::{Departure, Envelope, Fingerprint};
+use crate::wire::{Departure, Fingerprint};
 use std::time::Duration;
 
 /// The most ranks that a message describes one by one.
@@ -58,6 +59,11 @@ fn disagree(desk: &Desk, peer: usize, theirs: &str, ours: &str) -> Error {
         .with_fault(Fault::Mismatch, vec![peer.min(roster.rank), peer.max(roster.rank)])
 }
 
+fn algorithm(call: Fingerprint) -> &'static str {
+    let known = call.plan().algorithm().and_then(|code| Algorithm::ALL.get(usize::from(code)));
+    known.map_or("an unknown algorithm", |algorithm| algorithm.name())
+}
+
 /// Two ranks made different calls under one number. The peer's may have been forgotten.
 pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fingerprint>) -> Error {
     // The frames of a call on the device do not show its count.
@@ -73,7 +79,7 @@ pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fing
         let memory = if call.is_on_device() { "on the device" } else { "on the host" };
         [
             ("type", call.type_name()),
-            ("count", call.count().to_string()),
+            ("count", call.elements().to_string()),
             ("operator", operator),
             ("root", call.root().to_string()),
             ("buffers", memory.into()),
@@ -84,7 +90,7 @@ pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fing
             desk,
             peer,
             "has gone past this call without its part",
-            &format!("passed count {}", ours.count()),
+            &format!("passed count {}", ours.elements()),
         ),
         Some(theirs) if theirs.routine() != ours.routine() => disagree(
             desk,
@@ -92,6 +98,14 @@ pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fing
             &format!("called {}", theirs.routine_name()),
             &format!("called {}", ours.routine_name()),
         ),
+        Some(theirs)
+            if theirs.plan() != ours.plan() && theirs.planned(ours.plan()).matches(ours) =>
+        {
+            let (theirs, ours) = (algorithm(theirs), algorithm(ours));
+            let segments = if theirs == ours { " with other segments" } else { "" };
+            disagree(desk, peer, &format!("chose {theirs}{segments}"), &format!("chose {ours}"))
+                .append("; this is a bug in collrs")
+        }
         Some(theirs) => {
             let differing = arguments(theirs)
                 .into_iter()
@@ -120,7 +134,7 @@ pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fing
 fn history(desk: &Desk, rank: usize, until: u64) -> String {
     let calls = desk.member.report_of(rank).map(|report| report.calls).unwrap_or_default();
     let calls = &calls[..calls.partition_point(|call| call.sequence() <= until)];
-    let show = |call: &Fingerprint| match call.count() {
+    let show = |call: &Fingerprint| match call.elements() {
         0 => numbered(*call),
         count => format!("{} ({count} x {})", numbered(*call), call.type_name()),
     };
@@ -151,7 +165,7 @@ pub fn clash(desk: &Desk, clash: &Clash) -> Error {
                 (None, _) => {
                     let sent = format!(
                         "sent count {} of {} to this rank",
-                        theirs.count(),
+                        theirs.elements(),
                         theirs.type_name()
                     );
                     during(
@@ -163,14 +177,11 @@ pub fn clash(desk: &Desk, clash: &Clash) -> Error {
             }
         }
         Clash::Message { peer, ours, theirs } => {
-            let size = |message: Envelope| {
-                format!("count {} of {}", message.bytes / message.dtype.size(), message.dtype)
-            };
             let error = disagree(
                 desk,
                 peer,
-                &format!("sent {}", size(theirs)),
-                &format!("expected {}", size(ours)),
+                &format!("sent {}", theirs.content()),
+                &format!("expected {ours}"),
             );
             error.context(format!(
                 "message #{} with tag {} on {:?}",

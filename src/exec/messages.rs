@@ -107,9 +107,8 @@ impl Posted {
 
     /// Checks that this receive fits the message that it has been matched with.
     fn accept(&self, peer: usize, theirs: &Envelope) -> Checked<()> {
-        let Transfer { bytes, dtype, .. } = self.transfer;
-        let ours = Envelope { bytes, dtype, ..*theirs };
-        if ours != *theirs {
+        let ours = self.transfer.content();
+        if !ours.matches(theirs.content()) {
             return Err(Box::new(Clash::Message { peer, ours, theirs: *theirs }));
         }
         self.transfer.matched(peer);

@@ -14,11 +14,14 @@ mod gate;
 mod hazards;
 mod idle;
 mod inquiry;
+mod last_calls;
 mod matching;
 mod messages;
 mod order;
 #[cfg(test)]
 mod order_tests;
+#[cfg(test)]
+mod plan_tests;
 mod program;
 mod queue;
 mod request;
@@ -35,6 +38,7 @@ mod work;
 
 pub use desk::Stop;
 pub use gate::{Gate, LentGate};
+pub use last_calls::LastCalls;
 pub use matching::MatchQueue;
 pub use messages::LARGEST_EAGER;
 pub use queue::Executor;

@@ -12,7 +12,7 @@ fn work(&(kind, first, second, bytes, tag, peer): &Sample) -> Work {
     let transfer = |address, peer| Transfer {
         data: std::ptr::without_provenance_mut(address),
         bytes,
-        dtype: DataType::U8,
+        dtype: Some(DataType::U8),
         peer,
         tag,
         source: std::ptr::null_mut(),

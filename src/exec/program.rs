@@ -6,7 +6,7 @@ use crate::plan::{Action, Cut, Layout, Plan, Varying};
 use crate::reduce::{Reducer, Store};
 use crate::schedule::{Buffer, Operand, Pipeline, Span, Step};
 use crate::transport::{LinkId, Links, SMALLEST_LOAN};
-use crate::wire::{Fingerprint, Lane};
+use crate::wire::{Fingerprint, Lane, PlanCode};
 use std::sync::Arc;
 
 /// The addresses of a call's input, its output and the scratch, padded so that an index needs no check.
@@ -32,6 +32,7 @@ pub struct Program {
     pub key: [u64; 3],
     /// Whether it has a key, and [can sprint](Self::can_sprint).
     pub sprints: bool,
+    pub plan_code: PlanCode,
     pub shape: Shape,
     pub pipeline: Pipeline,
     pub reducer: Option<Reducer>,

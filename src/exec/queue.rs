@@ -6,6 +6,7 @@
 use super::desk::{Desk, Stop};
 use super::drive::{drive, drive_all, guarded};
 use super::engine::Engine;
+use super::last_calls::LastCalls;
 use super::order::Batch;
 use super::request::Completion;
 use super::setup::Setup;
@@ -76,6 +77,10 @@ impl Executor {
 
     pub fn member(&self) -> &Membership {
         &self.desk.member
+    }
+
+    pub fn last_calls(&self) -> LastCalls {
+        LastCalls::new(self.desk.clone())
     }
 
     pub fn name(&self) -> &str {

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::os::{self, memory::Mapping};
 use crate::plan::{Limits, Planner};
 use crate::transport::{Links, Reach, SMALLEST_LOAN};
-use crate::wire::Fingerprint;
+use crate::wire::{Fingerprint, PlanCode};
 
 /// How many programs are kept: a power of two, and at most the bits that a board has for their ways.
 const PROGRAMS: usize = 32;
@@ -46,6 +46,8 @@ pub struct Run {
     /// The key of the call, even if its program is not kept.
     key: Key,
     call: Fingerprint,
+    /// How many operations of the call came before this one.
+    pub stage: u8,
     bases: Bases,
     reach: Reach,
     /// When the call began, if it is timed for its trial.
@@ -85,6 +87,7 @@ impl Run {
             current: 0,
             key: [0; 3],
             call: Fingerprint::default(),
+            stage: 0,
             bases: [std::ptr::null_mut(); 4],
             window: 0..0,
             next_end: 0,
@@ -112,6 +115,18 @@ impl Run {
     pub fn can_sprint(&self, key: &Key) -> bool {
         let program = &self.programs[place(key)];
         program.sprints && is_same(&program.key, key)
+    }
+
+    /// The fingerprint of an operation that [can sprint](Self::can_sprint), with no number yet.
+    #[inline(always)]
+    pub fn repeated(&self, key: &Key) -> Fingerprint {
+        Fingerprint([0, key[0], key[1]]).planned(self.programs[place(key)].plan_code)
+    }
+
+    /// How the current operation runs.
+    #[inline(always)]
+    pub fn plan_code(&self) -> PlanCode {
+        self.call.plan()
     }
 
     /// Starts an operation that [can sprint](Self::can_sprint). True if that has finished it.
@@ -161,7 +176,8 @@ impl Run {
         if !is_same(&program.key, &key) || operation.varying.is_some() {
             self.prepare(operation, &wires.links, None)?;
         } else {
-            program.rewind(call, &self.bases);
+            self.call = call.planned(program.plan_code.at_stage(self.stage));
+            program.rewind(self.call, &self.bases);
         }
         self.reach = Reach::Mapped;
         let bytes = operation.count * operation.element_size();
@@ -229,7 +245,10 @@ impl Run {
                 self.window.start += usize::from(finished);
             }
             match ends.get(self.next_end) {
-                _ if !finished => return Ok(false),
+                _ if !finished => {
+                    wires.has_ticks_left = !self.ticks_left.is_empty();
+                    return Ok(false);
+                }
                 Some(&end) => (self.window.end, self.next_end) = (end, self.next_end + 1),
                 None if self.ticks_left.is_empty() => {
                     // A caller's operator, and all that it holds, must not outlive the call.

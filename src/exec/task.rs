@@ -102,12 +102,15 @@ impl Task {
     #[inline(always)]
     fn check(&self, peer: usize, frame: &Frame) -> Checked<()> {
         #[cold]
-        fn clash(peer: usize, ours: Fingerprint, theirs: Fingerprint) -> Box<Clash> {
-            Box::new(Clash::Call { peer, ours, theirs })
+        fn compare(peer: usize, ours: Fingerprint, theirs: Fingerprint) -> Checked<()> {
+            if ours.matches(theirs) {
+                return Ok(());
+            }
+            Err(Box::new(Clash::Call { peer, ours, theirs }))
         }
         let (ours, theirs) = (self.call.0, frame.header);
         if (ours[0] ^ theirs[0]) | (ours[1] ^ theirs[1]) | (ours[2] ^ theirs[2]) != 0 {
-            return Err(clash(peer, self.call, Fingerprint(theirs)));
+            return compare(peer, self.call, Fingerprint(theirs));
         }
         Ok(())
     }

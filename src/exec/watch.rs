@@ -10,9 +10,10 @@ use super::wires::{Wait, Wires};
 use crate::control::News;
 use crate::error::{Error, ErrorKind, Result};
 use crate::logging::emit;
+use crate::transport::LinkId;
 use crate::transport::shm::Board;
 use crate::types::Routine;
-use crate::wire::{Departure, Fingerprint, Lane, Report};
+use crate::wire::{Departure, Fingerprint, Header, Lane, Report};
 use std::time::{Duration, Instant};
 
 /// A wait is first looked into after this long, and then this often.
@@ -54,7 +55,7 @@ pub struct Watch {
     warn_interval: Option<Duration>,
     /// The first collective that is known to be unable to finish.
     pub doomed_from: u64,
-    /// Whether some rank has announced a failure.
+    /// Whether some rank has announced a failure that stops sends and receives too.
     pub notified: bool,
     /// Whether news has been read since the last inspection.
     fresh: bool,
@@ -72,7 +73,7 @@ impl Watch {
 
     pub fn learn(&mut self, desk: &Desk, news: &News) {
         self.fresh = true;
-        self.notified = news.failure.is_some();
+        self.notified = news.failure.is_some() && news.stops_every_call();
         let unfinished =
             news.gone.iter().filter(|(_, how)| is_death(how)).filter_map(|(rank, how)| match desk
                 .member
@@ -154,6 +155,9 @@ impl Watch {
             vigil.looks += 1;
             desk.member.board().beat();
             probe(desk, wires, vigil.looks);
+            if vigil.doubt.is_some() {
+                probe_beside_the_dead(desk);
+            }
             if vigil.survey.is_some() {
                 probe_beside_the_silent(desk, call, wires);
             }
@@ -193,7 +197,7 @@ fn disagreement(desk: &Desk, call: Fingerprint, wires: &Wires) -> Option<Error> 
         let drained = wait.reading && wires.links.live_socket(wait.link, true).is_none();
         match report.calls.iter().find(|theirs| theirs.sequence() == call.sequence()) {
             Some(theirs) => {
-                (*theirs != call).then(|| explain::mismatch(desk, peer, call, Some(*theirs)))
+                (!theirs.agrees(call)).then(|| explain::mismatch(desk, peer, call, Some(*theirs)))
             }
             None => (drained && report.completed > call.sequence())
                 .then(|| explain::mismatch(desk, peer, call, None)),
@@ -203,7 +207,10 @@ fn disagreement(desk: &Desk, call: Fingerprint, wires: &Wires) -> Option<Error> 
 
 /// Why the wait cannot end, and for how long that must stay so before it is believed.
 fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Error, Duration)> {
-    let gone = desk.member.news().gone.clone();
+    let (gone, on_need) = {
+        let news = desk.member.news();
+        (news.gone.clone(), news.fails_on_need)
+    };
     let lost = |wait: &Wait| -> Option<(usize, Departure)> {
         let peer = wait.link.peer();
         let heard = gone.iter().find(|(rank, _)| *rank == peer).map(|(_, how)| how.clone());
@@ -237,22 +244,28 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
             if certain { Duration::ZERO } else { GRACE },
         ));
     }
-    if !gone.iter().any(|(_, how)| is_death(how)) {
-        return None;
-    }
-    // After a death, messages between the living get the grace and no more. A collective that no
-    // rank can finish before all have entered it is lost if one has not.
-    let needs_all = |call: &Fingerprint| {
-        use Routine::*;
-        matches!(
-            call.routine(),
-            Some(AllReduce | AllGather | ReduceScatter | AllToAll | Barrier | Split)
-                | Some(AllGatherV | ReduceScatterV | AllToAllV)
-                | Some(BroadcastBytes | AllGatherBytes | SparseAllToAll | MergeStats)
-        )
+    // A peer's failure dooms the collectives that it had not finished, but only its own messages.
+    let has_failed = |wait: &&Wait| {
+        wait.link.lane() == Lane::Message
+            && desk.member.report_of(wait.link.peer()).is_some_and(|peer| peer.has_failed)
     };
-    let stuck = wires.waits.iter().any(|wait| match (wait.link.lane(), call.filter(needs_all)) {
-        (Lane::Message, _) => true,
+    let is_over = |wait: &&Wait| has_failed(wait) || lost(wait).is_some();
+    if needed.iter().any(has_failed)
+        || (needed.is_empty() && !optional.is_empty() && optional.iter().all(is_over))
+    {
+        return known_failure(desk, call).zip(Some(GRACE));
+    }
+    let mut dead = gone.iter().filter(|(_, how)| is_death(how)).map(|gone| gone.0).peekable();
+    dead.peek()?;
+    // After a death, messages between the living get the grace and no more. A collective that no
+    // rank can finish before all have entered it is lost if one has not. So is any other, unless
+    // the dead were seen to do their part.
+    let call_in_doubt = call.filter(|call| {
+        needs_all(*call)
+            || !(on_need || dead.all(|rank| has_done_its_part(desk, *call, wires, rank)))
+    });
+    let stuck = wires.waits.iter().any(|wait| match (wait.link.lane(), call_in_doubt) {
+        (Lane::Message, _) => !on_need,
         (Lane::Collective, Some(call)) => desk
             .member
             .report_of(wait.link.peer())
@@ -261,14 +274,46 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
     });
     // A dead rank's connection that does not close is held by its child, and a rank that does not
     // answer may never enter the call.
-    let silent = wires.waits.iter().map(|wait| wait.link.peer()).any(|peer| {
+    let silent = wires.waits.iter().filter(|wait| !wait.optional).any(|wait| {
+        let peer = wait.link.peer();
         gone.iter().any(|(rank, how)| *rank == peer && is_death(how))
-            || (call.filter(needs_all).is_some()
+            || (call_in_doubt.is_some()
                 && desk.member.report_of(peer).is_none()
                 && desk.member.is_silent(peer, Duration::ZERO))
     });
     let grace = if stuck { Some(GRACE) } else { silent.then_some(LONG_GRACE) };
     known_failure(desk, call).zip(grace)
+}
+
+fn needs_all(call: Fingerprint) -> bool {
+    use Routine::*;
+    matches!(
+        call.routine(),
+        Some(AllReduce | AllGather | ReduceScatter | AllToAll | Barrier | Split)
+            | Some(AllGatherV | ReduceScatterV | AllToAllV)
+            | Some(BroadcastBytes | AllGatherBytes | SparseAllToAll | MergeStats)
+    )
+}
+
+/// Whether a dead rank is known to have finished `call`, or all of it that passes through this rank.
+fn has_done_its_part(desk: &Desk, call: Fingerprint, wires: &Wires, rank: usize) -> bool {
+    let reached = |header: Option<Header>| {
+        header.is_some_and(|header| Fingerprint(header).sequence() >= call.sequence())
+    };
+    let [sent, received] = wires.links.last_frames(LinkId::new(rank, Lane::Collective));
+    desk.member.report_of(rank).is_some_and(|report| report.completed >= call.sequence())
+        || reached(received)
+        || (reached(sent) && !wires.has_ticks_left)
+}
+
+/// The ranks on a dead one's host can read on its board how far it came.
+fn probe_beside_the_dead(desk: &Desk) {
+    let gone = desk.member.news().gone.clone();
+    let remote =
+        |(rank, how): &&(usize, Departure)| is_death(how) && desk.member.board_of(*rank).is_none();
+    for (rank, _) in gone.iter().filter(remote).take(explain::MOST_NAMED) {
+        desk.member.probe_beside(*rank, |other| gone.iter().any(|gone| gone.0 == other));
+    }
 }
 
 /// Asks after a few of the peers that are waited for, in turn. A board tells all but a death, and

@@ -1,7 +1,7 @@
 //! A rank's links, with what one pass over its work has learnt of them.
 
 use crate::transport::{LinkId, Links};
-use crate::wire::{Envelope, Fingerprint};
+use crate::wire::{Content, Envelope, Fingerprint};
 
 /// A link that work is stuck on.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ pub enum Clash {
     /// A message whose size or type is not that of its receive.
     Message {
         peer: usize,
-        ours: Envelope,
+        ours: Content,
         theirs: Envelope,
     },
     Garbled {
@@ -45,6 +45,8 @@ pub struct Wires {
     pub waits: Vec<Wait>,
     /// Whether this pass has moved anything.
     pub moved: bool,
+    /// Whether the running operation has ticks that it has not opened.
+    pub has_ticks_left: bool,
     /// Whether to lend all that can be, with no trial.
     pub always_lends: bool,
     /// For each peer and direction of the collective lane, the last pass in which an unfinished
@@ -59,6 +61,7 @@ impl Wires {
             links,
             waits: Vec::with_capacity(ranks),
             moved: false,
+            has_ticks_left: false,
             always_lends: false,
             holds: vec![[0; 2]; ranks],
             pass: 0,

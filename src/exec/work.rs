@@ -7,7 +7,7 @@ use crate::plan::Varying;
 use crate::reduce::Operator;
 use crate::stats::Entry;
 use crate::types::{Collective, DataType, Routine};
-use crate::wire::Fingerprint;
+use crate::wire::{Content, Fingerprint};
 use std::ops::Range;
 
 pub enum Work {
@@ -47,6 +47,9 @@ pub struct Operation {
     /// Elements in a block, or in the whole of a buffer that is not per rank. Zero if `varying`.
     pub count: usize,
     pub dtype: DataType,
+    /// For a call that only moves data, and so has been turned into one of bytes: the
+    /// [type code](Fingerprint::moved_type) of what the caller passed.
+    pub moved_type: Option<u16>,
     pub op: Option<Operator>,
     pub root: usize,
     pub varying: Option<Box<Varying>>,
@@ -80,7 +83,8 @@ pub trait Chain: Send {
 pub struct Transfer {
     pub data: *mut u8,
     pub bytes: usize,
-    pub dtype: DataType,
+    /// `None` matches any type.
+    pub dtype: Option<DataType>,
     /// `None` receives from any rank.
     pub peer: Option<usize>,
     pub tag: u32,
@@ -120,6 +124,7 @@ impl Operation {
             output: std::ptr::null_mut(),
             count: 0,
             dtype: DataType::U8,
+            moved_type: None,
             op: None,
             root: 0,
             varying: None,
@@ -139,7 +144,7 @@ impl Operation {
     pub fn fingerprint(&self) -> Fingerprint {
         let type_code = match &self.op {
             Some(Operator::Custom(custom)) => Fingerprint::opaque_type(custom.element_size),
-            _ => self.dtype.code() as u16,
+            _ => self.moved_type.unwrap_or(self.dtype.code() as u16),
         };
         Fingerprint::new(
             self.routine,
@@ -200,6 +205,11 @@ impl Operation {
 }
 
 impl Transfer {
+    #[inline]
+    pub fn content(&self) -> Content {
+        Content { bytes: self.bytes, dtype: self.dtype }
+    }
+
     /// Records that this receive took its message from `rank`.
     pub fn matched(&self, rank: usize) {
         if !self.source.is_null() {

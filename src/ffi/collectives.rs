@@ -1,6 +1,7 @@
 //! The collectives of one size.
 
 use super::comm::Comm;
+use super::config::typed_by_name;
 use super::result::{catch, report};
 use super::{RawDataType, RawRedOp, collrsComm_t, collrsResult_t, datatype, group};
 use crate::reduce::Operator;
@@ -53,9 +54,10 @@ impl Arguments {
     #[inline(always)]
     fn call(self, kind: Collective, dtype: DataType, op: Option<Operator>) -> Call<'static> {
         // SAFETY: the C caller's promise.
-        unsafe {
+        let call = unsafe {
             Call::raw(kind, self.send.cast(), self.recv.cast(), self.count, dtype, op, self.root)
-        }
+        };
+        if kind.reduces() || kind == Barrier { call } else { typed_by_name(call) }
     }
 }
 

@@ -164,8 +164,8 @@ impl Ending {
 }
 
 fn close(comm: CommRef) -> Result<()> {
-    let handle = handle_of(&comm);
-    if comm.close() { Ok(()) } else { Err(unknown(handle)) }
+    let (handle, outcome) = (handle_of(&comm), comm.inner.outcome_of_drop());
+    if comm.close() { outcome() } else { Err(unknown(handle)) }
 }
 
 /// Stores the number of ranks in `*count`.
@@ -229,7 +229,9 @@ pub extern "C" fn collrsCommFinalize(comm: collrsComm_t) -> collrsResult_t {
 }
 
 /// Completes this rank's work and frees the communicator, failed or not. It does not wait for other
-/// ranks, which can still finish the calls that this one took part in. NULL is accepted.
+/// ranks, which can still finish the calls that this one took part in. It and
+/// `collrsCommFinalize` give `collrsInvalidUsage` for a mismatch in the last calls that no rank has
+/// noticed; the handle is freed all the same. NULL is accepted.
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsCommDestroy(comm: collrsComm_t) -> collrsResult_t {
     Ending::Destroy.request("collrsCommDestroy", comm)

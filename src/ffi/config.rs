@@ -1,7 +1,7 @@
 //! A communicator's options, in NCCL's layout.
 
 use super::sized;
-use crate::{Config, Error, Result};
+use crate::{Call, Config, Error, Result};
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::mem::offset_of;
@@ -79,8 +79,9 @@ thread_local! {
     static IN_NCCL_CALL: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs a call that came in by NCCL's name, and may make communicators.
+/// Runs a call that came in by NCCL's name, where that makes a difference.
 #[cfg(feature = "nccl")]
+#[inline(always)]
 pub(super) fn as_nccl<T>(call: impl FnOnce() -> T) -> T {
     let outer = IN_NCCL_CALL.replace(true);
     let result = call();
@@ -92,6 +93,13 @@ pub(super) fn as_nccl<T>(call: impl FnOnce() -> T) -> T {
 pub(super) fn named(mut config: Config) -> Config {
     config.nccl_names |= IN_NCCL_CALL.get();
     config
+}
+
+/// Under NCCL's names, a call that only moves data matches on bytes alone.
+#[inline(always)]
+pub(super) fn typed_by_name(mut call: Call) -> Call {
+    call.matches_any_type = IN_NCCL_CALL.get();
+    call
 }
 
 /// What a [`collrsConfig_t`] asks for.

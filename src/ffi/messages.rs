@@ -1,6 +1,7 @@
 //! Sends and receives.
 
 use super::collectives::submit;
+use super::config::typed_by_name;
 use super::{RawDataType, collrsComm_t, collrsResult_t, collrsStream_t, datatype};
 use crate::Call;
 use std::ffi::{c_int, c_void};
@@ -27,7 +28,7 @@ pub unsafe extern "C" fn collrsSend(
     submit("collrsSend", comm, stream, |_| {
         let dtype = datatype::parse(datatype)?;
         // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
-        Ok(unsafe { Call::raw_send(sendbuff.cast(), count, dtype, peer, NO_TAG) })
+        Ok(typed_by_name(unsafe { Call::raw_send(sendbuff.cast(), count, dtype, peer, NO_TAG) }))
     })
 }
 
@@ -44,7 +45,10 @@ pub unsafe extern "C" fn collrsRecv(
     submit("collrsRecv", comm, stream, |_| {
         let dtype = datatype::parse(datatype)?;
         // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
-        Ok(unsafe { Call::raw_recv(recvbuff.cast(), count, dtype, Some(peer), NO_TAG, null_mut()) })
+        let call = unsafe {
+            Call::raw_recv(recvbuff.cast(), count, dtype, Some(peer), NO_TAG, null_mut())
+        };
+        Ok(typed_by_name(call))
     })
 }
 

@@ -5,7 +5,7 @@ use super::formation::{Source, Succession, Verdict};
 use super::init::{by_id, init, succeed};
 use super::result::guard;
 use super::{collrsComm_t, collrsConfig_t, collrsResult_t, collrsUniqueId, group, required};
-use crate::{Error, Fault, Result};
+use crate::{Error, ExitPolicy, Fault, Result};
 use std::ffi::{c_int, c_ulonglong};
 use std::time::Duration;
 
@@ -253,4 +253,37 @@ pub unsafe extern "C" fn collrsCommGrow(
     };
     // SAFETY: the caller's pointers are valid if they are not null.
     unsafe { init("collrsCommGrow", newcomm, config, source) }
+}
+
+/// Which calls fail when a peer dies, aborts, or exits without saying goodbye.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum collrsExitPolicy_t {
+    /// The communicator fails within a second, also while it is idle. This is the default.
+    collrsExitFailsAll = 0,
+    /// It fails only once a call needs that peer. This is the default under NCCL's names.
+    collrsExitFailsDependents = 1,
+}
+
+/// A [`collrsExitPolicy_t`] as C passes it: any integer.
+pub type RawExitPolicy = c_int;
+
+/// Sets this rank's policy, on `comm` and on the communicators that are made from it afterwards.
+#[unsafe(no_mangle)]
+pub extern "C" fn collrsCommSetExitPolicy(
+    comm: collrsComm_t,
+    policy: RawExitPolicy,
+) -> collrsResult_t {
+    guard("collrsCommSetExitPolicy", || {
+        let policy = match policy {
+            0 => ExitPolicy::FailsAll,
+            1 => ExitPolicy::FailsDependents,
+            _ => {
+                return Err(Error::argument(format!(
+                    "policy {policy} is not a collrsExitPolicy_t"
+                )));
+            }
+        };
+        Comm::ready(comm)?.inner.set_exit_policy(policy)
+    })
 }

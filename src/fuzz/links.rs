@@ -5,7 +5,7 @@ use crate::exec::{Messages, Ticket, Transfer, Wires};
 use crate::os::fork::Private;
 use crate::reduce::Store;
 use crate::transport::shm::Segment;
-use crate::transport::{Frame, LinkId, Links};
+use crate::transport::{DataSocket, Frame, LinkId, Links};
 use crate::types::{DataType, Routine};
 use crate::wire::{Envelope, Fingerprint, Header, Lane, Parcel};
 use std::io::Write;
@@ -68,7 +68,7 @@ pub fn stream(input: &[u8]) -> bool {
     let socket = Private::open(|| Ok::<_, rustix::io::Errno>(socket2::Socket::from(own))).unwrap();
     let id = LinkId::new(0, Lane::Collective);
     let mut links = Links::new(Segment::solitary().unwrap(), &[None, Some(0)], 1, BUDGET);
-    links.connect(id, Ok(socket));
+    links.connect(id, Ok(DataSocket::new(socket).into()));
     let (mut rest, mut current) = (stream, None);
     loop {
         let Ok(frame) = (if copying { links.front(id) } else { links.peek(id) }) else {
@@ -186,7 +186,7 @@ const EXPECTED: usize = 40;
 
 pub fn conversations() -> Vec<Vec<u8>> {
     let frame = |(parcel, number, tag, bytes, len): (Parcel, u64, u32, usize, u8)| {
-        let envelope = Envelope { parcel, epoch: 0, number, tag, dtype: DataType::U8, bytes };
+        let envelope = Envelope { parcel, epoch: 0, number, tag, dtype: Some(DataType::U8), bytes };
         [bytes_of(&envelope.header()), vec![len], vec![1; len.into()]].concat()
     };
     use Parcel::{Announce, Body, Eager, Grant};
@@ -204,7 +204,7 @@ pub fn envelopes(mut input: &[u8]) -> bool {
         gate: None,
         data,
         bytes,
-        dtype: DataType::U8,
+        dtype: Some(DataType::U8),
         peer,
         tag,
         source: std::ptr::null_mut(),

@@ -22,7 +22,9 @@ const HELLO: Hello = Hello {
 
 pub fn ids() -> Vec<Vec<u8>> {
     let addresses = vec![[192, 0, 2, 1].into(), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
-    let venues = [Venue::CommId, Venue::Process { name: [2; 16], port: 50000, addresses }];
+    let venue =
+        |has_comm_id, addresses| Venue { name: [2; 16], has_comm_id, port: 50000, addresses };
+    let venues = [venue(true, Vec::new()), venue(false, addresses)];
     venues.map(|venue| Invitation { key: KEY, venue }.encode().to_vec()).into()
 }
 

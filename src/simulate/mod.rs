@@ -208,6 +208,9 @@ impl Simulator {
         let algorithm = planner.choose(&Query { collective, bytes, widening, any_order });
         let plan = planner.find(collective, algorithm, 0, false);
         let limits = Limits { scratch_bytes: settings.staging_size, depth };
+        // A call that only moves data is cut by bytes.
+        let (count, element, partial) =
+            if collective.reduces() { (count, element, partial) } else { (bytes, 1, 1) };
         let layout = Layout::new(&plan, collective, count, partial, &limits, &planner.machine);
         let choice = Choice { collective, algorithm, topology };
         Ok(Class { groups: vec![group], choice, plan, layout, depth, widths: [element, partial] })

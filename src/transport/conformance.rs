@@ -27,8 +27,8 @@ fn tcp() -> Vec<Links> {
     for lane in LANES {
         let dialed = net::connect_tcp(listener.local_addr().unwrap().as_socket().unwrap()).unwrap();
         let accepted = soon(|| net::accept(&listener).ok());
-        ends[0].connect(LinkId::new(1, lane), Ok(dialed));
-        ends[1].connect(LinkId::new(0, lane), Ok(accepted));
+        ends[0].connect(LinkId::new(1, lane), Ok(super::DataSocket::new(dialed).into()));
+        ends[1].connect(LinkId::new(0, lane), Ok(super::DataSocket::new(accepted).into()));
     }
     ends
 }

@@ -7,6 +7,7 @@
 mod conformance;
 mod lending;
 pub mod shm;
+mod socket;
 mod tcp;
 mod whole;
 
@@ -15,9 +16,11 @@ use crate::reduce::{self, Store};
 use crate::wire::{Header, Lane};
 use lending::Accounts;
 use shm::{Common, INLINE_BYTES, Segment, ShmLink, bell};
+use std::sync::Arc;
 use tcp::TcpLink;
 
 pub use lending::{Neighbour, Reach, SMALLEST_LOAN};
+pub use socket::{DataSocket, Drained};
 
 /// When the bytes go straight to their destination, a larger read-ahead would cost more to copy
 /// than the system call that it saves.
@@ -305,7 +308,7 @@ impl Links {
     }
 
     /// Gives a link its connection, or the reason why it has none.
-    pub fn connect(&mut self, id: LinkId, socket: Result<Socket, String>) {
+    pub fn connect(&mut self, id: LinkId, socket: Result<Arc<DataSocket>, String>) {
         if let Link::Tcp(link) = &mut self.links[id.0] {
             link.connect(socket);
         }
@@ -321,6 +324,12 @@ impl Links {
     /// The link's socket, while bytes may still move over it in this direction.
     pub fn live_socket(&self, id: LinkId, reading: bool) -> Option<&Socket> {
         self.tcp(id).filter(|link| link.ended(reading).is_none())?.socket()
+    }
+
+    /// The headers of the last frames over a connection whose peer has gone, where they are whole:
+    /// the one that was sent to it, and the one that it sent.
+    pub fn last_frames(&self, id: LinkId) -> [Option<Header>; 2] {
+        self.tcp(id).map_or([None; 2], |link| [link.last_sent(), link.last_received()])
     }
 
     /// Ends every connection's outgoing stream, so that a peer which has read it all knows that.

@@ -2,12 +2,13 @@
 //!
 //! A frame is its header and its length, as little-endian 64-bit words, then its bytes.
 
-use super::{Broken, Frame};
+use super::{Broken, DataSocket, Frame};
 use crate::os::net::{self, Socket};
 use crate::wire::Header;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::slice;
+use std::sync::Arc;
 
 const PREFIX: usize = 32;
 /// Up to this size a frame is sent as one piece, which the kernel takes faster than two.
@@ -18,7 +19,7 @@ const LONGEST_CALL: usize = 1 << 20;
 enum State {
     Idle,
     Dialing,
-    Open(Socket),
+    Open(Arc<DataSocket>),
 }
 
 pub struct TcpLink {
@@ -34,6 +35,14 @@ pub struct TcpLink {
     end: usize,
     /// The frame being received, and its unconsumed length.
     front: Option<(Header, usize)>,
+    /// The headers of the last frame that began to arrive, and of the last that was sent whole.
+    last_read: Header,
+    last_sent: Header,
+}
+
+fn parse_prefix(bytes: &[u8; PREFIX]) -> (Header, u64) {
+    let [a, b, c, length] = bytemuck::pod_read_unaligned::<[u64; 4]>(bytes).map(u64::from_le);
+    ([a, b, c], length)
 }
 
 impl TcpLink {
@@ -47,6 +56,8 @@ impl TcpLink {
             start: 0,
             end: 0,
             front: None,
+            last_read: [0; 3],
+            last_sent: [0; 3],
         }
     }
 
@@ -67,8 +78,8 @@ impl TcpLink {
     }
 
     /// Takes the connection, or the reason why there is none.
-    pub fn connect(&mut self, socket: Result<Socket, String>) {
-        match socket.inspect(net::avoid_pacing) {
+    pub fn connect(&mut self, socket: Result<Arc<DataSocket>, String>) {
+        match socket {
             Ok(socket) => (self.state, self.ended) = (State::Open(socket), [None, None]),
             Err(_) if self.socket().is_some() => {}
             Err(why) => self.ended = [Some(why.clone()), Some(why)],
@@ -83,7 +94,7 @@ impl TcpLink {
     fn transfer(
         &mut self,
         reading: bool,
-        call: impl FnOnce(&Socket) -> io::Result<usize>,
+        call: impl FnOnce(&DataSocket) -> io::Result<usize>,
     ) -> usize {
         let (State::Open(socket), ended @ None) =
             (&self.state, &mut self.ended[usize::from(reading)])
@@ -123,6 +134,9 @@ impl TcpLink {
         }
         let taken = sent.saturating_sub(prefix_left);
         self.unsent = (prefix_left.saturating_sub(sent), payload_left - taken);
+        if self.unsent == (0, 0) {
+            self.last_sent = *header;
+        }
         (taken > 0 || self.unsent == (0, 0)).then_some(taken)
     }
 
@@ -141,7 +155,7 @@ impl TcpLink {
         buffer.copy_within(self.start..self.end, 0);
         let kept = self.end - self.start;
         let stop = self.capacity.min(wanted.saturating_add(2 * PREFIX));
-        let read = self.transfer(true, |socket| net::receive(socket, &mut buffer[kept..stop]));
+        let read = self.transfer(true, |socket| socket.receive(&mut buffer[kept..stop]));
         (self.buffer, self.start, self.end) = (buffer, 0, kept + read);
     }
 
@@ -153,15 +167,36 @@ impl TcpLink {
             }
             if self.end - self.start >= PREFIX {
                 // SAFETY: `start..end` has been read into.
-                let words: [u64; 4] =
-                    unsafe { self.unconsumed().cast::<[u64; 4]>().read_unaligned() };
-                let [a, b, c, length] = words.map(u64::from_le);
-                self.start += PREFIX;
-                self.front =
-                    Some(([a, b, c], isize::try_from(length).map_err(|_| Broken)? as usize));
+                let (header, length) = parse_prefix(unsafe { &*self.unconsumed().cast() });
+                (self.start, self.last_read) = (self.start + PREFIX, header);
+                self.front = Some((header, isize::try_from(length).map_err(|_| Broken)? as usize));
             }
         }
         Ok(self.front)
+    }
+
+    /// The header of the last frame that was sent, unless another has been begun.
+    pub fn last_sent(&self) -> Option<Header> {
+        (self.unsent == (0, 0)).then_some(self.last_sent)
+    }
+
+    /// The header of the peer's very last frame, once its stream has ended with a whole one.
+    pub fn last_received(&self) -> Option<Header> {
+        let State::Open(socket) = &self.state else { return None };
+        // SAFETY: `start..end` has been read into.
+        let buffered = unsafe { slice::from_raw_parts(self.unconsumed(), self.end - self.start) };
+        let walk = |rest: &[u8]| {
+            let byte = |at: usize| buffered.get(at).or_else(|| rest.get(at - buffered.len()));
+            let (mut last, mut at) = (self.last_read, self.front.map_or(0, |front| front.1));
+            while at != buffered.len() + rest.len() {
+                byte(at.checked_add(PREFIX - 1)?)?;
+                let prefix = std::array::from_fn(|index| byte(at + index).copied().unwrap_or(0));
+                let (header, length) = parse_prefix(&prefix);
+                (last, at) = (header, (at + PREFIX).checked_add(length.try_into().ok()?)?);
+            }
+            Some(last)
+        };
+        socket.with_rest(walk).flatten()
     }
 
     fn unconsumed(&self) -> *const u8 {
@@ -203,8 +238,17 @@ impl TcpLink {
         }
         // SAFETY: the caller's promise.
         let into = unsafe { slice::from_raw_parts_mut(into.cast(), len) };
-        let read = self.transfer(true, |socket| net::receive(socket, into));
+        let read = self.transfer(true, |socket| socket.receive(into));
         self.advance(read);
         read
+    }
+}
+
+impl Drop for TcpLink {
+    /// Closing a socket with unread data resets the connection, which drops what was not yet sent.
+    fn drop(&mut self) {
+        if let State::Open(socket) = &self.state {
+            socket.drain();
+        }
     }
 }

@@ -71,6 +71,31 @@ pub struct Report {
     pub completed: u64,
     /// Its last calls, oldest first.
     pub calls: Vec<Fingerprint>,
+    pub has_failed: bool,
+}
+
+/// One shrink or recovery of a communicator. All its ranks give the same.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Intent {
+    /// They ascend. A recovery has none.
+    pub excluded: Vec<usize>,
+    /// Tells apart the tries with this list, and the rounds of a recovery.
+    pub attempt: u64,
+    pub round: u64,
+}
+
+/// Says that its sender waits in `intent`, and that others wait `behind` it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub intent: Intent,
+    pub behind: Vec<Intent>,
+}
+
+/// Intents that cannot succeed, and why.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Conflict {
+    pub intents: Vec<Intent>,
+    pub error: Error,
 }
 
 /// The ranks that took part in an agreement, each with its vote.
@@ -170,6 +195,22 @@ pub enum Message {
         from: usize,
         to: usize,
         stance: Stance,
+    },
+    /// Passed on by all: a rank has revoked the communicator.
+    Revoked {
+        context: u64,
+    },
+    /// To a rank that a shrink or a recovery waits for.
+    Claim {
+        context: u64,
+        from: usize,
+        to: usize,
+        claim: Claim,
+    },
+    Conflict {
+        context: u64,
+        to: usize,
+        conflict: Conflict,
     },
 }
 

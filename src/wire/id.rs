@@ -16,12 +16,15 @@ pub struct Invitation {
     pub venue: Venue,
 }
 
+/// The process that made an id.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Venue {
-    /// The process that made the id: its name, and its TCP port and addresses, best first.
-    Process { name: Name, port: u16, addresses: Vec<IpAddr> },
-    /// Rank 0, at the address in `COLLRS_COMM_ID`. Each rank's `COLLRS_SECRET` makes the key.
-    CommId,
+pub struct Venue {
+    pub name: Name,
+    /// Whether `COLLRS_COMM_ID` was set there.
+    pub has_comm_id: bool,
+    /// Its TCP port and addresses, best first.
+    pub port: u16,
+    pub addresses: Vec<IpAddr>,
 }
 
 impl Invitation {
@@ -34,9 +37,7 @@ impl Invitation {
         let mut venue = self.venue.clone();
         while postcard::to_slice(&venue, room).is_err() {
             room.fill(0);
-            if let Venue::Process { addresses, .. } = &mut venue {
-                addresses.pop();
-            }
+            venue.addresses.pop();
         }
         let checksum = digest::<4>(&[&bytes[..CHECKED_BYTES]]);
         bytes[CHECKED_BYTES..].copy_from_slice(&checksum);
@@ -71,7 +72,8 @@ mod tests {
     fn the_best_addresses_fit_and_every_flipped_byte_is_refused() {
         let addresses: Vec<IpAddr> =
             (0..9).map(|last| [0xfd00, 0, 0, 0, 0, 0, 0, last].into()).collect();
-        let venue = |addresses: &[IpAddr]| Venue::Process {
+        let venue = |addresses: &[IpAddr]| Venue {
+            has_comm_id: false,
             name: [2; 16],
             port: 65535,
             addresses: addresses.into(),

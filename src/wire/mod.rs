@@ -6,9 +6,10 @@ mod handshake;
 mod id;
 
 pub use control::{
-    Address, Departure, Gpu, Member, Message, Report, Stance, Votes, decode, encode,
+    Address, Claim, Conflict, Departure, Gpu, Intent, Member, Message, Report, Stance, Votes,
+    decode, encode,
 };
-pub use frame::{Envelope, Fingerprint, Header, Lane, Parcel};
+pub use frame::{Content, Envelope, Fingerprint, Header, Lane, Parcel, PlanCode};
 pub use handshake::{Challenge, Hello, Key, Proof, Purpose, Refusal, Verdict};
 pub use id::{ID_BYTES, Invitation, Venue};
 
@@ -16,7 +17,7 @@ use sha2::{Digest, Sha256};
 
 /// Changes with anything that ranks must agree on: these formats, the layout of shared memory, the
 /// schedules and the choice among them.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 
 /// A random or hashed label: of a process, of a job, or a nonce.
 pub type Name = [u8; 16];

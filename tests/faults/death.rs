@@ -187,3 +187,100 @@ fn every_rank_exits_as_soon_as_its_last_call_returns() {
         }
     });
 }
+
+#[test]
+fn a_rooted_call_does_not_outwait_a_death_behind_a_late_rank() {
+    on_each_layout(|layout| {
+        for (kind, count) in
+            [(Broadcast, 10), (Reduce, 10), (Broadcast, 4 << 20), (Reduce, 4 << 20)]
+        {
+            // The root is late, or it waits for a rank that is. A small call ends only on the root.
+            let (late, waiter) = if (kind, count) == (Broadcast, 10) { (0, 1) } else { (1, 0) };
+            let job = Job::start(layout, 4, &[]);
+            let op = Op::new(kind, count);
+            let pending = job[waiter].start(op, perform);
+            let _ = job[2].start(op, perform);
+            sleep(0.2);
+            job[3].kill();
+            assert_all_name(&job, 3, vec![pending]);
+            assert!(job[late].call(op, perform).is_err() || count == 10);
+        }
+    });
+}
+
+#[test]
+fn a_root_waits_for_a_late_rank_after_another_did_its_part_and_exited() {
+    on_each_layout(|layout| {
+        for op in [Op::new(Reduce, 100), Op::new(Broadcast, 4 << 20)] {
+            let job = Job::start(layout, 3, &[("COLLRS_ALGO", "broadcast:flat,reduce:direct")]);
+            let root = job[0].start(op, perform);
+            job[2].call(op, perform).unwrap();
+            let _ = job[2].start(Exit::Abruptly, leave);
+            sleep(1.2);
+            assert_eq!([job[1].call(op, perform), root.wait()], [Ok(()), Ok(())], "{op:?}");
+        }
+    });
+}
+
+#[test]
+fn a_rank_can_ask_to_hear_of_an_exit_only_when_it_needs_that_peer() {
+    on_each_layout(|layout| {
+        let job = Job::start(layout, 5, &[]);
+        job.succeed((), |()| comm().set_exit_policy(collrs::ExitPolicy::FailsDependents));
+        let (send, receive) = (Op::new(Send, 100_000), Op::new(Receive, 100_000));
+        let waiting = job[0].start(receive.root(1), perform);
+        job[4].kill();
+        // Rank 3 needs the victim, and rank 2 then needs rank 3.
+        assert_all_name(&job, 4, vec![job[3].start(receive.root(4), perform)]);
+        sleep(1.0);
+        assert_eq!(job[1].call((), |()| comm().status()), Ok(()));
+        assert_all_name(&job, 4, vec![job[2].start(receive.root(3), perform)]);
+        assert_eq!([job[1].call(send.root(0), perform), waiting.wait()], [Ok(()), Ok(())]);
+
+        // A revoke stops every call.
+        let waiting = job[0].start(receive.root(1), perform);
+        job[3].call((), |()| comm().revoke()).unwrap();
+        assert_all_name(&job, 4, vec![waiting, job[1].start((), await_failure)]);
+    });
+}
+
+/// The kernel of a process that has closed a connection gives up on a receiver that does not read.
+#[test]
+fn a_late_receiver_gets_what_a_finished_rank_left_in_its_kernel() {
+    if !is_root() {
+        return;
+    }
+    let ends = EXITS.map(Some).into_iter().chain([None]);
+    in_parallel(ends, |exit| {
+        let lan = Lan::ipv4(2);
+        // Before Linux 6.15 the first timer cannot be cut. The check of the queues then still holds.
+        lan.hosts[0].sh("cd /proc/sys/net/ipv4
+            echo 1000 > tcp_rto_max_ms || true
+            echo 1 > tcp_orphan_retries
+            echo 4096 4194304 4194304 > tcp_wmem");
+        // Ranks 0 and 3 are not neighbours in the control plane.
+        let hosts = [0, 1, 1, 1, 1, 1].map(|host| &lan.hosts[host]);
+        let job = Job::spawn_on(hosts, &[("COLLRS_ALGO", "broadcast:flat")]);
+        job.init(Way::Id);
+        // With no exit, the process lives on in another communicator of the same job.
+        job.each((), |()| std::mem::forget(comm().split(Some(0), 0).unwrap()));
+        let calls = [vec![Op::new(Broadcast, 250_000)], vec![Op::new(Send, 10_000).root(3); 20]];
+        calls.concat().into_iter().for_each(|op| job[0].call(op, perform).unwrap());
+        let queued = || {
+            let sockets = lan.hosts[0].sh("ss -Htn state connected");
+            sockets
+                .lines()
+                .any(|line| line.split_whitespace().nth(2) != Some("0"))
+                .then_some(sockets)
+        };
+        assert!(queued().is_some(), "the test needs data in the sender's kernel");
+        match exit {
+            Some(exit) => _ = job[0].start(exit, leave),
+            None => promptly(|| job[0].call((), |()| drop(take_comm()))),
+        }
+        sleep(5.0);
+        assert_eq!(queued(), None);
+        assert_eq!(wait_all(job.start_without(&[0], calls[0][0], perform)), vec![Ok(()); 5]);
+        (0..20).for_each(|_| job[3].call(Op::new(Receive, 10_000), perform).unwrap());
+    });
+}

@@ -102,3 +102,54 @@ fn a_message_differs_from_its_receive() {
         }
     });
 }
+
+fn last_call(op: Op) -> Result<()> {
+    // The check of the result is for calls that match.
+    let mut data = vec![0.0_f32; op.count];
+    match op.kind {
+        Broadcast => comm().broadcast(&mut data, op.root),
+        _ => comm().reduce_in_place(&mut data, collrs::ReduceOp::Sum, op.root),
+    }
+}
+
+#[test]
+fn a_last_call_that_no_rank_waits_in_is_reported_by_a_finalize() {
+    on_each_layout(|layout| {
+        let job = Job::spawn(layout, 2, &[]);
+        let (spread, gather) = (Op::new(Broadcast, 4), Op::new(Reduce, 4));
+        let cases = [
+            ([spread, spread.root(1)], "passed root"),
+            ([gather.root(1), gather], "passed root"),
+            ([spread, Op::new(Broadcast, 0)], "passed count"),
+            ([spread, gather], "called reduce"),
+        ];
+        for ((ops, words), at_once) in
+            cases.into_iter().flat_map(|case| [(case, true), (case, false)])
+        {
+            job.init(Way::Id);
+            job.succeed(Op::SMALL, perform);
+            let end = |op| last_call(op).and_then(|()| take_comm().unwrap().finalize());
+            let results = match at_once {
+                true => wait_all(vec![job[0].start(ops[0], end), job[1].start(ops[1], end)]),
+                // The first must not wait for the second's call.
+                false => [0, 1].map(|rank| promptly(|| job[rank].call(ops[rank], end))).into(),
+            };
+            let reported = results.iter().find(|result| result.is_err());
+            let reported = reported.unwrap_or_else(|| panic!("nobody reported {ops:?}"));
+            assert_fault(reported, MISMATCH, &[0, 1], &["#2 on \"world\"", words]);
+        }
+    });
+}
+
+#[test]
+fn a_drop_logs_a_mismatch_with_a_rank_that_has_exited() {
+    on_each_layout(|layout| {
+        let job = Job::start(layout, 2, &[]);
+        job[0].call(Op::new(Broadcast, 4), last_call).unwrap();
+        let _ = job[0].start::<_, ()>(0, |code| std::process::exit(code));
+        job[0].await_state('Z');
+        job[1].call(Op::new(Broadcast, 0), last_call).unwrap();
+        job[1].call((), |()| drop(take_comm()));
+        job[1].await_log(&["broadcast #1", "passed count 4, rank 1 passed 0"]);
+    });
+}

@@ -130,7 +130,7 @@ impl Circle<'_> {
         let mut pass = |work: fn(Transfer) -> Work, peer, which: Range<usize>| {
             let cards = &mut cards[which];
             let (data, bytes) = (cards.as_mut_ptr().cast(), size_of_val(cards));
-            let (dtype, peer, source) = (DataType::U8, Some(peer), std::ptr::null_mut());
+            let (dtype, peer, source) = (Some(DataType::U8), Some(peer), std::ptr::null_mut());
             self.executor.run(work(Transfer {
                 data,
                 bytes,

@@ -14,7 +14,7 @@ pub fn agree(calls: &[&Operation]) -> bool {
         given(calls[from], from, to).count == taken(calls[to], from, to).count
     };
     let ranks = || 0..calls.len();
-    calls.iter().all(|call| call.fingerprint() == fingerprint)
+    calls.iter().all(|call| call.fingerprint().matches(fingerprint))
         && (calls[0].varying.is_none() || ranks().all(|from| ranks().all(|to| fit(from, to))))
 }
 

@@ -203,9 +203,8 @@ impl Meeting {
         receive: &Posting<Transfer>,
     ) -> Result<()> {
         let (from, into) = (&send.call, &receive.call);
-        if (from.bytes, from.dtype) != (into.bytes, into.dtype) {
-            let [sent, expected] = [from, into]
-                .map(|end| format!("count {} of {}", end.bytes / end.dtype.size(), end.dtype));
+        if !from.content().matches(into.content()) {
+            let [sent, expected] = [from, into].map(|end| end.content());
             let (who, rank, tag) = (roster.describe(send.rank), receive.rank, from.tag);
             let text = format!("{who} sent {sent} with tag {tag}, rank {rank} expected {expected}");
             let ranks = vec![send.rank.min(rank), send.rank.max(rank)];

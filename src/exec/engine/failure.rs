@@ -65,6 +65,7 @@ impl Engine {
         if !self.failed {
             emit!(Info, "{error}");
             self.desk.record_failure(error.clone());
+            self.board().fail();
             self.desk.member.announce_failure(self.completed + 1, error.with_kind(kind));
         }
         self.give_up();

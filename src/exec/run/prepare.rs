@@ -1,7 +1,7 @@
 //! Makes the program of an operation that has none: its algorithm, layout, scratch and first tasks.
 
 use super::Run;
-use crate::algorithms;
+use crate::algorithms::{self, Algorithm};
 use crate::cost::Query;
 use crate::error::Result;
 use crate::exec::gate::{LentGate, STEP_BYTES};
@@ -12,6 +12,7 @@ use crate::plan::{Layout, Plan};
 use crate::reduce::{Operator, Reducer};
 use crate::schedule::Pipeline;
 use crate::transport::Links;
+use crate::wire::PlanCode;
 use std::sync::Arc;
 
 /// An output this large would only push the staging out of the cache.
@@ -67,6 +68,12 @@ impl Run {
         };
         let layout =
             Layout::new(&plan, collective, count, partial, &self.limits, &self.planner.machine);
+        let depth = self.limits.depth;
+        // Ranks with different counts each size their own segments, and so does one behind a gate.
+        let is_cut = varying.is_none() && layout.segments > 1;
+        let segments = if is_cut { [layout.slice, layout.segments, depth] } else { [0; 3] };
+        let plan_code = PlanCode::new(plan.algorithm.unwrap_or(Algorithm::Direct) as u8, segments);
+        self.call = self.call.planned(plan_code.at_stage(self.stage));
         let step = self.planner.machine.chunk.unwrap_or(STEP_BYTES).div_ceil(element);
         let layout = if gate.is_some() { layout.in_steps(&plan, step) } else { layout };
         let output_bytes = (count * element).saturating_mul(if collective.output_per_rank() {
@@ -79,8 +86,8 @@ impl Run {
             && varying.is_none()
             && gate.is_none()
             && matches!(operation.op, None | Some(Operator::Builtin(_)));
-        let depth = self.limits.depth;
         let program = &mut self.programs[self.current];
+        program.plan_code = plan_code;
         (program.key, program.sprints, program.reducer) = ([0; 3], false, reducer);
         program.pipeline = Pipeline::new(layout.segments, plan.rounds.len(), depth);
         let streams_output = output_bytes >= STREAMED_OUTPUT_BYTES;

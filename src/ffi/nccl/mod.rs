@@ -61,6 +61,58 @@ fn directly(call: impl FnOnce() -> collrsResult_t) -> collrsResult_t {
 
 forward! {
     within as_nccl;
+    ncclBroadcast = collrsBroadcast(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclBcast = collrsBcast(
+        buff: *mut c_void, count: usize, datatype: RawDataType, root: c_int, comm: collrsComm_t,
+        stream: collrsStream_t
+    );
+    ncclAllGather = collrsAllGather(
+        sendbuff: *const c_void, recvbuff: *mut c_void, sendcount: usize, datatype: RawDataType,
+        comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclAlltoAll = collrsAlltoAll(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclGather = collrsGather(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclScatter = collrsScatter(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclSend = collrsSend(
+        sendbuff: *const c_void, count: usize, datatype: RawDataType, peer: c_int,
+        comm: collrsComm_t, stream: collrsStream_t
+    );
+    ncclRecv = collrsRecv(
+        recvbuff: *mut c_void, count: usize, datatype: RawDataType, peer: c_int, comm: collrsComm_t,
+        stream: collrsStream_t
+    );
+    ncclBroadcastConfig = collrsBroadcastConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclAllGatherConfig = collrsAllGatherConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, sendcount: usize, datatype: RawDataType,
+        comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclAlltoAllConfig = collrsAlltoAllConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclGatherConfig = collrsGatherConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
+    ncclScatterConfig = collrsScatterConfig(
+        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
+        root: c_int, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
+    );
     ncclCommSplit = collrsCommSplit(
         comm: collrsComm_t, color: c_int, key: c_int, newcomm: *mut collrsComm_t,
         config: *const collrsConfig_t
@@ -94,45 +146,13 @@ forward! {
         sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
         op: RawRedOp, comm: collrsComm_t, stream: collrsStream_t
     );
-    ncclBroadcast = collrsBroadcast(
-        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
-        root: c_int, comm: collrsComm_t, stream: collrsStream_t
-    );
-    ncclBcast = collrsBcast(
-        buff: *mut c_void, count: usize, datatype: RawDataType, root: c_int, comm: collrsComm_t,
-        stream: collrsStream_t
-    );
     ncclReduce = collrsReduce(
         sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
         op: RawRedOp, root: c_int, comm: collrsComm_t, stream: collrsStream_t
     );
-    ncclAllGather = collrsAllGather(
-        sendbuff: *const c_void, recvbuff: *mut c_void, sendcount: usize, datatype: RawDataType,
-        comm: collrsComm_t, stream: collrsStream_t
-    );
     ncclReduceScatter = collrsReduceScatter(
         sendbuff: *const c_void, recvbuff: *mut c_void, recvcount: usize, datatype: RawDataType,
         op: RawRedOp, comm: collrsComm_t, stream: collrsStream_t
-    );
-    ncclAlltoAll = collrsAlltoAll(
-        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
-        comm: collrsComm_t, stream: collrsStream_t
-    );
-    ncclGather = collrsGather(
-        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
-        root: c_int, comm: collrsComm_t, stream: collrsStream_t
-    );
-    ncclScatter = collrsScatter(
-        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
-        root: c_int, comm: collrsComm_t, stream: collrsStream_t
-    );
-    ncclSend = collrsSend(
-        sendbuff: *const c_void, count: usize, datatype: RawDataType, peer: c_int,
-        comm: collrsComm_t, stream: collrsStream_t
-    );
-    ncclRecv = collrsRecv(
-        recvbuff: *mut c_void, count: usize, datatype: RawDataType, peer: c_int, comm: collrsComm_t,
-        stream: collrsStream_t
     );
 }
 
@@ -141,34 +161,14 @@ forward! {
         sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
         op: RawRedOp, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
     );
-    ncclBroadcastConfig = collrsBroadcastConfig(
-        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
-        root: c_int, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
-    );
     ncclReduceConfig = collrsReduceConfig(
         sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
         op: RawRedOp, root: c_int, comm: collrsComm_t, stream: collrsStream_t,
         config: *const collrsCollConfig_t
     );
-    ncclAllGatherConfig = collrsAllGatherConfig(
-        sendbuff: *const c_void, recvbuff: *mut c_void, sendcount: usize, datatype: RawDataType,
-        comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
-    );
     ncclReduceScatterConfig = collrsReduceScatterConfig(
         sendbuff: *const c_void, recvbuff: *mut c_void, recvcount: usize, datatype: RawDataType,
         op: RawRedOp, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
-    );
-    ncclAlltoAllConfig = collrsAlltoAllConfig(
-        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
-        comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
-    );
-    ncclGatherConfig = collrsGatherConfig(
-        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
-        root: c_int, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
-    );
-    ncclScatterConfig = collrsScatterConfig(
-        sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: RawDataType,
-        root: c_int, comm: collrsComm_t, stream: collrsStream_t, config: *const collrsCollConfig_t
     );
     ncclCommCuDevice = collrsCommCuDevice(comm: collrsComm_t, device: *mut c_int);
     ncclCommQueryProperties = collrsCommQueryProperties(

@@ -30,6 +30,7 @@ pub struct Board {
     completed: AtomicU64,
     departure: AtomicU32,
     pulse: AtomicU32,
+    failed: AtomicU32,
     calls: [[AtomicU64; 3]; HISTORY],
 }
 
@@ -67,6 +68,12 @@ impl Board {
         entry[0].store(call.0[0], Release);
     }
 
+    /// Replaces the plan of the call that began last. A reader may get either one.
+    #[inline]
+    pub fn amend(&self, call: Fingerprint) {
+        self.calls[call.sequence() as usize % HISTORY][2].store(call.0[2], Relaxed);
+    }
+
     #[inline]
     pub fn complete(&self, sequence: u64) {
         // Released to `completed`: who sees the number also sees every frame of the call.
@@ -92,6 +99,12 @@ impl Board {
         let _ = self.departure.compare_exchange(0, 1 + u32::from(aborted), Release, Relaxed);
     }
 
+    /// Says that the rank's calls fail from now on.
+    pub fn fail(&self) {
+        // Released to `report`: who sees this also sees every frame that was sent.
+        self.failed.store(1, Release);
+    }
+
     pub fn departure(&self) -> Option<Departure> {
         match self.departure.load(Acquire) {
             0 => None,
@@ -109,6 +122,6 @@ impl Board {
         };
         let mut calls: Vec<_> = self.calls.iter().filter_map(read).collect();
         calls.sort_by_key(|call| call.sequence());
-        Report { completed, calls }
+        Report { completed, calls, has_failed: self.failed.load(Acquire) != 0 }
     }
 }

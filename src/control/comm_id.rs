@@ -1,0 +1,116 @@
+//! An init by an id that was made under `COLLRS_COMM_ID`.
+//!
+//! Such an id is unique like any other, and the ranks that hold it meet at its maker. But NCCL also
+//! lets each rank make an id for itself, and these ranks meet at the variable's address. So a rank
+//! that passes an id of its own process waits at that address until another rank comes with the id.
+
+use super::bootstrap;
+use super::job::JobHandle;
+use super::membership::Membership;
+use super::node;
+use super::rendezvous::{Rendezvous, tag_of, uninvite};
+use super::seat::Patience;
+use crate::error::{ErrorKind, Fault, Result};
+use crate::launcher::{self, Meeting};
+use crate::os::{fork::PerProcess, sync::Mutex};
+use crate::wire::{Invitation, Name};
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// Another group's rank 0 may hold the port for a moment. A system error counts after this long.
+const ERROR_GRACE: Duration = Duration::from_secs(1);
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// The ids that no other rank held. They can serve again.
+static UNSHARED: PerProcess<Mutex<HashSet<Name>>> = PerProcess::new();
+
+pub fn init(
+    invitation: &Invitation,
+    address: &str,
+    rank: usize,
+    size: usize,
+    patience: &Patience,
+) -> Result<Membership> {
+    let place = launcher::parse_comm_id(address)?;
+    let ports = match &place {
+        Meeting::Tcp { ports, .. } => format!("{ports:?}"),
+        Meeting::Local => String::new(),
+    };
+    let open_to_all = Rendezvous::Known { job: ports, key: None, place: place.clone() };
+    let tag = tag_of(&invitation.key);
+    if UNSHARED.get().lock().contains(&tag) {
+        return bootstrap::init(&open_to_all, rank, size, patience);
+    }
+
+    let job = JobHandle::open(tag, invitation.key, true)?;
+    let unclaimed = node::with(|node| {
+        let is_maker = node.address.name == invitation.venue.name;
+        let job = node.job(tag);
+        (is_maker && job.admits && size > 1 && !std::mem::replace(&mut job.claimed, true))
+            .then(|| job.is_shared.clone())
+    });
+    if let Some(is_shared) = unclaimed {
+        let met = meet_unless_shared(&open_to_all, rank, size, patience, &is_shared);
+        node::with(|node| node.job(job.tag).claimed = false);
+        if let Some(member) = met? {
+            UNSHARED.get().lock().insert(tag);
+            uninvite(invitation);
+            return Ok(member);
+        }
+    }
+
+    bootstrap::init(&Rendezvous::at_maker(invitation), rank, size, patience).or_else(|error| {
+        // The maker is no rank and has gone, or the id has served before. Rank 0 stands in for it.
+        if !matches!(error.fault(), Some(Fault::Died | Fault::Left)) || !error.ranks().is_empty() {
+            return Err(error);
+        }
+        let (job, key) = (format!("{:032x}", u128::from_be_bytes(tag)), Some(invitation.key));
+        bootstrap::init(&Rendezvous::Known { job, key, place }, rank, size, patience)
+    })
+}
+
+/// Meets the ranks that made their own ids. `None` as soon as another rank shows up with this one.
+///
+/// The makers of other groups' ids wait at the same address. They clash, and leave when their own
+/// ranks come. Neither is an error here, so the rank tries again until its time is up.
+fn meet_unless_shared(
+    rendezvous: &Rendezvous,
+    rank: usize,
+    size: usize,
+    patience: &Patience,
+    is_shared: &AtomicBool,
+) -> Result<Option<Membership>> {
+    let tentative = patience.clone().unless(is_shared);
+    let (mut pause, mut next_look, mut failing_since) = (FIRST_PAUSE, patience.next_look(), None);
+    while !is_shared.load(Relaxed) {
+        let mut all_came = false;
+        let error = match bootstrap::init_noting(rendezvous, rank, size, &tentative, &mut all_came)
+        {
+            Ok(member) => return Ok(Some(member)),
+            Err(_) if is_shared.load(Relaxed) => break,
+            Err(error) => error,
+        };
+        let now = Instant::now();
+        if error.fault() == Some(Fault::Left)
+            || (error.fault() == Some(Fault::Mismatch) && !all_came)
+        {
+            failing_since = None;
+        } else if error.kind() != ErrorKind::System
+            || now >= *failing_since.get_or_insert(now) + ERROR_GRACE
+        {
+            return Err(error);
+        }
+        if now >= next_look {
+            let what =
+                format!("ranks with its id, or one of their own at COLLRS_COMM_ID ({error})");
+            patience.look(&what, Vec::new()).map_err(|error| error.context("init"))?;
+            next_look = patience.next_look();
+        }
+        node::wait(now + pause, |_| tentative.check(rank).err());
+        patience.check(rank)?;
+        pause = LONGEST_PAUSE.min(2 * pause);
+    }
+    Ok(None)
+}

@@ -1,0 +1,67 @@
+//! Compares a rank's last calls with its neighbours' as it leaves.
+//!
+//! A mismatch is found when a rank reads a peer's data or waits for it. In a call where no rank
+//! does, such as a small broadcast with two roots, only a later call would find it. So each rank
+//! compares its history with those of the ranks before and after it. Of two neighbours, the one that
+//! leaves last sees all the calls of both.
+
+use super::desk::Desk;
+use super::explain;
+use crate::error::Result;
+use crate::logging::emit;
+use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::sync::{Arc, OnceLock};
+
+/// Makes the comparison once, at the latest when it is dropped.
+pub struct LastCalls {
+    desk: Arc<Desk>,
+    outcome: Arc<OnceLock<Result<()>>>,
+}
+
+impl LastCalls {
+    pub(super) fn new(desk: Arc<Desk>) -> Self {
+        Self { desk, outcome: Arc::default() }
+    }
+
+    /// The rank must have made its last call.
+    pub fn compare(&self) -> Result<()> {
+        self.outcome.get_or_init(|| compare(&self.desk)).clone()
+    }
+
+    /// Will hold the outcome, unless that is known already.
+    pub fn pending(&self) -> Option<Arc<OnceLock<Result<()>>>> {
+        self.outcome.get().is_none().then(|| self.outcome.clone())
+    }
+}
+
+impl Drop for LastCalls {
+    fn drop(&mut self) {
+        if self.outcome.get().is_none()
+            && let Err(error) = self.compare()
+        {
+            emit!(Warn, "{error}");
+        }
+    }
+}
+
+fn compare(desk: &Desk) -> Result<()> {
+    let member = &desk.member;
+    if member.board().completed() == 0 || desk.failure().is_some() || member.failure().is_some() {
+        return Ok(());
+    }
+    // Of two ranks that leave at once, one sees the other's board complete.
+    fence(SeqCst);
+    member.swap_reports();
+    let ours = member.board().report().calls;
+    for peer in member.roster.adjacent() {
+        let Some(report) = member.report_of(peer) else { continue };
+        // A peer that is still in a call finds the mismatch there, or when it leaves.
+        for theirs in report.calls.iter().filter(|call| call.sequence() <= report.completed) {
+            let same_number = ours.iter().find(|call| call.sequence() == theirs.sequence());
+            if let Some(&ours) = same_number.filter(|call| !call.agrees(*theirs)) {
+                return Err(explain::mismatch(desk, peer, ours, Some(*theirs)));
+            }
+        }
+    }
+    Ok(())
+}
