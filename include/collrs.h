@@ -846,7 +846,8 @@ collrsResult_t collrsGetVersion(int *version);
 
 /**
  * Makes the id for one new communicator. Call it once, hand `*uniqueId` to every rank, and keep
- * this process alive until they have all joined.
+ * this process alive until they have all joined. Under `COLLRS_COMM_ID`, each rank may instead make
+ * an id for itself.
  */
 collrsResult_t collrsGetUniqueId(collrsUniqueId *uniqueId);
 

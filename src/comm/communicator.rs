@@ -234,7 +234,7 @@ impl Communicator {
         };
         let formed = Formed {
             recorder: Recorder::new(&executor, settings)?,
-            last_calls: executor.last_calls(),
+            last_calls: LastCalls::new(&executor),
             device: state.context.as_ref().map(attach).transpose()?,
             executor,
             rank,

@@ -7,6 +7,7 @@
 
 use super::desk::Desk;
 use super::explain;
+use super::queue::Executor;
 use crate::error::Result;
 use crate::logging::emit;
 use std::sync::atomic::{Ordering::SeqCst, fence};
@@ -19,8 +20,8 @@ pub struct LastCalls {
 }
 
 impl LastCalls {
-    pub(super) fn new(desk: Arc<Desk>) -> Self {
-        Self { desk, outcome: Arc::default() }
+    pub fn new(executor: &Executor) -> Self {
+        Self { desk: executor.desk().clone(), outcome: Arc::default() }
     }
 
     /// The rank must have made its last call.

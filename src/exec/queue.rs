@@ -6,7 +6,6 @@
 use super::desk::{Desk, Stop};
 use super::drive::{drive, drive_all, guarded};
 use super::engine::Engine;
-use super::last_calls::LastCalls;
 use super::order::Batch;
 use super::request::Completion;
 use super::setup::Setup;
@@ -79,8 +78,8 @@ impl Executor {
         &self.desk.member
     }
 
-    pub fn last_calls(&self) -> LastCalls {
-        LastCalls::new(self.desk.clone())
+    pub(super) fn desk(&self) -> &Arc<Desk> {
+        &self.desk
     }
 
     pub fn name(&self) -> &str {

@@ -23,7 +23,8 @@ impl collrsUniqueId {
 }
 
 /// Makes the id for one new communicator. Call it once, hand `*uniqueId` to every rank, and keep
-/// this process alive until they have all joined.
+/// this process alive until they have all joined. Under `COLLRS_COMM_ID`, each rank may instead make
+/// an id for itself.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsGetUniqueId(uniqueId: *mut collrsUniqueId) -> collrsResult_t {
     guard("collrsGetUniqueId", || {

@@ -13,7 +13,7 @@ use std::ops::Deref;
 
 /// Far more than two kernels buffer for one connection. It stops a peer that goes on sending.
 const MOST_KEPT: usize = 1 << 30;
-const STEP: usize = 64 << 10;
+const STEP: usize = 16 << 10;
 
 pub struct DataSocket {
     socket: Socket,
@@ -66,14 +66,16 @@ impl DataSocket {
     /// Moves what has arrived from the kernel into memory.
     pub fn drain(&self) -> Drained {
         let Kept { bytes, end } = &mut *self.kept.lock();
-        let (mut chunk, mut drained) = (Vec::with_capacity(STEP), Drained::Nothing);
+        let (mut chunk, mut drained) = ([MaybeUninit::uninit(); STEP], Drained::Nothing);
         // Without room the data stays in the kernel, where it may still be read in time.
         while end.is_none() && bytes.len() < MOST_KEPT && bytes.try_reserve(STEP).is_ok() {
-            match net::receive(&self.socket, &mut chunk.spare_capacity_mut()[..STEP]) {
+            match net::receive(&self.socket, &mut chunk) {
                 Ok(0) => break,
                 Ok(read) => {
                     // SAFETY: the kernel has written that many bytes.
-                    bytes.extend(unsafe { std::slice::from_raw_parts(chunk.as_ptr(), read) });
+                    bytes.extend(unsafe {
+                        std::slice::from_raw_parts(chunk.as_ptr().cast::<u8>(), read)
+                    });
                     drained = Drained::Some;
                 }
                 Err(error) => {
@@ -97,5 +99,15 @@ impl Deref for DataSocket {
 
     fn deref(&self) -> &Socket {
         &self.socket
+    }
+}
+
+impl Drop for DataSocket {
+    /// Closing a socket with unread data resets the connection, which drops what was not yet sent.
+    fn drop(&mut self) {
+        let mut chunk = [MaybeUninit::uninit(); STEP];
+        let read = |_| net::receive(&self.socket, &mut chunk).unwrap_or(0);
+        // A peer that is still sending must not keep this rank here.
+        (0..1024).map(read).take_while(|read| *read > 0).for_each(drop);
     }
 }

@@ -243,12 +243,3 @@ impl TcpLink {
         read
     }
 }
-
-impl Drop for TcpLink {
-    /// Closing a socket with unread data resets the connection, which drops what was not yet sent.
-    fn drop(&mut self) {
-        if let State::Open(socket) = &self.state {
-            socket.drain();
-        }
-    }
-}

@@ -35,7 +35,8 @@ fn each_id_forms_its_own_group_in_any_order_of_arrival() {
     let lan = Lan::ipv4(2);
     let job = lan.job(&[3, 3], &ENV);
     // The groups, their ids' makers, and the processes that are late. Host `a` has processes 0 to 2.
-    let cases: [([&[usize]; 2], [usize; 2], &[usize]); 6] = [
+    type Processes = &'static [usize];
+    let cases: [([Processes; 2], [usize; 2], Processes); 6] = [
         ([&[0, 1], &[2, 3]], [0, 2], &[1, 2]),
         ([&[0, 1], &[2, 3]], [0, 2], &[1, 3]),
         ([&[0, 3], &[4, 1]], [0, 4], &[0, 1]),
