@@ -282,6 +282,27 @@ static void thread_life(struct ranks *ranks) {
 
 TEST(request_thread_starts_on_need_and_sleeps) { run_ranks(PROCESSES, 2, thread_life); }
 
+static void hoard(struct ranks *ranks) {
+  enum { COUNT = 70000 };
+  static collrsRequest_t requests[COUNT];
+  static collrsBlobs_t results[COUNT];
+  static int values[COUNT];
+  for (int i = 0; i < COUNT; i++) {
+    values[i] = i;
+    START(requests[i], collrsAllGatherBytes(values + i, sizeof i, results + i, ranks->comm, NULL));
+  }
+  for (int i = 0; i < COUNT; i++) {
+    const void *data;
+    size_t bytes;
+    finish(requests[i]);
+    OK(collrsBlobsGet(results[i], 0, &data, &bytes, NULL));
+    CHECK(bytes == sizeof i && !memcmp(data, &i, bytes));
+  }
+  for (int i = 0; i < COUNT; i++) OK(collrsBlobsFree(results[i]));
+}
+
+PLAIN_TEST(request_handles_grow_with_need) { run_ranks(PROCESSES, 1, hoard); }
+
 static void refusals(struct ranks *ranks) {
   collrsComm_t comm = ranks->comm, child;
   collrsRequest_t request;

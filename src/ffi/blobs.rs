@@ -1,8 +1,8 @@
 //! The calls whose lengths only the sender knows, and the object that holds their results.
 
 use super::collectives::submit;
-use super::comm::{CAPACITY, Comm};
-use super::handle::{Table, Use};
+use super::comm::Comm;
+use super::handle::{MOST_HANDLES, Table, Use};
 use super::result::guard;
 use super::{array, collrsComm_t, collrsResult_t, collrsStream_t, required};
 use crate::comm::{Lent, Sink};
@@ -20,13 +20,13 @@ pub struct collrsBlobs {}
 /// `result` must stay valid as long as the buffers.
 pub type collrsBlobs_t = *mut collrsBlobs;
 
-static RESULTS: Table<Blobs, CAPACITY> = Table::new();
+static RESULTS: Table<Blobs, MOST_HANDLES> = Table::new();
 
 fn unknown(handle: collrsBlobs_t) -> Error {
     Error::argument(format!("blobs {handle:p} is null, was freed, or is not a result"))
 }
 
-fn find(handle: collrsBlobs_t) -> Result<Use<'static, Blobs, CAPACITY>> {
+fn find(handle: collrsBlobs_t) -> Result<Use<'static, Blobs, MOST_HANDLES>> {
     RESULTS.get(handle.addr() as u64).ok_or_else(|| unknown(handle))
 }
 
@@ -41,7 +41,7 @@ unsafe fn sink(result: *mut collrsBlobs_t) -> Result<Sink> {
         place.write(ptr::null_mut());
         Ok(Sink::new(move |blobs| {
             let held = RESULTS.insert(blobs).ok_or_else(|| {
-                Error::usage(format!("this process already has {CAPACITY} results; free some"))
+                Error::usage("this process has no room for another result; free some")
             })?;
             place.write(ptr::without_provenance_mut(held.handle() as usize));
             Ok(())

@@ -6,11 +6,14 @@
 
 use crate::os::fork::without_fork;
 use crate::os::sync::Mutex;
+use std::alloc::Layout;
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Deref;
-use std::sync::atomic::AtomicU64;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 // A slot's state and a handle share their upper bits, the generation. Below them the state has two
@@ -29,99 +32,128 @@ const MARK: u64 = 1 << 62;
 /// drops the value.
 const GRACE: Duration = Duration::from_millis(20);
 
-/// Starts as all zeros, so a large static table costs only the pages that are used.
+/// The most values that a table can hold. A handle has no room for a larger index.
+pub const MOST_HANDLES: usize = GENERATION_STEP as usize;
+/// Slots are made on need, in pages. The first has this many, and each other twice the last.
+const FIRST_PAGE: usize = 16;
+const PAGES: usize = (MOST_HANDLES / FIRST_PAGE).ilog2() as usize + 1;
+
+/// Holds at most `N` values.
 pub struct Table<T, const N: usize> {
-    slots: [Slot<T>; N],
-    vacancies: Mutex<Vacancies<N>>,
+    pages: [AtomicPtr<Slot<T>>; PAGES],
+    vacancies: Mutex<Vacancies>,
+    slots: PhantomData<Slot<T>>,
 }
 
-/// Aligned so that threads with different handles share no cache line.
+/// Aligned so that threads with different handles share no cache line. All zeros is an empty one.
 #[repr(align(128))]
 struct Slot<T> {
     state: AtomicU64,
     value: UnsafeCell<MaybeUninit<Box<T>>>,
+    /// While it is vacant: the rest of the list that starts at [`Vacancies::emptied`].
+    next: AtomicUsize,
 }
 
 // SAFETY: `value` is written only while the slot is empty, by the one thread that took its index
 // from the vacancies. Other threads share the value, and any of them may drop it.
 unsafe impl<T: Send + Sync> Sync for Slot<T> {}
 
-struct Vacancies<const N: usize> {
+struct Vacancies {
     /// Slots from here on were never used.
     fresh: usize,
     /// One more than the index of an emptied slot, whose `next` continues the list; or zero.
     emptied: usize,
-    next: [usize; N],
 }
 
 /// Keeps a value alive.
 pub struct Use<'t, T, const N: usize> {
     table: &'t Table<T, N>,
+    slot: &'t Slot<T>,
     handle: u64,
+}
+
+/// The page of slot `index`, and its place there.
+#[inline(always)]
+fn locate(index: usize) -> (usize, usize) {
+    let page = (index / FIRST_PAGE + 1).ilog2() as usize;
+    (page, index + FIRST_PAGE - (FIRST_PAGE << page))
 }
 
 impl<T, const N: usize> Table<T, N> {
     pub const fn new() -> Self {
+        assert!(N <= MOST_HANDLES);
         Self {
-            slots: [const {
-                Slot { state: AtomicU64::new(0), value: UnsafeCell::new(MaybeUninit::uninit()) }
-            }; N],
-            vacancies: Mutex::new(Vacancies { fresh: 0, emptied: 0, next: [0; N] }),
+            pages: [const { AtomicPtr::new(std::ptr::null_mut()) }; PAGES],
+            vacancies: Mutex::new(Vacancies { fresh: 0, emptied: 0 }),
+            slots: PhantomData,
         }
     }
 
-    /// Returns `None` if the table is full.
+    /// `None` if its page has not been made.
+    #[inline(always)]
+    fn slot(&self, index: usize) -> Option<&Slot<T>> {
+        let (page, place) = locate(index);
+        // Pairs with the release in `take_vacancy`.
+        let start = NonNull::new(self.pages[page].load(Acquire))?;
+        // SAFETY: a page has `FIRST_PAGE << page` slots, which is more than `place`, and is never freed.
+        Some(unsafe { start.add(place).as_ref() })
+    }
+
+    fn take_vacancy(&self) -> Option<usize> {
+        let mut vacancies = self.vacancies.lock();
+        if let Some(index) = vacancies.emptied.checked_sub(1) {
+            vacancies.emptied = self.slot(index)?.next.load(Relaxed);
+            return Some(index);
+        }
+        let index = Some(vacancies.fresh).filter(|index| *index < N)?;
+        if let (page, 0) = locate(index) {
+            let layout = Layout::array::<Slot<T>>(FIRST_PAGE << page).ok()?;
+            // SAFETY: the size is not zero.
+            let start = NonNull::new(unsafe { std::alloc::alloc_zeroed(layout) })?;
+            self.pages[page].store(start.as_ptr().cast(), Release);
+        }
+        vacancies.fresh += 1;
+        Some(index)
+    }
+
+    /// Returns `None` if the table is full, or has no memory to grow.
     pub fn insert(&self, value: T) -> Option<Use<'_, T, N>> {
-        let index = without_fork(|| self.vacancies.lock().take())?;
-        let slot = &self.slots[index];
+        let index = without_fork(|| self.take_vacancy())?;
+        let slot = self.slot(index)?;
         // SAFETY: the slot is empty, and taking its index made it ours.
         unsafe { (*slot.value.get()).write(Box::new(value)) };
         // Pairs with the acquire in `get`. An addition keeps the counts of stale look-ups.
         let state = slot.state.fetch_add(FULL | OPEN | 1, Release);
-        Some(Use { table: self, handle: MARK | (state & GENERATION) | index as u64 })
+        Some(Use { table: self, slot, handle: MARK | (state & GENERATION) | index as u64 })
     }
 
     /// Returns `None` unless `handle` is open.
     #[inline(always)]
     pub fn get(&self, handle: u64) -> Option<Use<'_, T, N>> {
-        let index = handle as usize % N;
-        let state = self.slots[index].state.fetch_add(1, Acquire);
+        let index = handle as usize % MOST_HANDLES;
+        let slot = self.slot(index)?;
+        let state = slot.state.fetch_add(1, Acquire);
         // Made first: dropping it takes the count back if the handle is refused.
-        let counted = Use { table: self, handle };
+        let counted = Use { table: self, slot, handle };
         let current = MARK | (state & GENERATION) | index as u64;
         (state & OPEN != 0 && handle == current).then_some(counted)
     }
 
     /// Drops the value of a closed slot whose state was just seen to be `idle`.
     #[cold]
-    fn empty(&self, index: usize, idle: u64) {
-        let slot = &self.slots[index];
+    fn empty(&self, slot: &Slot<T>, index: usize, idle: u64) {
         let next = ((idle & GENERATION) + GENERATION_STEP) & GENERATION;
         // Pairs with the release that ends each use. If a stale look-up is being counted, this
         // fails, and that look-up comes here in its turn.
         if slot.state.compare_exchange(idle, next, Acquire, Relaxed).is_ok() {
             // SAFETY: the slot was full, had no use, and only one exchange can have succeeded.
             let value = unsafe { (*slot.value.get()).assume_init_read() };
-            without_fork(|| self.vacancies.lock().put(index));
+            without_fork(|| {
+                let emptied = &mut self.vacancies.lock().emptied;
+                slot.next.store(std::mem::replace(emptied, index + 1), Relaxed);
+            });
             drop(value);
         }
-    }
-}
-
-impl<const N: usize> Vacancies<N> {
-    fn take(&mut self) -> Option<usize> {
-        if let Some(index) = self.emptied.checked_sub(1) {
-            self.emptied = self.next[index];
-            return Some(index);
-        }
-        (self.fresh < N).then(|| {
-            self.fresh += 1;
-            self.fresh - 1
-        })
-    }
-
-    fn put(&mut self, index: usize) {
-        self.next[index] = std::mem::replace(&mut self.emptied, index + 1);
     }
 }
 
@@ -132,7 +164,7 @@ impl<T, const N: usize> Use<'_, T, N> {
 
     /// Refuses the handle from now on. Returns false if it was already closed.
     pub fn close(self) -> bool {
-        let state = &self.slot().state;
+        let state = &self.slot.state;
         let was_open = state.fetch_and(!OPEN, AcqRel) & OPEN != 0;
         let start = Instant::now();
         while was_open && state.load(Relaxed) & USES > 1 && start.elapsed() < GRACE {
@@ -140,17 +172,12 @@ impl<T, const N: usize> Use<'_, T, N> {
         }
         was_open
     }
-
-    #[inline(always)]
-    fn slot(&self) -> &Slot<T> {
-        &self.table.slots[self.handle as usize % N]
-    }
 }
 
 impl<T, const N: usize> Clone for Use<'_, T, N> {
     fn clone(&self) -> Self {
-        self.slot().state.fetch_add(1, Relaxed);
-        Self { table: self.table, handle: self.handle }
+        self.slot.state.fetch_add(1, Relaxed);
+        Self { ..*self }
     }
 }
 
@@ -160,16 +187,16 @@ impl<T, const N: usize> Deref for Use<'_, T, N> {
     #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the slot was full when this use was counted, and is not emptied while it is.
-        unsafe { (*self.slot().value.get()).assume_init_ref() }
+        unsafe { (*self.slot.value.get()).assume_init_ref() }
     }
 }
 
 impl<T, const N: usize> Drop for Use<'_, T, N> {
     #[inline(always)]
     fn drop(&mut self) {
-        let state = self.slot().state.fetch_sub(1, Release) - 1;
+        let state = self.slot.state.fetch_sub(1, Release) - 1;
         if state & (OPEN | FULL | USES) == FULL {
-            self.table.empty(self.handle as usize % N, state);
+            self.table.empty(self.slot, self.handle as usize % MOST_HANDLES, state);
         }
     }
 }
@@ -192,6 +219,18 @@ mod tests {
         for handle in [stale, 0, u64::MAX, second ^ MARK, second + 1, &raw const table as u64] {
             assert!(table.get(handle).is_none(), "{handle:#x}");
         }
+    }
+
+    #[test]
+    fn pages_hold_every_index_once() {
+        let table = Table::<usize, 1000>::new();
+        let handles: Vec<_> =
+            (0..1000).map(|value| table.insert(value).unwrap().handle()).collect();
+        assert!(table.insert(0).is_none());
+        for (value, handle) in handles.into_iter().enumerate() {
+            assert_eq!(table.get(handle).as_deref(), Some(&value));
+        }
+        assert_eq!(locate(MOST_HANDLES - 1).0, PAGES - 1);
     }
 
     #[test]

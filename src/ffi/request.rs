@@ -1,8 +1,6 @@
 //! Groups that run in the background.
 
-use super::comm::CAPACITY;
-
-use super::handle::Table;
+use super::handle::{MOST_HANDLES, Table};
 use super::result::{catch, guard, report};
 use super::{collrsResult_t, group, required};
 use crate::{Error, Request, Result};
@@ -22,7 +20,7 @@ pub type collrsCompletionFn_t =
     Option<unsafe extern "C" fn(result: collrsResult_t, context: *mut c_void)>;
 
 /// A handle is taken before its work starts, so that no work runs without one.
-static REQUESTS: Table<OnceLock<Request>, CAPACITY> = Table::new();
+static REQUESTS: Table<OnceLock<Request>, MOST_HANDLES> = Table::new();
 
 fn unknown(handle: collrsRequest_t) -> Error {
     Error::argument(format!("request {handle:p} is null, was freed, or is not a request"))
@@ -48,7 +46,7 @@ pub unsafe extern "C" fn collrsGroupEndAsync(request: *mut collrsRequest_t) -> c
         let calls = group::end_without_running()?;
         let out = out?;
         let slot = REQUESTS.insert(OnceLock::new()).ok_or_else(|| {
-            Error::usage(format!("this process already has {CAPACITY} requests; free some"))
+            Error::usage("this process has no room for another request; free some")
         })?;
         // SAFETY: the caller keeps the buffers valid until the request is complete.
         match unsafe { Request::start(calls) } {
