@@ -193,6 +193,102 @@ TEST(custom_argmax) {
   run_ranks(PROCESSES, 6, argmax);
 }
 
+static collrsComm_t own_comm;
+static int refusals;
+
+static void call_own_communicator(void *left, const void *right, size_t count, void *context) {
+  keep_greater(left, right, count, context);
+  FAILS(collrsBarrier(own_comm, NULL), collrsInvalidUsage, "custom operator");
+  refusals++;
+}
+
+static void abort_own_communicator(void *left, const void *right, size_t count, void *context) {
+  keep_greater(left, right, count, context);
+  if (own_comm) OK(collrsCommAbort(own_comm));
+  own_comm = NULL;
+}
+
+static bool in_background;
+
+static collrsResult_t reduce_with(collrsReduceFn_t combine, struct candidate *data, size_t count) {
+  collrsRedOp_t op;
+  collrsRequest_t request;
+  OK(collrsRedOpCreateCustom(&op, combine, NULL, sizeof *data, own_comm));
+  OK(collrsGroupStart());
+  OK(collrsReduce(data, data, count, collrsUint8, op, 0, own_comm, NULL));
+  if (!in_background) return collrsGroupEnd();
+  OK(collrsGroupEndAsync(&request));
+  collrsResult_t result = collrsRequestWait(request, -1);
+  OK(collrsRequestFree(request));
+  return result;
+}
+
+/* Each of these calls would wait for the operator that makes it. */
+static void calls_from_within(struct ranks *ranks) {
+  static struct candidate data[1 << 20];
+  own_comm = ranks->comm;
+  data[0] = (struct candidate){ranks->rank, ranks->rank};
+  OK(reduce_with(call_own_communicator, data, 1));
+  CHECK(data[0].rank == 1 && (ranks->rank == 1 || refusals == 1));
+  check_usable(ranks->comm);
+  collrsResult_t result =
+      reduce_with(ranks->rank == 0 ? abort_own_communicator : keep_greater, data, LENGTH(data));
+  if (ranks->rank == 0) FAILS(result, collrsInvalidUsage, "aborted");
+  ranks->comm = own_comm;
+  meet();
+}
+
+TEST(custom_calls_its_own_communicator) {
+  run_ranks(PROCESSES, 2, calls_from_within);
+  in_background = true;
+  run_ranks(PROCESSES, 2, calls_from_within);
+}
+
+enum { GIVEN = 0x11, SCRIBBLED = 0x77 };
+static int meetings_left;
+
+static void check_operands(void *left, const void *right, size_t count, void *context) {
+  (void)left, (void)context;
+  for (; meetings_left > 0; meetings_left--) meet();
+  for (size_t i = 0; i < count; i++) CHECK(((const unsigned char *)right)[i] == GIVEN);
+}
+
+/* While rank 0 is in its operator, rank 1 aborts and then overwrites memory that rank 0 can map. */
+static void owner_moves_on(struct ranks *ranks) {
+  enum { BYTES = 1 << 20 };
+  void *in, *out = malloc(BYTES);
+  collrsRedOp_t op;
+  collrsRequest_t request;
+  OK(collrsMemAllocHost(&in, BYTES));
+  memset(in, GIVEN, BYTES);
+  OK(collrsRedOpCreateCustom(&op, check_operands, NULL, 1, ranks->comm));
+  /* The peer gets to map the memory. */
+  for (int i = 0; i < 20; i++, sleep_ms(2))
+    OK(collrsReduce(in, out, BYTES, collrsUint8, collrsMax, 0, ranks->comm, NULL));
+  meetings_left = ranks->rank == 0 ? 2 : 0;
+  OK(collrsGroupStart());
+  OK(collrsReduce(in, out, BYTES, collrsUint8, op, 0, ranks->comm, NULL));
+  OK(collrsGroupEndAsync(&request));
+  if (ranks->rank == 1) {
+    meet();
+    OK(collrsCommAbort(ranks->comm));
+    ranks->comm = NULL;
+    memset(in, SCRIBBLED, BYTES);
+    meet();
+  }
+  /* The call may end either way. */
+  collrsRequestWait(request, -1);
+  CHECK(meetings_left == 0);
+  OK(collrsRequestFree(request));
+  OK(collrsMemFree(in));
+  free(out);
+}
+
+TEST(custom_sees_only_what_ranks_gave) {
+  setenv("COLLRS_ZERO_COPY", "always", 1);
+  run_ranks(PROCESSES, 2, owner_moves_on);
+}
+
 static size_t least_size;
 
 static void sizes_disagree(struct ranks *ranks) {

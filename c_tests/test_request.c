@@ -191,6 +191,49 @@ static void two_threads(struct ranks *ranks) {
 
 TEST(request_two_threads_block_on_one_communicator) { run_ranks(PROCESSES, 2, two_threads); }
 
+static pthread_barrier_t turns;
+
+static void *hold_in_a_group(void *comm) {
+  int value;
+  OK(collrsGroupStart());
+  OK(collrsRecv(&value, 1, collrsInt, 1, comm, NULL));
+  pthread_barrier_wait(&turns);
+  pthread_barrier_wait(&turns);
+  /* Cancels the group. */
+  REFUSED(collrsBarrier(NULL, NULL), "null");
+  REFUSED(collrsGroupEnd(), "null");
+  return NULL;
+}
+
+/* The destroy is not what frees the communicator here, and must wait all the same. */
+static void destroy_while_shared(struct ranks *ranks) {
+  unsigned value = 1;
+  pthread_t thread;
+  collrsRequest_t request;
+  if (ranks->rank == 1) {
+    meet();
+    sleep_ms(200);
+    OK(sum(&value, 1, ranks->comm));
+    return meet();
+  }
+  pthread_barrier_init(&turns, NULL, 2);
+  CHECK(pthread_create(&thread, NULL, hold_in_a_group, ranks->comm) == 0);
+  pthread_barrier_wait(&turns);
+  START(request, sum(&value, 1, ranks->comm));
+  meet();
+  OK(collrsCommDestroy(ranks->comm));
+  ranks->comm = NULL;
+  CHECK(value == 2);
+  finish(request);
+  pthread_barrier_wait(&turns);
+  pthread_join(thread, NULL);
+  meet();
+}
+
+TEST(request_destroy_waits_while_another_thread_has_a_share) {
+  run_ranks(PROCESSES, 2, destroy_while_shared);
+}
+
 static bool by_abort;
 
 static void ended_early(struct ranks *ranks) {

@@ -646,8 +646,8 @@ typedef struct {
 
 /**
  * Combines `count` pairs of elements: each of `left`, which stands for lower ranks, is replaced by
- * its result with that of `right`. The arrays are apart, aligned to 16 bytes, and often copies. It
- * may run on any thread, and must not throw, or make a call on the same communicator.
+ * its result with that of `right`. The arrays are private copies, aligned to 16 bytes. It may run
+ * on any thread, and must not throw. A blocking call from it on the same communicator is refused.
  */
 typedef void (*collrsReduceFn_t)(void *left, const void *right, size_t count, void *context);
 

@@ -5,8 +5,8 @@ use crate::exec::Work;
 use crate::reduce::{CustomOp, Operator};
 use crate::types::{Collective, DataType, Element, ReduceOp};
 use std::marker::PhantomData;
+use std::ptr;
 use std::sync::Arc;
-use std::{ptr, slice};
 
 /// How a reduction combines values: a [`ReduceOp`], or one of the constructors here.
 #[derive(Clone)]
@@ -38,14 +38,8 @@ impl Reduction {
         combine: impl Fn(&mut [T], &[T]) + Send + Sync + 'static,
     ) -> Self {
         const { assert!(align_of::<T>() <= 16, "elements are aligned to at most 16 bytes") };
-        let combine = Box::new(move |left: *mut u8, right: *const u8, count: usize| {
-            // SAFETY: the buffers are aligned, apart, and hold `count` elements; any bits are a `T`.
-            let (left, right) = unsafe {
-                (
-                    slice::from_raw_parts_mut(left.cast::<T>(), count * items),
-                    slice::from_raw_parts(right.cast::<T>(), count * items),
-                )
-            };
+        let combine = Box::new(move |left: &mut [u8], right: &[u8]| {
+            let (left, right) = (bytemuck::cast_slice_mut(left), bytemuck::cast_slice(right));
             let pairs = left.chunks_exact_mut(items).zip(right.chunks_exact(items));
             pairs.for_each(|(left, right)| combine(left, right));
         });

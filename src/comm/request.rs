@@ -61,6 +61,15 @@ impl Request {
     }
 }
 
+impl Communicator {
+    /// Waits for its requests. A drop does so only if no other thread or group has a share of it.
+    pub(crate) fn finish_requests(&self) {
+        if let Ok(formed) = self.state.formed() {
+            formed.executor.finish_requests();
+        }
+    }
+}
+
 impl std::fmt::Debug for Request {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Request").field("result", &self.test()).finish()
@@ -83,9 +92,9 @@ struct Started {
 }
 
 impl Started {
-    /// Lets go of the oldest requests, while they end within `limit`.
-    fn retire(&mut self, limit: Option<Duration>) {
-        while let Some(result) = self.requests.front().and_then(|oldest| oldest.0.outcome(limit)) {
+    /// Lets go of the oldest requests, as far as they have ended.
+    fn retire(&mut self) {
+        while let Some(result) = self.requests.front().and_then(|oldest| oldest.0.test()) {
             self.error = self.error.take().or(result.err());
             self.requests.pop_front();
         }
@@ -103,7 +112,7 @@ impl<'scope> Scope<'scope, '_> {
     /// Starts the calls of `group` together.
     pub fn start_group(&'scope self, group: Group<'scope>) -> Result<Request> {
         let mut started = self.started.lock();
-        started.retire(Some(Duration::ZERO));
+        started.retire();
         let communicators = group.communicators();
         // SAFETY: the borrows last as long as the scope, which waits for the request.
         let request = unsafe { Request::start(group) }?;
@@ -144,7 +153,9 @@ pub fn scope<'env, T>(
     let scope = Scope { started: Mutex::default(), lifetimes: PhantomData };
     let outcome = catch_unwind(AssertUnwindSafe(|| body(&scope)));
     let mut started = scope.started.lock();
-    started.retire(None);
+    // All must end before anything is dropped, as a destructor may unwind.
+    started.requests.iter().for_each(|(request, _)| drop(request.wait()));
+    started.retire();
     let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
     started.error.take().map_or(Ok(value), Err)
 }

@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::stats::Ledger;
 use crate::wire::Report;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -76,7 +76,8 @@ impl Desk {
     }
 
     pub(super) fn batch_done(&self) {
-        self.queued.fetch_sub(1, Relaxed);
+        // Released to the acquire in `Executor::finish_requests`, whose caller uses the buffers next.
+        self.queued.fetch_sub(1, Release);
     }
 
     pub(super) fn stop(&self) -> Option<Stop> {

@@ -18,7 +18,7 @@ use crate::os::interrupt;
 use crate::stats::Ledger;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 pub struct Executor {
@@ -253,6 +253,16 @@ impl Executor {
             self.desk.member.board().depart(true);
         }
         engine.wires.links.finish_sending();
+    }
+
+    /// Returns when the work that has been queued is finished.
+    pub fn finish_requests(&self) {
+        // Acquires the release in `Desk::batch_done`.
+        if self.desk.queued.load(Acquire) > 0
+            && let Some(mut engine) = self.hold()
+        {
+            finish_queued(&mut engine);
+        }
     }
 
     /// Finishes the queued work, and tells the peers that no more will come.

@@ -231,6 +231,11 @@ impl Run {
                         if read == FINISHED { task.total } else { read / task.unit } - task.done;
                     match (task.kind, &*reducer) {
                         (Kind::Send, _) => task.send(ports, wires),
+                        // A reader learns only after a fold that the sender had failed and reused
+                        // its buffer. A caller's operator must never see such bytes.
+                        (Kind::BulkSend { .. }, Some(reducer)) if reducer.is_custom() => {
+                            task.send_bulk(ports, wires, self.rank, Reach::Nothing)
+                        }
                         (Kind::BulkSend { .. }, _) => {
                             task.send_bulk(ports, wires, self.rank, self.reach)
                         }

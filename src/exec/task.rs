@@ -342,8 +342,12 @@ impl Workbench {
         let carry = &mut self.carries[peer];
         let bytes = frame.len.min(width - carry.len());
         carry.reserve_exact(width - carry.len());
-        // SAFETY: the frame shows `len` bytes until it is consumed.
-        carry.extend_from_slice(unsafe { std::slice::from_raw_parts(frame.data, bytes) });
+        // SAFETY: the frame shows `len` bytes until it is consumed, and the carry has room for them.
+        // No reference is made to the frame, which another process can write.
+        unsafe {
+            carry.as_mut_ptr().add(carry.len()).copy_from_nonoverlapping(frame.data, bytes);
+            carry.set_len(carry.len() + bytes);
+        }
         self.carried += bytes;
         if !links.consume(link_to(peer), bytes) {
             self.drop_carry(peer);

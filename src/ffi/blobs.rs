@@ -62,11 +62,13 @@ pub unsafe extern "C" fn collrsBroadcastBytes(
 ) -> collrsResult_t {
     // SAFETY: the caller keeps `result` valid until the call, or its group, has ended.
     let sink = unsafe { sink(result) };
-    submit("collrsBroadcastBytes", comm, stream, |_| {
+    let describe = |_: &Comm| {
         let data = Lent { start: sendbuff.cast(), len: bytes };
         // SAFETY: so too the buffer.
         Ok(unsafe { Call::raw_broadcast_bytes(data, root, sink.ok()) })
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsBroadcastBytes", comm, stream, describe) }
 }
 
 /// Gives every rank a `*result` whose blob `i` is rank `i`'s `bytes` bytes. The lengths may differ,
@@ -81,11 +83,13 @@ pub unsafe extern "C" fn collrsAllGatherBytes(
 ) -> collrsResult_t {
     // SAFETY: the caller keeps `result` valid until the call, or its group, has ended.
     let sink = unsafe { sink(result) };
-    submit("collrsAllGatherBytes", comm, stream, |_| {
+    let describe = |_: &Comm| {
         let data = Lent { start: sendbuff.cast(), len: bytes };
         // SAFETY: so too the buffer.
         Ok(unsafe { Call::raw_all_gather_bytes(data, sink?) })
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsAllGatherBytes", comm, stream, describe) }
 }
 
 /// Sends `counts[i]` messages to `destinations[i]`, and receives all that `sources` send this rank.
@@ -111,7 +115,7 @@ pub unsafe extern "C" fn collrsSparseAlltoAll(
 ) -> collrsResult_t {
     // SAFETY: the caller keeps `result` valid until the call, or its group, has ended.
     let sink = unsafe { sink(result) };
-    submit("collrsSparseAlltoAll", comm, stream, |_| {
+    let describe = |_: &Comm| {
         // SAFETY: the caller's arrays are valid now, and its messages until the call has ended.
         unsafe {
             let destinations = array(destinations, ndestinations, "destinations")?;
@@ -126,7 +130,9 @@ pub unsafe extern "C" fn collrsSparseAlltoAll(
                 sink?,
             ))
         }
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsSparseAlltoAll", comm, stream, describe) }
 }
 
 /// Stores the number of blobs, empty ones too, in `*count`.

@@ -17,7 +17,10 @@ use std::ptr::{null, null_mut};
 pub type collrsStream_t = *mut c_void;
 
 /// Runs the call that `describe` makes, or queues it in the open group.
-pub(super) fn submit(
+///
+/// # Safety
+/// As for `Communicator::run_on`.
+pub(super) unsafe fn submit(
     name: &str,
     comm: collrsComm_t,
     stream: collrsStream_t,
@@ -27,7 +30,7 @@ pub(super) fn submit(
         let comm = Comm::ready(comm)?;
         let call = describe(&comm)?;
         let stream = Some(Stream(stream));
-        // SAFETY: the caller keeps CUDA's buffers valid until their stream has passed the call.
+        // SAFETY: promised by the caller.
         unsafe {
             if group::is_open() {
                 group::add_call(&comm, call, stream)
@@ -38,8 +41,8 @@ pub(super) fn submit(
     })
 }
 
-/// What C passes to a collective of one size. The caller keeps the buffers valid until the call, or
-/// its group, has ended.
+/// What C passes to a collective of one size. The functions that take this are unsafe: their caller
+/// keeps the buffers and the stream valid until the call, or its group, has ended.
 #[derive(Clone, Copy)]
 struct Arguments {
     send: *const c_void,
@@ -52,7 +55,7 @@ struct Arguments {
 
 impl Arguments {
     #[inline(always)]
-    fn call(self, kind: Collective, dtype: DataType, op: Option<Operator>) -> Call<'static> {
+    unsafe fn call(self, kind: Collective, dtype: DataType, op: Option<Operator>) -> Call<'static> {
         // SAFETY: the C caller's promise.
         let call = unsafe {
             Call::raw(kind, self.send.cast(), self.recv.cast(), self.count, dtype, op, self.root)
@@ -64,44 +67,54 @@ impl Arguments {
 /// Most calls are like an earlier one, and need few of the checks. `KIND` is the collective's code:
 /// as a constant, it folds most of the rest away.
 #[inline(always)]
-fn collective<const KIND: i32>(
+unsafe fn collective<const KIND: i32>(
     name: &str,
     arguments: Arguments,
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
     let kind = || const { Collective::from_code(KIND).unwrap() };
-    match catch(|| repeat(kind(), &arguments, comm).transpose()) {
+    // SAFETY: promised by the caller.
+    match catch(|| unsafe { repeat(kind(), &arguments, comm) }.transpose()) {
         Ok(Some(())) => collrsResult_t::collrsSuccess,
-        Ok(None) => first_time(name, kind(), &arguments, comm, stream),
+        // SAFETY: as above.
+        Ok(None) => unsafe { first_time(name, kind(), &arguments, comm, stream) },
         Err(error) => report(name, &error),
     }
 }
 
 #[inline(always)]
-fn repeat(kind: Collective, arguments: &Arguments, comm: collrsComm_t) -> Option<Result<()>> {
+unsafe fn repeat(
+    kind: Collective,
+    arguments: &Arguments,
+    comm: collrsComm_t,
+) -> Option<Result<()>> {
     let comm = Comm::get(comm).filter(|comm| comm.is_ready() && !group::is_open())?;
     let op = match arguments.op.filter(|_| kind.reduces()) {
         Some(op) => Some(Operator::Builtin(ReduceOp::from_code(op)?)),
         None => None,
     };
-    let call = arguments.call(kind, DataType::from_code(arguments.datatype)?, op);
+    // SAFETY: promised by the caller.
+    let call = unsafe { arguments.call(kind, DataType::from_code(arguments.datatype)?, op) };
     comm.inner.repeat(&ManuallyDrop::new(call))
 }
 
 #[inline(never)]
-fn first_time(
+unsafe fn first_time(
     name: &str,
     kind: Collective,
     arguments: &Arguments,
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit(name, comm, stream, |comm| {
+    let describe = |comm: &Comm| {
         let dtype = datatype::parse(arguments.datatype)?;
         let op = arguments.op.map(|op| comm.operators.get(op)).transpose()?;
-        Ok(arguments.call(kind, dtype, op))
-    })
+        // SAFETY: promised by the caller.
+        Ok(unsafe { arguments.call(kind, dtype, op) })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit(name, comm, stream, describe) }
 }
 
 /// Reduces every rank's `count` elements into every rank's `recvbuff`; all get the same bits.
@@ -118,7 +131,8 @@ pub unsafe extern "C" fn collrsAllReduce(
 ) -> collrsResult_t {
     let arguments =
         Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: Some(op), root: 0 };
-    collective::<{ AllReduce.code() }>("collrsAllReduce", arguments, comm, stream)
+    // SAFETY: the caller answers for its buffers and its stream.
+    unsafe { collective::<{ AllReduce.code() }>("collrsAllReduce", arguments, comm, stream) }
 }
 
 /// Copies `count` elements from the root's `sendbuff` to every rank's `recvbuff`. Other ranks'
@@ -134,7 +148,8 @@ pub unsafe extern "C" fn collrsBroadcast(
     stream: collrsStream_t,
 ) -> collrsResult_t {
     let arguments = Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: None, root };
-    collective::<{ Broadcast.code() }>("collrsBroadcast", arguments, comm, stream)
+    // SAFETY: the caller answers for its buffers and its stream.
+    unsafe { collective::<{ Broadcast.code() }>("collrsBroadcast", arguments, comm, stream) }
 }
 
 /// `collrsBroadcast` in place.
@@ -148,7 +163,8 @@ pub unsafe extern "C" fn collrsBcast(
     stream: collrsStream_t,
 ) -> collrsResult_t {
     let arguments = Arguments { send: buff, recv: buff, count, datatype, op: None, root };
-    collective::<{ Broadcast.code() }>("collrsBcast", arguments, comm, stream)
+    // SAFETY: the caller answers for its buffers and its stream.
+    unsafe { collective::<{ Broadcast.code() }>("collrsBcast", arguments, comm, stream) }
 }
 
 /// Reduces every rank's `count` elements into the root's `recvbuff`. Other ranks' `recvbuff` is
@@ -166,7 +182,8 @@ pub unsafe extern "C" fn collrsReduce(
 ) -> collrsResult_t {
     let arguments =
         Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: Some(op), root };
-    collective::<{ Reduce.code() }>("collrsReduce", arguments, comm, stream)
+    // SAFETY: the caller answers for its buffers and its stream.
+    unsafe { collective::<{ Reduce.code() }>("collrsReduce", arguments, comm, stream) }
 }
 
 /// Puts rank `i`'s `sendcount` elements at element `i * sendcount` of every rank's `recvbuff`.
@@ -182,7 +199,8 @@ pub unsafe extern "C" fn collrsAllGather(
 ) -> collrsResult_t {
     let arguments =
         Arguments { send: sendbuff, recv: recvbuff, count: sendcount, datatype, op: None, root: 0 };
-    collective::<{ AllGather.code() }>("collrsAllGather", arguments, comm, stream)
+    // SAFETY: the caller answers for its buffers and its stream.
+    unsafe { collective::<{ AllGather.code() }>("collrsAllGather", arguments, comm, stream) }
 }
 
 /// Reduces every rank's `nranks * recvcount` elements, and gives rank `i` the `recvcount` results
@@ -205,7 +223,10 @@ pub unsafe extern "C" fn collrsReduceScatter(
         op: Some(op),
         root: 0,
     };
-    collective::<{ ReduceScatter.code() }>("collrsReduceScatter", arguments, comm, stream)
+    // SAFETY: the caller answers for its buffers and its stream.
+    unsafe {
+        collective::<{ ReduceScatter.code() }>("collrsReduceScatter", arguments, comm, stream)
+    }
 }
 
 /// Both buffers hold a block of `count` elements for each rank. Block `j` of rank `i`'s `sendbuff`
@@ -221,7 +242,8 @@ pub unsafe extern "C" fn collrsAlltoAll(
 ) -> collrsResult_t {
     let arguments =
         Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: None, root: 0 };
-    collective::<{ AllToAll.code() }>("collrsAlltoAll", arguments, comm, stream)
+    // SAFETY: the caller answers for its buffers and its stream.
+    unsafe { collective::<{ AllToAll.code() }>("collrsAlltoAll", arguments, comm, stream) }
 }
 
 /// Puts rank `i`'s `count` elements at element `i * count` of the root's `recvbuff`. Other ranks'
@@ -237,7 +259,8 @@ pub unsafe extern "C" fn collrsGather(
     stream: collrsStream_t,
 ) -> collrsResult_t {
     let arguments = Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: None, root };
-    collective::<{ Gather.code() }>("collrsGather", arguments, comm, stream)
+    // SAFETY: the caller answers for its buffers and its stream.
+    unsafe { collective::<{ Gather.code() }>("collrsGather", arguments, comm, stream) }
 }
 
 /// Gives rank `i` the `count` elements from element `i * count` on of the root's `sendbuff`. Other
@@ -253,13 +276,18 @@ pub unsafe extern "C" fn collrsScatter(
     stream: collrsStream_t,
 ) -> collrsResult_t {
     let arguments = Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: None, root };
-    collective::<{ Scatter.code() }>("collrsScatter", arguments, comm, stream)
+    // SAFETY: the caller answers for its buffers and its stream.
+    unsafe { collective::<{ Scatter.code() }>("collrsScatter", arguments, comm, stream) }
 }
 
 /// Returns once every rank has called it. Given a CUDA stream, it holds that back instead.
 #[unsafe(no_mangle)]
-pub extern "C" fn collrsBarrier(comm: collrsComm_t, stream: collrsStream_t) -> collrsResult_t {
+pub unsafe extern "C" fn collrsBarrier(
+    comm: collrsComm_t,
+    stream: collrsStream_t,
+) -> collrsResult_t {
     let (send, recv, datatype) = (null(), null_mut(), DataType::U8.code());
     let arguments = Arguments { send, recv, count: 0, datatype, op: None, root: 0 };
-    collective::<{ Barrier.code() }>("collrsBarrier", arguments, comm, stream)
+    // SAFETY: there is no buffer, and the caller answers for its stream.
+    unsafe { collective::<{ Barrier.code() }>("collrsBarrier", arguments, comm, stream) }
 }

@@ -164,6 +164,7 @@ impl Ending {
 }
 
 fn close(comm: CommRef) -> Result<()> {
+    comm.inner.finish_requests();
     let (handle, outcome) = (handle_of(&comm), comm.inner.outcome_of_drop());
     if comm.close() { outcome() } else { Err(unknown(handle)) }
 }

@@ -1,6 +1,7 @@
 //! Sends and receives.
 
 use super::collectives::submit;
+use super::comm::Comm;
 use super::config::typed_by_name;
 use super::{RawDataType, collrsComm_t, collrsResult_t, collrsStream_t, datatype};
 use crate::Call;
@@ -25,11 +26,13 @@ pub unsafe extern "C" fn collrsSend(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit("collrsSend", comm, stream, |_| {
+    let describe = |_: &Comm| {
         let dtype = datatype::parse(datatype)?;
         // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
         Ok(typed_by_name(unsafe { Call::raw_send(sendbuff.cast(), count, dtype, peer, NO_TAG) }))
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsSend", comm, stream, describe) }
 }
 
 /// Receives the next message from `peer`, which must be `count` elements of `datatype`.
@@ -42,14 +45,16 @@ pub unsafe extern "C" fn collrsRecv(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit("collrsRecv", comm, stream, |_| {
+    let describe = |_: &Comm| {
         let dtype = datatype::parse(datatype)?;
         // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
         let call = unsafe {
             Call::raw_recv(recvbuff.cast(), count, dtype, Some(peer), NO_TAG, null_mut())
         };
         Ok(typed_by_name(call))
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsRecv", comm, stream, describe) }
 }
 
 /// `collrsSend` with a `tag` of 0 or more, which only a receive with the same tag takes. The tag of
@@ -64,11 +69,13 @@ pub unsafe extern "C" fn collrsSendTagged(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit("collrsSendTagged", comm, stream, |_| {
+    let describe = |_: &Comm| {
         let dtype = datatype::parse(datatype)?;
         // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
         Ok(unsafe { Call::raw_send(sendbuff.cast(), count, dtype, peer, tag) })
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsSendTagged", comm, stream, describe) }
 }
 
 /// Receives the next message with `tag` from `peer`, which may be `COLLRS_ANY_SOURCE`. Unless
@@ -84,10 +91,12 @@ pub unsafe extern "C" fn collrsRecvTagged(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit("collrsRecvTagged", comm, stream, |_| {
+    let describe = |_: &Comm| {
         let dtype = datatype::parse(datatype)?;
         let peer = (peer != COLLRS_ANY_SOURCE).then_some(peer);
         // SAFETY: the caller keeps both places valid until the call, or its group, has ended.
         Ok(unsafe { Call::raw_recv(recvbuff.cast(), count, dtype, peer, tag, source) })
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsRecvTagged", comm, stream, describe) }
 }

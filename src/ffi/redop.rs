@@ -79,9 +79,11 @@ struct Scalar {
 unsafe impl Send for Scalar {}
 
 impl Scalar {
-    fn read(&self) -> Operator {
+    /// # Safety
+    /// One element is readable at the address.
+    unsafe fn read(&self) -> Operator {
         let mut scalar = [0; 16];
-        // SAFETY: the caller keeps one element readable here, and no element exceeds 16 bytes.
+        // SAFETY: the caller's promise, and no element exceeds 16 bytes.
         unsafe { self.address.copy_to(scalar.as_mut_ptr(), self.dtype.size()) };
         Operator::PreMulSum { dtype: self.dtype, scalar }
     }
@@ -100,7 +102,8 @@ impl Operators {
     fn created(&self, op: RawRedOp) -> Result<Operator> {
         match self.0.lock().get(&op).ok_or_else(|| unknown(op))? {
             Created::Fixed(operator) => Ok(operator.clone()),
-            Created::Borrowed(scalar) => Ok(scalar.read()),
+            // SAFETY: whoever created the operator keeps its scalar readable while it is used.
+            Created::Borrowed(scalar) => Ok(unsafe { scalar.read() }),
         }
     }
 
@@ -148,7 +151,8 @@ pub unsafe extern "C" fn collrsRedOpCreatePreMulSum(
                     "scalar is device memory, but residence says the host's",
                 ));
             }
-            Created::Fixed(scalar.read())
+            // SAFETY: the caller's pointer is valid, and leads to host memory.
+            Created::Fixed(unsafe { scalar.read() })
         } else if residence != collrsScalarDevice as c_int {
             return Err(Error::argument(format!("residence {residence} is not 0 or 1")));
         } else if memory == Memory::Pageable {
@@ -163,8 +167,8 @@ pub unsafe extern "C" fn collrsRedOpCreatePreMulSum(
 }
 
 /// Combines `count` pairs of elements: each of `left`, which stands for lower ranks, is replaced by
-/// its result with that of `right`. The arrays are apart, aligned to 16 bytes, and often copies. It
-/// may run on any thread, and must not throw, or make a call on the same communicator.
+/// its result with that of `right`. The arrays are private copies, aligned to 16 bytes. It may run
+/// on any thread, and must not throw. A blocking call from it on the same communicator is refused.
 pub type collrsReduceFn_t = Option<
     unsafe extern "C" fn(
         left: *mut c_void,
@@ -191,10 +195,11 @@ pub unsafe extern "C" fn collrsRedOpCreateCustom(
         let out = required(op, "op")?;
         let combine = combine.ok_or_else(|| Error::argument("combine is null"))?;
         let context = context.expose_provenance();
-        let combine = Box::new(move |left: *mut u8, right: *const u8, count| {
+        let combine = Box::new(move |left: &mut [u8], right: &[u8]| {
+            let count = left.len() / elementSize;
             let context = std::ptr::with_exposed_provenance_mut(context);
             // SAFETY: the caller lets any thread make this call while the operator is in use.
-            unsafe { combine(left.cast(), right.cast(), count, context) }
+            unsafe { combine(left.as_mut_ptr().cast(), right.as_ptr().cast(), count, context) }
         });
         let operator = Operator::Custom(Arc::new(CustomOp { element_size: elementSize, combine }));
         operator.check(DataType::U8).map_err(|error| error.context("elementSize"))?;

@@ -72,7 +72,7 @@ pub unsafe extern "C" fn collrsAllGatherV(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit("collrsAllGatherV", comm, stream, |comm| {
+    let describe = |comm: &Comm| {
         let dtype = datatype::parse(datatype)?;
         let send = Side::raw_whole(sendbuff.cast(), sendcount);
         // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
@@ -80,7 +80,9 @@ pub unsafe extern "C" fn collrsAllGatherV(
             let recv = blocks(recvbuff, (recvcounts, recvoffsets), comm, "recv")?;
             Ok(Call::raw_varying(Collective::AllGather, (send, recv), dtype, None, 0))
         }
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsAllGatherV", comm, stream, describe) }
 }
 
 /// Gives rank `i`, whose `recvcount` must be `sendcounts[i]`, the reduction of every rank's
@@ -98,7 +100,7 @@ pub unsafe extern "C" fn collrsReduceScatterV(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit("collrsReduceScatterV", comm, stream, |comm| {
+    let describe = |comm: &Comm| {
         let (dtype, op) = (datatype::parse(datatype)?, Some(comm.operators.get(op)?));
         let recv = Side::raw_whole(recvbuff.cast(), recvcount);
         // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
@@ -106,7 +108,9 @@ pub unsafe extern "C" fn collrsReduceScatterV(
             let send = blocks(sendbuff, (sendcounts, sendoffsets), comm, "send")?;
             Ok(Call::raw_varying(Collective::ReduceScatter, (send, recv), dtype, op, 0))
         }
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsReduceScatterV", comm, stream, describe) }
 }
 
 /// Puts rank `i`'s `sendcount` elements, which must be `recvcounts[i]`, at element `recvoffsets[i]`
@@ -124,7 +128,7 @@ pub unsafe extern "C" fn collrsGatherV(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit("collrsGatherV", comm, stream, |comm| {
+    let describe = |comm: &Comm| {
         let dtype = datatype::parse(datatype)?;
         let send = Side::raw_whole(sendbuff.cast(), sendcount);
         // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
@@ -132,7 +136,9 @@ pub unsafe extern "C" fn collrsGatherV(
             let recv = root_blocks(recvbuff, (recvcounts, recvoffsets), comm, "recv", root)?;
             Ok(Call::raw_varying(Collective::Gather, (send, recv), dtype, None, root.into()))
         }
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsGatherV", comm, stream, describe) }
 }
 
 /// Gives rank `i`, whose `recvcount` must be `sendcounts[i]`, the elements from `sendoffsets[i]` on
@@ -150,7 +156,7 @@ pub unsafe extern "C" fn collrsScatterV(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit("collrsScatterV", comm, stream, |comm| {
+    let describe = |comm: &Comm| {
         let dtype = datatype::parse(datatype)?;
         let recv = Side::raw_whole(recvbuff.cast(), recvcount);
         // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
@@ -158,7 +164,9 @@ pub unsafe extern "C" fn collrsScatterV(
             let send = root_blocks(sendbuff, (sendcounts, sendoffsets), comm, "send", root)?;
             Ok(Call::raw_varying(Collective::Scatter, (send, recv), dtype, None, root.into()))
         }
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsScatterV", comm, stream, describe) }
 }
 
 /// Block `j` of rank `i`'s `sendbuff` becomes block `i` of rank `j`'s `recvbuff`, and the two must
@@ -175,7 +183,7 @@ pub unsafe extern "C" fn collrsAlltoAllV(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    submit("collrsAlltoAllV", comm, stream, |comm| {
+    let describe = |comm: &Comm| {
         let dtype = datatype::parse(datatype)?;
         // SAFETY: the caller's arrays are valid now, and its buffers until the call has ended.
         unsafe {
@@ -183,5 +191,7 @@ pub unsafe extern "C" fn collrsAlltoAllV(
             let recv = blocks(recvbuff, (recvcounts, recvoffsets), comm, "recv")?;
             Ok(Call::raw_varying(Collective::AllToAll, (send, recv), dtype, None, 0))
         }
-    })
+    };
+    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
+    unsafe { submit("collrsAlltoAllV", comm, stream, describe) }
 }

@@ -1,7 +1,10 @@
 //! The fixed tree for a caller's operator, walked once for each batch of elements.
+//!
+//! The operator sees only copies. A source may lie in memory that another process can write.
 
 use super::{CustomOp, Source, Store, copy, split};
 use std::cell::Cell;
+use std::slice;
 
 /// The most bytes in a batch, unless one element is larger. Calls may be costly, so it is generous.
 const BATCH: usize = 32 << 10;
@@ -38,11 +41,7 @@ pub unsafe fn fold(op: &CustomOp, into: *mut u8, sources: &[Source], count: usiz
     if size == 0 || count == 0 {
         return;
     }
-    let mut batch = (BATCH / size).max(1);
-    if batch > ALIGN {
-        // Aligned sources stay aligned, and need no copy.
-        batch -= batch % ALIGN;
-    }
+    let batch = (BATCH / size).max(1);
     let stride = (batch.min(count) * size).next_multiple_of(ALIGN);
     // Each step to the right takes another buffer, and at least halves the sources.
     let needed = stride * (sources.len().ilog2() as usize + 1) / ALIGN;
@@ -70,20 +69,21 @@ pub unsafe fn fold(op: &CustomOp, into: *mut u8, sources: &[Source], count: usiz
 impl Walk<'_> {
     /// Leaves the result in the buffer at `into`, and works in those after it.
     unsafe fn subtree(&self, sources: &[Source], into: *mut u8) {
-        // SAFETY: the batch lies within every source, and `fold` made enough buffers.
+        let bytes = self.count * self.op.element_size;
+        // SAFETY: the batch lies within every source. `fold` made enough buffers, which are apart,
+        // and which nothing else can reach.
         unsafe {
             if let [source] = sources {
-                let bytes = self.count * self.op.element_size;
                 return copy(into, source.data.add(self.offset), bytes, Store::Cached);
             }
             let (left, right) = split(sources);
             self.subtree(left, into);
-            let mut operand = right[0].data.add(self.offset);
-            if right.len() > 1 || !operand.addr().is_multiple_of(ALIGN) {
-                self.subtree(right, into.add(self.stride));
-                operand = into.add(self.stride);
-            }
-            (self.op.combine)(into, operand, self.count);
+            let next = into.add(self.stride);
+            self.subtree(right, next);
+            (self.op.combine)(
+                slice::from_raw_parts_mut(into, bytes),
+                slice::from_raw_parts(next, bytes),
+            );
         }
     }
 }

@@ -143,6 +143,11 @@ impl Reducer {
         self.kernel.order_free
     }
 
+    #[inline]
+    pub fn is_custom(&self) -> bool {
+        matches!(self.operator, Operator::Custom(_))
+    }
+
     /// Whether leaves are multiplied by this rank's scalar, so that only their owner can fold them.
     #[inline]
     pub fn premultiplies(&self) -> bool {

@@ -2,16 +2,25 @@
 
 use crate::error::{Error, Result};
 use crate::types::{DataType, ReduceOp};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-/// Called with left operands, which it replaces with the results, right operands, and their count.
-type Combine = dyn Fn(*mut u8, *const u8, usize) + Send + Sync;
+/// Called with left operands, which it replaces with the results, and as many right operands.
+type Combine = dyn Fn(&mut [u8], &[u8]) + Send + Sync;
 
 /// A caller's operator. It need be neither commutative nor associative.
 pub struct CustomOp {
     pub element_size: usize,
-    /// Gets two buffers that do not overlap, each aligned to 16 bytes.
+    /// Gets whole elements, at least one, in buffers that are aligned to 16 bytes.
     pub combine: Box<Combine>,
+}
+
+/// An executor drops operators while it lets go of buffers, which a panic must not cut short.
+impl Drop for CustomOp {
+    fn drop(&mut self) {
+        let combine = std::mem::replace(&mut self.combine, Box::new(|_, _| {}));
+        catch_unwind(AssertUnwindSafe(|| drop(combine))).unwrap_or_else(std::mem::forget);
+    }
 }
 
 #[derive(Clone)]

@@ -135,6 +135,17 @@ fn a_finalize_finishes_requests() {
 }
 
 #[test]
+fn a_destroy_waits_for_requests() {
+    model(2, |executor| {
+        let peer = beside(executor, |executor| executor.member().deliver_frame());
+        start(executor, vec![Work::Collective(SLOW)]);
+        executor.finish_requests();
+        assert!(executor.member().has_frame());
+        peer.join().unwrap();
+    });
+}
+
+#[test]
 fn an_abort_ends_blocked_calls_and_requests() {
     model(2, |executor| {
         let receiver = beside(executor, |executor| assert!(run(executor, receive(1)).is_err()));

@@ -8,7 +8,6 @@ use crate::reduce::level::Level;
 use crate::reduce::{CustomOp, Operator, Reducer};
 use crate::types::DataType::{self, *};
 use crate::types::ReduceOp;
-use std::slice;
 use std::sync::Arc;
 
 fn all_operators(dtype: DataType) -> impl Iterator<Item = Operator> {
@@ -69,14 +68,10 @@ fn a_reducer_describes_itself() {
 
 /// An operator that applies `combine` to each pair of elements.
 fn custom(element_size: usize, combine: fn(&mut [u8], &[u8])) -> Operator {
-    let combine = Box::new(move |left: *mut u8, right: *const u8, count: usize| {
-        let bytes = count * element_size;
-        assert!(left.addr().is_multiple_of(16) && right.addr().is_multiple_of(16));
-        assert!(count > 0 && left.addr().abs_diff(right.addr()) >= bytes);
-        // SAFETY: a fold passes `count` elements on each side.
-        let (left, right) = unsafe {
-            (slice::from_raw_parts_mut(left, bytes), slice::from_raw_parts(right, bytes))
-        };
+    let combine = Box::new(move |left: &mut [u8], right: &[u8]| {
+        let (bytes, [a, b]) = (left.len(), [left.as_ptr().addr(), right.as_ptr().addr()]);
+        assert!(a.is_multiple_of(16) && b.is_multiple_of(16) && a.abs_diff(b) >= bytes);
+        assert!(bytes > 0 && bytes == right.len() && bytes.is_multiple_of(element_size));
         let pairs = left.chunks_mut(element_size).zip(right.chunks(element_size));
         pairs.for_each(|(x, y)| combine(x, y));
     });
