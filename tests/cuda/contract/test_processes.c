@@ -12,7 +12,8 @@ static int sockets[2];
 
 enum { ROUNDS = 100, FLAG_WORDS = 32 };
 
-/* Whether a context that waits gives the GPU up decides what a step costs on a shared one. */
+/* Whether a context that waits gives the GPU up decides what a step costs on a shared one. Its name
+ * has it run with the other timings, while the GPU is otherwise idle. */
 static void ping_pong(int rank, int size) {
   use_device(0);
   CUfunction spin = load_probe("probe_spin");
@@ -39,7 +40,7 @@ static void ping_pong(int rank, int size) {
   }
 }
 
-TEST(contract_ping_pong) {
+TEST(speed_ping_pong) {
   page = shared_memory(4096);
   run_processes(2, ping_pong);
 }

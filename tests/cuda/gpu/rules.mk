@@ -4,6 +4,8 @@ BUNDLE := $(BUILD)/collrs-gpu-check
 BUNDLE_FILE := build/collrs-gpu-check.tar.gz
 MOST_BUNDLE_BYTES := 50000000
 GPU_RESULTS := build/gpu-check-results
+# The test driver is the processor, so more would only slow each case down.
+GPU_JOBS ?= 2
 BUNDLE_LINK := -pthread -s -L$(BUNDLE)/lib -lcollrs -ldl -lm \
 	-Wl,--gc-sections,--disable-new-dtags,-rpath,'$$ORIGIN/../lib'
 KERNEL_OBJECTS := $(addprefix $(KERNEL_TESTS)/,test_kernels.o test_on_driver.o)
@@ -27,12 +29,14 @@ gpu-bundle: $(CUDA_OBJECTS) $(KERNEL_OBJECTS)
 	tar -czf $(BUNDLE_FILE) --owner=0 --group=0 --sort=name -C $(BUILD) $(notdir $(BUNDLE))
 	@echo 'Packed $(BUNDLE_FILE)'
 
-# A whole run on a real GPU becomes the record, whatever its verdicts. 77 is the status for no GPU.
+# Once every step has run on a real GPU, the summary becomes the record, whatever its verdicts. 77 is
+# the status for no GPU.
 gpu-check: gpu-bundle
-	rm -rf $(GPU_RESULTS)
-	$(BUNDLE)/check $(GPU_RESULTS) $(STEPS); status=$$?; \
-	[ ! -e $(GPU_RESULTS)/checked ] || cp $(GPU_RESULTS)/checked tests/cuda/gpu/checked; \
-	[ $$status = 0 ] || [ $$status = 77 ]
+	$(if $(STEPS),,rm -rf $(GPU_RESULTS))
+	$(BUNDLE)/check $(GPU_RESULTS) $(STEPS); status=$$?; summary=$(GPU_RESULTS)/summary.txt; \
+	[ $$status != 77 ] || exit 0; \
+	grep -qE ' not run$$|on the test driver\.' $$summary || cp $$summary tests/cuda/gpu/checked; \
+	exit $$status
 
 gpu-status:
 	@if grep -qx 'cuda-sources $(CUDA_HASH)' tests/cuda/gpu/checked; \
@@ -42,6 +46,7 @@ gpu-status:
 
 # The packed file works away from the tree, and has no driver of its own.
 test-gpu-bundle: gpu-bundle fake-cuda
+	tests/cuda/gpu/test_check
 	! tar -tf $(BUNDLE_FILE) | grep libcuda
 	away=$$(mktemp -d) && trap 'rm -rf $$away' EXIT && tar -xf $(BUNDLE_FILE) -C $$away && \
-	cd $$away && TEST_SEED=1 $(WITH_FAKE) collrs-gpu-check/check results $(STEPS)
+	cd $$away && TEST_SEED=1 TEST_JOBS=$(GPU_JOBS) $(WITH_FAKE) collrs-gpu-check/check results $(STEPS)
