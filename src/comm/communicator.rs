@@ -224,13 +224,11 @@ impl Communicator {
         member.set_fails_on_need(on_need);
         let executor = Executor::new(member, setup);
         let attach = |context| {
-            // Only the device-to-device path waits for peers here.
+            // It may wait for peers.
             let shared = Arc::new(executor.share());
-            if settings.cuda_direct {
-                parent.into_iter().chain([state]).for_each(|state| state.stop_on_abort(&shared));
-            }
+            parent.into_iter().chain([state]).for_each(|state| state.stop_on_abort(&shared));
             // A tuning was measured on host memory.
-            Attachment::new(context, &executor, settings)
+            Attachment::new(context, &executor, settings, state.nccl_names)
         };
         let formed = Formed {
             recorder: Recorder::new(&executor, settings)?,
@@ -315,18 +313,37 @@ impl Communicator {
     #[inline(always)]
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         // SAFETY: there is no stream.
-        self.repeat(&call).unwrap_or_else(|| unsafe { self.run_on(call, None) })
+        unsafe { self.repeat_on(&call, None).unwrap_or_else(|| self.run_on(call, None)) }
+    }
+
+    /// [`repeat_on`](Self::repeat_on) with the default stream.
+    #[inline(always)]
+    pub(crate) fn repeat(&self, call: &Call<'_>) -> Option<Result<()>> {
+        // SAFETY: the stream is null, and the call is complete when this returns.
+        unsafe { self.repeat_on(call, Some(Stream(std::ptr::null_mut()))) }
     }
 
     /// Makes `call` if it is small, on host memory, and like one that was made before.
+    ///
+    /// # Safety
+    /// As for [`run_on`](Self::run_on).
     #[inline(always)]
-    pub(crate) fn repeat(&self, call: &Call<'_>) -> Option<Result<()>> {
+    pub(crate) unsafe fn repeat_on(
+        &self,
+        call: &Call<'_>,
+        stream: Option<Stream>,
+    ) -> Option<Result<()>> {
         let state = &*self.state;
         let formed = state.formed.get()?;
         if formed.device.is_some() || state.finalized.load(Relaxed) || state.birth.is_inherited() {
             return None;
         }
-        formed.executor.repeat(&call.as_repeat(formed)?)
+        let repeat = call.as_repeat(formed)?;
+        if let Some(Stream(stream)) = stream {
+            // SAFETY: promised by the caller. A refusal is left for the full checks to report.
+            unsafe { formed.host_pages.admit_both(repeat.input, repeat.output, stream) }.ok()?;
+        }
+        formed.executor.repeat(&repeat)
     }
 
     /// [`run`](Self::run), or with a `stream` and CUDA's memory, only puts the call on that.
@@ -340,8 +357,9 @@ impl Communicator {
             return unsafe { self.run_beside_cuda(call, stream) };
         }
         let work = call.check(formed)?;
-        if stream.is_some() {
-            formed.host_pages.admit_work(&work, formed.size)?;
+        if let Some(Stream(stream)) = stream {
+            // SAFETY: promised by the caller.
+            unsafe { formed.host_pages.admit_work(&work, formed.size, stream) }?;
         }
         formed.run(work)
     }
@@ -364,7 +382,10 @@ impl Communicator {
         if self.state.finalized.swap(true, Relaxed) {
             return Err(Error::argument("the communicator (comm) is revoked or finalized already"));
         }
-        device.iter().for_each(|device| device.finalize());
+        // A graph that uses it goes on working, so the rank may have more calls to make.
+        if device.as_ref().is_some_and(|device| device.finalize(executor)) {
+            return Ok(());
+        }
         executor.finalize();
         last_calls.compare()
     }
@@ -388,6 +409,7 @@ impl Communicator {
             executor.stop(Stop::Abort);
         }
         if let Some(formed) = self.state.formed.get() {
+            formed.stop_holding();
             formed.executor.stop(Stop::Abort);
             formed.device.iter().for_each(|device| device.abort());
             formed.recorder.iter().for_each(Recorder::write);
@@ -402,6 +424,7 @@ impl Drop for State {
             std::mem::forget((self.formed.take(), std::mem::take(self.offers.get_mut())));
             std::mem::forget((std::mem::take(self.lineage.get_mut()), self.context.take()));
         }
+        self.formed.take().into_iter().for_each(Formed::retire);
     }
 }
 

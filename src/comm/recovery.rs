@@ -122,6 +122,7 @@ impl State {
     fn revoke(&self, formed: &Formed) {
         self.revoked.store(true, Relaxed);
         self.finalized.store(true, Relaxed);
+        formed.stop_holding();
         formed.executor.stop(Stop::Revoke);
         formed.executor.member().announce_revoke();
     }
@@ -188,6 +189,7 @@ impl Communicator {
 
     pub(crate) fn join_shrink(&self, parent: &Self, ranks: &[usize], revoke: bool) -> Result<()> {
         let (formed, mut lineage) = parent.state.surviving()?;
+        let _shrink = formed.begin_shrink();
         if revoke {
             parent.state.revoke(formed);
         }

@@ -3,7 +3,7 @@
 use super::call::{Call, Reduction};
 use super::communicator::{Communicator, Formed};
 use super::group::Group;
-use crate::cuda::{Memory, Ordered};
+use crate::cuda::{Memory, Ordered, Shrink};
 use crate::error::{Error, Result};
 use crate::exec::Work;
 use crate::types::{Collective, Element};
@@ -112,6 +112,23 @@ impl Formed {
         self.device.as_ref().map_or(Ok(()), |device| device.settle(&self.executor))
     }
 
+    /// The program is ending the communicator, so no fault holds its streams any more.
+    pub fn stop_holding(&self) {
+        self.device.iter().for_each(|device| device.stop_holding());
+    }
+
+    /// Until the result is dropped, no fault holds the streams; nor afterwards, if there was one.
+    pub fn begin_shrink(&self) -> Option<Shrink<'_>> {
+        self.device.as_ref().map(|device| device.begin_shrink(&self.executor))
+    }
+
+    /// Drops it, but for the parts that live graphs need, which go after those.
+    pub fn retire(mut self) {
+        if let Some(device) = self.device.take() {
+            device.retire(self);
+        }
+    }
+
     /// How `work` runs, if on its `stream`.
     ///
     /// # Safety
@@ -119,7 +136,8 @@ impl Formed {
     pub unsafe fn need(&self, work: &Work, stream: Option<Stream>) -> Result<Option<Ordered>> {
         let Some(stream) = stream else { return Ok(None) };
         let Some(device) = &self.device else {
-            return self.host_pages.admit_work(work, self.size).map(|()| None);
+            // SAFETY: promised by the caller.
+            return unsafe { self.host_pages.admit_work(work, self.size, stream.0) }.map(|()| None);
         };
         // SAFETY: promised by the caller.
         unsafe { device.need(work, self.size, stream.0) }
@@ -138,7 +156,9 @@ impl Communicator {
         let formed = self.state.formed()?;
         match &formed.device {
             Some(device) => device.memory_at(address, name),
-            None => formed.host_pages.admit(address, name).map(|()| Memory::Pageable),
+            // SAFETY: the stream is null.
+            None => unsafe { formed.host_pages.admit(address, name, std::ptr::null_mut()) }
+                .map(|()| Memory::Pageable),
         }
     }
 

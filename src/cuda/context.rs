@@ -39,9 +39,17 @@ fn id_of(driver: &Driver, handle: CUcontext) -> Result<u64> {
     fetch(|id| unsafe { driver.ctx_get_id(handle, id) })
 }
 
+/// Whether this thread's current context is a green one: a share of its device's primary context.
+fn is_green(driver: &Driver) -> bool {
+    let mut green = std::ptr::null_mut();
+    // SAFETY: null stands for the default stream, and there is a place for the answer.
+    let status = unsafe { driver.stream_get_green_ctx(std::ptr::null_mut(), &mut green) };
+    status.code == 0 && !green.is_null()
+}
+
 impl Context {
     /// This thread's current context, or else the primary one of device 0; `None` unless the
-    /// program has initialised CUDA.
+    /// program has initialised CUDA. A green context stands for its primary one.
     pub fn current() -> Result<Option<Arc<Self>>> {
         let Some(driver) = Driver::initialised() else { return Ok(None) };
         // SAFETY: `fetch` gives a place for the answer.
@@ -51,6 +59,9 @@ impl Context {
         }
         // SAFETY: as above.
         let device = fetch(|device| unsafe { driver.ctx_get_device(device) })?;
+        if is_green(driver) {
+            return Self::primary(driver, device).map(Some);
+        }
         Ok(Some(Self::new(driver, handle, device, false)))
     }
 
@@ -83,6 +94,23 @@ impl Context {
 
     /// Fails if the context has gone. All that was made in it then dangles, and must not be used.
     pub fn enter(&self) -> Result<Entered> {
+        self.enter_as(self.handle)
+    }
+
+    /// Enters it so that a default stream's handle means what the caller meant. If a green context
+    /// of this device is current, that has default streams of its own, and so stays current.
+    pub fn enter_for_default_stream(&self) -> Result<Entered> {
+        let driver = self.driver;
+        // SAFETY: `fetch` gives a place for each answer.
+        let (current, device) = unsafe {
+            (fetch(|it| driver.ctx_get_current(it))?, || fetch(|it| driver.ctx_get_device(it)))
+        };
+        let is_other = !current.is_null() && current != self.handle;
+        let stays = is_other && device() == Ok(self.device) && is_green(driver);
+        self.enter_as(if stays { current } else { self.handle })
+    }
+
+    fn enter_as(&self, handle: CUcontext) -> Result<Entered> {
         let driver = self.driver;
         if let Some(id) = self.id
             && id_of(driver, self.handle)? != id
@@ -93,7 +121,7 @@ impl Context {
         let mut capture_mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
         // SAFETY: the context is still there.
         unsafe {
-            driver.ctx_push_current(self.handle).check()?;
+            driver.ctx_push_current(handle).check()?;
             let _ = driver.thread_exchange_stream_capture_mode(&mut capture_mode);
         }
         Ok(Entered { driver, capture_mode, on_this_thread: PhantomData })

@@ -1,22 +1,27 @@
 //! One rank's side of CUDA: its context, the path that its device buffers take, and their end.
 
-use super::bridge::Bridge;
+use super::bridge::{Bridge, Last};
 use super::context::Context;
 use super::direct::Direct;
+use super::hold::Hold;
 use super::local::Local;
 use super::order::Order;
+use super::pinning::{self, Idle};
 use super::stream::Event;
 use crate::config::Settings;
 use crate::error::{Error, Result};
-use crate::exec::Executor;
+use crate::exec::{Executor, Transfer, Work};
 use crate::os::fork::PerProcess;
 use crate::os::sync::Mutex;
+use crate::types::DataType;
 use crate::wire::Member;
 use std::collections::HashMap;
 use std::ops::Deref;
+use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 /// How a communicator carries device buffers.
 pub(super) enum Path {
@@ -30,15 +35,25 @@ pub(super) enum Path {
 
 pub struct Device {
     pub(super) path: Path,
-    pub(super) order: Order,
+    pub(super) order: Arc<Order>,
     /// Joins the streams of a group. Whoever enqueues a batch holds the lock.
     pub(super) joint: Mutex<Event>,
     pub(super) context: Arc<Context>,
     aborted: AtomicBool,
+    retired: AtomicBool,
 }
 
-/// A communicator's hold on its [`Device`]. It must be dropped before the executor.
-pub struct Attachment(Arc<Device>);
+/// A communicator's hold on its [`Device`]. It must be retired or dropped before the executor.
+pub struct Attachment(Option<Arc<Device>>);
+
+/// A shrink in progress. It lets the streams go on if the communicator has failed, or does meanwhile.
+pub struct Shrink<'a>(Option<&'a Hold>, &'a Executor);
+
+impl Drop for Shrink<'_> {
+    fn drop(&mut self) {
+        self.0.inspect(|hold| hold.resume(self.1.status().is_err()));
+    }
+}
 
 /// Devices whose communicators have gone, until their streams have drained and their graphs too
 /// have gone. A later init or destroy frees them.
@@ -54,11 +69,16 @@ fn context_sharers(members: &[Member]) -> Option<(usize, usize)> {
 
 impl Path {
     /// Where ranks must agree on it, the choice uses only values that they all share.
-    fn choose(context: &Arc<Context>, executor: &Executor, settings: &Settings) -> Result<Self> {
+    fn choose(
+        context: &Arc<Context>,
+        executor: &Executor,
+        settings: &Settings,
+        holds: bool,
+    ) -> Result<Self> {
         let (members, modern) = (&executor.member().roster.members, context.driver.check_age());
         let seat = |member: &Member| (member.address.name, member.gpu);
         if members.len() > 1 && members.iter().all(|member| seat(member) == seat(&members[0])) {
-            let local = modern.and_then(|()| Local::new(context, executor, settings));
+            let local = modern.and_then(|()| Local::new(context, executor, settings, holds));
             return Ok(local.map_or_else(Self::Refused, Self::Local));
         }
         let usable = modern.and_then(|()| Bridge::check(context));
@@ -72,7 +92,8 @@ impl Path {
                  ranks do; give each rank a process or a device of its own"
             ))));
         }
-        let bridge = Bridge::new(context, settings, direct.as_ref().map(Direct::releaser))?;
+        let releaser = direct.as_ref().map(Direct::releaser);
+        let bridge = Bridge::new(context, executor, settings, holds, releaser)?;
         Ok(match direct {
             Some(direct) => Self::Direct(bridge, Box::new(direct)),
             None => Self::Bridge(bridge),
@@ -86,27 +107,92 @@ impl Path {
         }
     }
 
-    /// Ends every wait that is on a stream or in a graph, for good.
-    pub fn release(&self) {
+    fn hold(&self) -> Option<&Hold> {
         match self {
-            Self::Bridge(bridge) | Self::Direct(bridge, _) => bridge.release(),
-            Self::Local(local) => local.release(),
-            Self::Refused(_) => {}
+            Self::Local(local) => Some(&local.hold),
+            other => other.bridge().map(Bridge::hold),
         }
+    }
+
+    fn withdraw(&self) {
+        if let Self::Local(local) = self {
+            local.withdraw();
+        }
+    }
+
+    /// A call has failed with part of it on a stream.
+    pub fn fail(&self, error: &Error) {
+        self.withdraw();
+        self.hold().inspect(|hold| hold.fail(error));
     }
 }
 
+/// Waits for the ranks that are on this process's other GPUs. Until they have pinned their memory,
+/// a call of this rank would hold them up, and wait for them in its turn.
+fn await_other_gpus(executor: &Executor, settings: &Settings) {
+    let roster = &executor.member().roster;
+    let (members, own) = (&roster.members, &roster.members[roster.rank]);
+    let is_here = |member: &Member| member.address.name == own.address.name && member.gpu.is_some();
+    let here = Vec::from_iter((0..members.len()).filter(|rank| is_here(&members[*rank])));
+    if here.iter().all(|rank| members[*rank].gpu == own.gpu) {
+        return;
+    }
+    // By messages, since a collective would take one of the caller's numbers.
+    let pass = |work: fn(Transfer) -> Work, peers: &[usize]| {
+        peers.iter().try_for_each(|peer| {
+            let (mut byte, dtype, peer, source) = (0, Some(DataType::U8), Some(*peer), null_mut());
+            let data = &raw mut byte;
+            executor.run(work(Transfer { data, bytes: 1, dtype, peer, tag: 0, source, gate: None }))
+        })
+    };
+    let timeout = executor.timeout();
+    executor.set_timeout(settings.init_timeout);
+    executor.ledger().switch(false);
+    // The communicator exists on all ranks by now. If it has failed, its first call says so.
+    let _ = match here.split_at(1) {
+        ([first], rest) if *first == roster.rank => {
+            pass(Work::Receive, rest).and_then(|()| pass(Work::Send, rest))
+        }
+        (first, _) => pass(Work::Send, first).and_then(|()| pass(Work::Receive, first)),
+    };
+    executor.ledger().switch(true);
+    executor.set_timeout(timeout);
+}
+
 impl Attachment {
-    /// Ends a communicator's init. All its ranks do this together.
-    pub fn new(context: &Arc<Context>, executor: &Executor, settings: &Settings) -> Result<Self> {
+    /// Ends a communicator's init. All its ranks do this together. If it `holds`, a fault does not
+    /// let its streams go on.
+    pub fn new(
+        context: &Arc<Context>,
+        executor: &Executor,
+        settings: &Settings,
+        holds: bool,
+    ) -> Result<Self> {
         free_retired();
-        Ok(Self(Arc::new(Device {
-            path: Path::choose(context, executor, settings)?,
-            order: Order::new(context)?,
+        let device = Device {
+            path: Path::choose(context, executor, settings, holds)?,
+            order: Arc::new(Order::new(context)?),
             joint: Mutex::new(Event::new(context)?),
             context: context.clone(),
             aborted: AtomicBool::new(false),
-        })))
+            retired: AtomicBool::new(false),
+        };
+        pinning::register(&device.order);
+        await_other_gpus(executor, settings);
+        Ok(Self(Some(Arc::new(device))))
+    }
+
+    /// Ends the communicator, whose other parts are `rest`. They stay for as long as a graph needs
+    /// them, but this does not wait for that.
+    pub fn retire(&self, rest: impl Send + 'static) {
+        if self.retired.swap(true, Relaxed) {
+            return;
+        }
+        self.stop_holding();
+        if let Err(last) = self.wind_down(Box::new(move || drop(rest))) {
+            last();
+        }
+        RETIRED.get().lock().extend(self.0.clone());
     }
 }
 
@@ -121,23 +207,50 @@ impl Device {
         executor.check_failure()
     }
 
-    /// Waits for the calls that are on streams, and takes no more: a later replay does nothing.
-    pub fn finalize(&self) {
-        let aborted = || self.aborted.load(Relaxed).then(|| Error::usage("aborted"));
+    /// Waits for the calls that are on streams, unless a fault holds them. If graphs go on using
+    /// the executor, `last` is run after them; otherwise it comes back.
+    fn wind_down(&self, mut last: Last) -> Result<(), Last> {
+        let is_held = || self.path.hold().is_some_and(Hold::is_holding);
+        let check = || match self.aborted.load(Relaxed) || is_held() {
+            true => Err(Error::usage("the streams are not waited for")),
+            false => Ok(()),
+        };
         // An abort makes no CUDA call. Another thread can hold the driver's lock while it waits for
-        // a stream, which only the abort of a second communicator would free.
-        if aborted().is_none() {
-            // A context that has failed runs nothing more.
-            let _ = self.order.settle(|| aborted().map_or(Ok(()), Err));
+        // a stream, which only the abort of a second communicator would free. A context that has
+        // failed runs nothing more.
+        if check().and_then(|()| self.order.settle(check)).is_ok()
+            && let Some(bridge) = self.path.bridge()
+        {
+            let Err(back) = bridge.outlive_graphs(last) else { return Ok(()) };
+            last = back;
         }
-        self.path.release();
+        self.path.withdraw();
+        self.path.hold().filter(|hold| !hold.is_holding()).inspect(|hold| hold.release());
         self.path.bridge().inspect(|bridge| bridge.close());
+        Err(last)
+    }
+
+    /// Waits for the calls that are on streams. True if graphs go on using `executor`, which is
+    /// then finalized after them.
+    pub fn finalize(&self, executor: &Executor) -> bool {
+        let executor = executor.share();
+        self.wind_down(Box::new(move || executor.finalize())).is_ok()
+    }
+
+    /// The program is ending the communicator, so no fault holds its streams any more.
+    pub fn stop_holding(&self) {
+        self.path.hold().inspect(|hold| hold.end());
+    }
+
+    pub fn begin_shrink<'a>(&'a self, executor: &'a Executor) -> Shrink<'a> {
+        Shrink(self.path.hold().inspect(|hold| hold.suspend()), executor)
     }
 
     /// Lets the streams drain, and waits for nothing. The executor has been stopped.
     pub fn abort(&self) {
         self.aborted.store(true, Relaxed);
-        self.path.release();
+        self.path.withdraw();
+        self.path.hold().inspect(|hold| hold.release());
     }
 
     /// The memory that is set aside for staging: pinned on the host, and on the device.
@@ -149,7 +262,9 @@ impl Device {
     }
 
     fn is_in_use(&self) -> bool {
-        self.order.has_graphs() || self.order.is_settled() == Ok(false)
+        self.path.bridge().is_some_and(Bridge::has_threads)
+            || self.order.has_graphs()
+            || self.order.is_settled() == Ok(false)
     }
 }
 
@@ -163,16 +278,18 @@ impl Deref for Attachment {
     type Target = Device;
 
     fn deref(&self) -> &Device {
-        &self.0
+        self.0.as_ref().expect("only the drop takes it")
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        self.finalize();
-        RETIRED.get().lock().push(self.0.clone());
-        // A free can wait for the whole context, where another communicator may be stuck.
-        if !self.aborted.load(Relaxed) {
+        self.retire(());
+        if !self.aborted.load(Relaxed)
+            && let Some(_idle) = Idle::within(Duration::ZERO, &self.context)
+        {
+            // Its own memory too must be freed while the streams are idle.
+            drop(self.0.take());
             free_retired();
         }
     }

@@ -16,6 +16,9 @@ use sys::*;
 /// The oldest driver that can load the kernels, as `cuDriverGetVersion` counts.
 const OLDEST: c_int = 12010;
 
+/// A driver that lacks this function has no green contexts.
+const OPTIONAL: &str = "cuStreamGetGreenCtx";
+
 const STUB_LIBRARY: u32 = CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
 const NOT_FOUND: u32 = CUresult::CUDA_ERROR_NOT_FOUND as u32;
 
@@ -51,7 +54,7 @@ macro_rules! functions {
             fn first_missing(&self) -> Option<&'static str> {
                 [$((self.$method.is_none(), stringify!($name))),*]
                     .into_iter()
-                    .find_map(|(missing, name)| missing.then_some(name))
+                    .find_map(|(missing, name)| (missing && name != OPTIONAL).then_some(name))
             }
 
             $(pub unsafe fn $method(&self, $($parameter: $type),*) -> Status {
@@ -104,6 +107,8 @@ functions! {
     stream_create = cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     stream_destroy = cuStreamDestroy_v2(stream: CUstream);
     stream_get_ctx = cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
+    stream_get_green_ctx = cuStreamGetGreenCtx(stream: CUstream, green: *mut *mut c_void);
+    stream_synchronize = cuStreamSynchronize(stream: CUstream);
     stream_wait_event = cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
     stream_batch_mem_op = cuStreamBatchMemOp_v2(
         stream: CUstream, count: c_uint, operations: *mut CUstreamBatchMemOpParams, flags: c_uint
@@ -202,13 +207,16 @@ impl Driver {
 
     /// The driver, if this process has it in memory. Loads nothing.
     fn mapped() -> Option<&'static Self> {
+        Self::open(libc::RTLD_NOLOAD)
+    }
+
+    /// By its soname, which finds the driver even if a toolkit's stub comes first on the search path.
+    fn open(flags: c_int) -> Option<&'static Self> {
         DRIVER.get().or_else(|| {
-            // SAFETY: with `RTLD_NOLOAD` no code runs, and the handle is never closed. By this name
-            // the program's own driver is found, even if a stub comes first on the search path.
+            // SAFETY: a library of that name is the driver, and the handle is never closed.
             unsafe {
-                let library = above_stdio(|| {
-                    libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
-                });
+                let library =
+                    above_stdio(|| libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | flags));
                 let find = |name: &str| libc::dlsym(library, name.as_ptr().cast());
                 let found = (!library.is_null()).then(|| Self::resolve(find).publish());
                 // The program must not take our error for one of its own.
@@ -256,7 +264,7 @@ impl Driver {
 
     fn load() -> Option<&'static Self> {
         // SAFETY: a library of the driver's name is the driver; `culib` panics only if none loads.
-        Self::mapped().or_else(|| unsafe {
+        Self::open(libc::RTLD_LOCAL).or_else(|| unsafe {
             let find = |name: &str| {
                 culib().get::<*mut c_void>(name.as_bytes()).map_or(null_mut(), |symbol| *symbol)
             };
@@ -287,6 +295,12 @@ impl Driver {
             Self::initialised().ok_or_else(|| absent("the driver has no device"))
         };
         VERDICT.get().get_or_init(|| above_stdio(probe)).clone()
+    }
+
+    /// Whether `cuInit` has succeeded in this process.
+    pub fn has_started(&self) -> bool {
+        // SAFETY: there is a place for the answer.
+        unsafe { self.device_get_count(&mut 0) }.code == 0
     }
 
     pub fn device_count(&self) -> Result<c_int> {

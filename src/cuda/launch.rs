@@ -4,11 +4,14 @@
 //! are joined, and every communicator's input leaves before any waits for its output.
 
 use super::bridge::{Bridge, Errand, Trip};
+use super::context::{Context, Entered};
 use super::device::{Device, Path};
 use super::direct::Course;
 use super::local::{Local, Pending};
 use super::need::Ordered;
+use super::one_rank::{self, DeviceCopy};
 use super::order::Life;
+use super::pinning::Enqueuing;
 use super::stream::{Capture, Event, Reach, Stream};
 use crate::error::{Error, Result};
 use crate::exec::{Executor, Work};
@@ -48,6 +51,15 @@ enum Way<'a> {
     Unposted(&'a Local, Vec<(Work, bool)>),
     /// With the work that the executor has to do before that wait.
     Posted(Pending<'a>, Vec<Work>),
+    /// The copies of a communicator of one rank, and the calls that they stand for.
+    Copied(Vec<DeviceCopy>, Vec<Work>),
+}
+
+fn enter<'s>(context: &Context, streams: impl IntoIterator<Item = &'s Stream>) -> Result<Entered> {
+    match streams.into_iter().any(|stream| stream.is_default()) {
+        true => context.enter_for_default_stream(),
+        false => context.enter(),
+    }
 }
 
 fn id(capture: Option<Capture>) -> Option<u64> {
@@ -56,14 +68,14 @@ fn id(capture: Option<Capture>) -> Option<u64> {
 
 impl Batch<'_> {
     /// Its different streams, and the capture that they are all in.
-    fn streams(&self) -> Result<(Vec<Stream>, Option<Capture>)> {
+    fn streams(&self, spare: &Event) -> Result<(Vec<Stream>, Option<Capture>)> {
         let (mut streams, mut captures) = (Vec::<Stream>::new(), Vec::new());
         for Ordered { stream, .. } in &self.ordered {
             if streams.iter().all(|seen| seen.handle != stream.handle) {
                 let capture = stream.capture()?;
                 // Not every query is allowed on a stream that is being captured.
                 if capture.is_none() {
-                    stream.check_context(&self.device.context)?;
+                    stream.check_context(spare)?;
                 }
                 streams.push(*stream);
                 captures.push(capture);
@@ -94,8 +106,9 @@ impl<'a> Launch<'a> {
                  CUDA memory",
             ));
         }
-        let (joint, _entered) = (device.joint.lock(), device.context.enter()?);
-        let (mut others, capture) = batch.streams()?;
+        let joint = device.joint.lock();
+        let _entered = enter(&device.context, batch.ordered.iter().map(|call| &call.stream))?;
+        let (mut others, capture) = batch.streams(&joint)?;
         let beside = earlier.iter().find(|other| {
             other.device.context.handle == device.context.handle && id(other.capture) == id(capture)
         });
@@ -106,7 +119,12 @@ impl<'a> Launch<'a> {
             Ok(Way::Bridged(bridge, Box::new(trip), courses))
         };
         let (context, works) = (&device.context, batch.works);
+        let is_alone = executor.member().roster.members.len() == 1;
+        let copies = if is_alone { one_rank::copies(context, &works)? } else { None };
         let way = match &device.path {
+            Path::Bridge(_) if copies.is_some() => {
+                Ok(Way::Copied(copies.unwrap_or_default(), works))
+            }
             Path::Direct(bridge, direct) if !batch.ordered.iter().all(|call| call.is_optional) => {
                 bridged(bridge, direct.prepare(context, executor, works)?)
             }
@@ -117,6 +135,10 @@ impl<'a> Launch<'a> {
             Path::Refused(error) => Err(error.clone()),
         }?;
         Ok(Self { device, executor, joint, capture, lead, others, way, life: None })
+    }
+
+    fn enter(&self) -> Result<Entered> {
+        enter(&self.device.context, self.others.iter().chain([&self.lead]))
     }
 
     fn join(&mut self) -> Result<()> {
@@ -137,6 +159,9 @@ impl<'a> Launch<'a> {
                     self.way = Way::Posted(pending, works);
                 }
                 Way::Posted(..) => {}
+                Way::Copied(copies, _) => {
+                    copies.iter().try_for_each(|copy| copy.enqueue(self.lead))?
+                }
             }
         }
         Ok(())
@@ -157,9 +182,9 @@ impl<'a> Launch<'a> {
         unsafe { bridge.arrive(trip, self.lead) }
     }
 
-    /// Ends a batch that was posted at a meeting.
+    /// Ends a batch that does not use the bridge.
     fn leave(&mut self) -> Result<()> {
-        let _entered = self.device.context.enter()?;
+        let _entered = self.enter()?;
         let Way::Posted(pending, _) = &self.way else { return self.part() };
         pending.finish().and(self.part())
     }
@@ -176,7 +201,7 @@ impl<'a> Launch<'a> {
 /// Takes one step for every batch, in its context.
 fn each<'a>(launches: &mut [Launch<'a>], step: fn(&mut Launch<'a>) -> Result<()>) -> Result<()> {
     launches.iter_mut().try_for_each(|launch| {
-        let _entered = launch.device.context.enter()?;
+        let _entered = launch.enter()?;
         step(launch)
     })
 }
@@ -195,6 +220,7 @@ pub unsafe fn launch<'a>(
     for batch in batches {
         launches.push(Launch::prepare(batch, &launches)?);
     }
+    let enqueuing = Enqueuing::begin();
     each(&mut launches, Launch::join)?;
     // Steps from device to device wait for those of peers, which may make the same calls ungrouped.
     // So the batches keep the caller's order.
@@ -206,14 +232,18 @@ pub unsafe fn launch<'a>(
     if let Err(error) = enqueued.and(each(&mut bridged, Launch::part)) {
         for Launch { device, executor, .. } in bridged.iter().chain(&meeting) {
             executor.break_down(error.clone());
-            device.path.release();
+            device.path.fail(&executor.check_failure().err().unwrap_or_else(|| error.clone()));
         }
         meeting.iter_mut().for_each(|launch| drop(launch.leave()));
         return Err(error);
     }
-    drop(bridged);
+    drop((bridged, enqueuing));
     let shadows = meeting.iter_mut().filter_map(|launch| match &mut launch.way {
         Way::Posted(_, works) if !works.is_empty() => Some((launch.executor, take(works))),
+        Way::Copied(_, works) => {
+            let works = one_rank::record(launch.executor, take(works));
+            (!works.is_empty()).then_some((launch.executor, works))
+        }
         _ => None,
     });
     let result = on_host(shadows.collect());

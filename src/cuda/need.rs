@@ -52,6 +52,7 @@ impl Device {
     }
 
     fn drain_null_stream(&self) -> Result<()> {
+        let _entered = self.context.enter_for_default_stream()?;
         let (event, mut backoff) = (self.joint.lock(), Backoff::default());
         // SAFETY: null stands for the legacy stream.
         unsafe { Stream::new(&self.context, null_mut()) }.record(&event, Reach::Ordinary)?;
@@ -71,7 +72,7 @@ impl Device {
         ranks: usize,
         stream: *mut c_void,
     ) -> Result<Option<Ordered>> {
-        let _entered = self.context.enter()?;
+        let entered = self.context.enter()?;
         let kind = |(address, name)| Memory::at(&self.context, address, name);
         let mut kinds = buffers(work, ranks).into_iter().map(kind).collect::<Result<Vec<_>>>()?;
         // A rank whose blocks are all empty must still take the path of its peers.
@@ -106,6 +107,7 @@ impl Device {
             ),
         };
         let is_optional = on_host && stream.is_null() && scalar(work).is_none();
+        drop(entered);
         match &self.path {
             _ if !ordered => Ok(None),
             Path::Refused(_) if is_optional || kinds.is_empty() => Ok(None),

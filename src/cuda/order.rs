@@ -20,6 +20,12 @@ use std::time::Instant;
 #[derive(Clone)]
 pub struct Life(Weak<()>);
 
+impl PartialEq for Life {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
+    }
+}
+
 impl Life {
     pub fn is_over(&self) -> bool {
         self.0.strong_count() == 0
@@ -79,6 +85,10 @@ impl Order {
     /// Whether any batch has been given to a stream.
     pub fn is_used(&self) -> bool {
         self.used.load(Relaxed)
+    }
+
+    pub fn is_in(&self, context: &Context) -> bool {
+        self.context.is_same(context)
     }
 
     pub fn has_graphs(&self) -> bool {

@@ -12,6 +12,9 @@ use std::sync::Arc;
 /// The most steps that the driver takes in one batch.
 const BATCH: usize = 255;
 
+/// The last of the handles that stand for a default stream.
+const PER_THREAD: usize = 2;
+
 /// A stream that something else owns.
 #[derive(Clone, Copy)]
 pub struct Stream {
@@ -70,11 +73,21 @@ impl Stream {
         }
     }
 
-    pub fn check_context(self, context: &Context) -> Result<()> {
+    /// Whether the handle stands for a stream of whichever context, or thread, is current.
+    pub fn is_default(self) -> bool {
+        self.handle.addr() <= PER_THREAD
+    }
+
+    /// Refuses a stream of another context than that of `spare`, an event which it may record.
+    pub fn check_context(self, spare: &Event) -> Result<()> {
+        let context = &spare.context;
         // SAFETY: `fetch` gives a place for the answer.
-        if fetch(|own| unsafe { self.driver.stream_get_ctx(self.handle, own) })? == context.handle {
+        let own = fetch(|own| unsafe { self.driver.stream_get_ctx(self.handle, own) });
+        // A green context has a handle of its own, but takes the events of its primary one.
+        if own == Ok(context.handle) || self.record(spare, Reach::Ordinary).is_ok() {
             return Ok(());
         }
+        own?;
         Err(Error::argument(format!(
             "stream {:p} belongs to another CUDA context than this rank's, on device {}",
             self.handle, context.device

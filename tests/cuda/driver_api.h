@@ -19,6 +19,8 @@ typedef struct CUgraph_st *CUgraph;
 typedef struct CUgraphNode_st *CUgraphNode;
 typedef struct CUgraphExec_st *CUgraphExec;
 typedef struct CUuserObject_st *CUuserObject;
+typedef struct CUgreenCtx_st *CUgreenCtx;
+typedef struct CUdevResourceDesc_st *CUdevResourceDesc;
 typedef void (*CUhostFn)(void *);
 
 #define CU_STREAM_LEGACY ((CUstream)1)
@@ -82,6 +84,9 @@ enum {
   CU_MEM_ACCESS_FLAGS_PROT_READ = 1,
   CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3,
   CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
+
+  CU_DEV_RESOURCE_TYPE_SM = 1,
+  CU_GREEN_CTX_DEFAULT_STREAM = 1,
 
   CU_STREAM_NON_BLOCKING = 1,
   CU_EVENT_DISABLE_TIMING = 2,
@@ -161,6 +166,11 @@ typedef struct {
   CUlaunchAttribute *attrs;
   unsigned numAttrs;
 } CUlaunchConfig;
+
+/* Opaque here, with room to spare. */
+typedef struct {
+  uint64_t words[64];
+} CUdevResource;
 
 /* X(name, parameters...). Each returns a CUresult. */
 #define DRIVER_CALLS(X)                                                                            \
@@ -281,5 +291,15 @@ typedef struct {
   X(cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,        \
     unsigned, CUstream, void **, void **)                                                          \
   X(cuLaunchKernelEx, const CUlaunchConfig *, CUfunction, void **, void **)
+
+/* Green contexts, from CUDA 12.4 and 12.5. An older driver lacks these. */
+#define GREEN_CALLS(X)                                                                             \
+  X(cuDeviceGetDevResource, CUdevice, CUdevResource *, int)                                        \
+  X(cuDevResourceGenerateDesc, CUdevResourceDesc *, CUdevResource *, unsigned)                     \
+  X(cuGreenCtxCreate, CUgreenCtx *, CUdevResourceDesc, CUdevice, unsigned)                         \
+  X(cuGreenCtxDestroy, CUgreenCtx)                                                                 \
+  X(cuCtxFromGreenCtx, CUcontext *, CUgreenCtx)                                                    \
+  X(cuGreenCtxStreamCreate, CUstream *, CUgreenCtx, unsigned, int)                                 \
+  X(cuStreamGetGreenCtx, CUstream, CUgreenCtx *)
 
 #endif

@@ -25,7 +25,11 @@ $(FAKE)/libcuda.so.1: $(FAKE)/driver.o $(HOST_KERNELS:tests/cuda/%.cpp=$(FAKE)/%
 	$(CXX) -shared -pthread -Wl,-soname,libcuda.so.1,-z,defs,-z,nodelete,-Bsymbolic $^ -o $@ -ldl
 	ln -sf libcuda.so.1 $(@D)/libcuda.so
 
-fake-cuda: $(FAKE)/libcuda.so.1
+$(FAKE)/stubs/libcuda.so: tests/cuda/fake/stub.c
+	@mkdir -p $(@D)
+	$(CC) $(WARNINGS) -shared -fPIC -Wl,-soname,libcuda.so.1 $< -o $@
+
+fake-cuda: $(FAKE)/libcuda.so.1 $(FAKE)/stubs/libcuda.so
 
 CUDA_SOURCES := $(wildcard $(addprefix tests/cuda/,support/*.c contract/*.c cases/*.c speed/*.c))
 CUDA_SOURCES += $(addprefix c_tests/,harness.c ranks.c calls.c reference.c stats.c)

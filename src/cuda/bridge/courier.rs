@@ -4,6 +4,7 @@
 use super::Flags;
 use super::job::Job;
 use crate::cuda::backoff::Backoff;
+use crate::cuda::hold::Hold;
 use crate::cuda::order::Life;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::Executor;
@@ -14,31 +15,34 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-/// Ends the waits that others have put on the same streams.
-pub type Release = Box<dyn Fn() + Send + Sync>;
+/// A step in a communicator's end that must wait for its graphs. It makes no CUDA call.
+pub type Last = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct Book {
     /// What a stream may ring for, by number: once, or for as long as a graph lives.
     jobs: HashMap<u32, (Job, Option<Life>)>,
     last_number: u32,
-    /// The thread, the executor that it drives, and whether it is in a job.
-    thread: Option<(JoinHandle<()>, Executor)>,
+    thread: Option<JoinHandle<()>>,
+    /// The executor that the thread drives, for as long as it does, and whether it is in a job.
+    executor: Option<Executor>,
     is_busy: bool,
     closing: bool,
+    /// If there are any, the thread runs these and ends, once it has no job left.
+    last: Vec<Last>,
 }
 
 pub struct Courier {
     pub flags: Arc<Flags>,
+    pub hold: Hold,
     book: Mutex<Book>,
     posted: Condvar,
-    release: Option<Release>,
 }
 
 impl Courier {
-    pub fn new(flags: Flags, release: Option<Release>) -> Arc<Self> {
+    pub fn new(flags: Arc<Flags>, hold: Hold) -> Arc<Self> {
         let (book, posted) = Default::default();
-        Arc::new(Self { flags: Arc::new(flags), book, posted, release })
+        Arc::new(Self { flags, hold, book, posted })
     }
 
     /// Starts the thread, on first need.
@@ -46,10 +50,14 @@ impl Courier {
         let mut book = self.book.lock();
         if book.thread.is_none() {
             let (courier, own) = (self.clone(), executor.share());
-            let thread = os::spawn("collrs-cuda", move || courier.serve(&own))?;
-            book.thread = Some((thread, executor.share()));
+            book.thread = Some(os::spawn("collrs-cuda", move || courier.serve(own))?);
+            book.executor = Some(executor.share());
         }
         Ok(())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.book.lock().thread.as_ref().is_some_and(|thread| !thread.is_finished())
     }
 
     /// Gives the number to ring with, which is not zero.
@@ -65,24 +73,29 @@ impl Courier {
         }
     }
 
-    pub fn release(&self) {
-        self.flags.done().abort();
-        self.release.iter().for_each(|release| release());
+    /// Has the thread run `last` after its last job. Gives that back if it runs no more jobs.
+    pub fn finish_with(&self, last: Last) -> Result<(), Last> {
+        let mut book = self.book.lock();
+        if book.executor.is_none() {
+            return Err(last);
+        }
+        book.last.push(last);
+        self.posted.notify_one();
+        Ok(())
     }
 
     /// Ends the thread. The streams have drained or failed, so a job that it is in has been deserted.
     pub fn close(&self) {
-        let (thread, is_busy) = {
-            let mut book = self.book.lock();
+        let (thread, deserted) = {
+            let book = &mut *self.book.lock();
             book.closing = true;
-            (book.thread.take(), book.is_busy)
+            (book.thread.take(), book.executor.take().filter(|_| book.is_busy))
         };
         self.posted.notify_one();
-        if let Some((thread, executor)) = thread {
-            if is_busy {
-                executor
-                    .break_down(Error::new(ErrorKind::Cuda, "its stream stopped within a call"));
-            }
+        if let Some(executor) = deserted {
+            executor.break_down(Error::new(ErrorKind::Cuda, "its stream stopped within a call"));
+        }
+        if let Some(thread) = thread {
             let _ = thread.join();
         }
         self.book.lock().jobs.clear();
@@ -99,7 +112,9 @@ impl Courier {
                 book.is_busy = true;
                 return Some(number);
             }
-            if book.jobs.is_empty() {
+            if book.jobs.is_empty() && !book.last.is_empty() {
+                break;
+            } else if book.jobs.is_empty() {
                 self.posted.wait(&mut book);
             } else if let Some(nap) = backoff.nap() {
                 self.posted.wait_for(&mut book, nap);
@@ -130,16 +145,24 @@ impl Courier {
         Ok(())
     }
 
-    fn serve(&self, executor: &Executor) {
+    fn serve(&self, executor: Executor) {
         while let Some(number) = self.next_ring() {
-            let outcome = catch_unwind(AssertUnwindSafe(|| self.answer(number, executor)));
+            let outcome = catch_unwind(AssertUnwindSafe(|| self.answer(number, &executor)));
             if let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) {
                 // The error must show before the stream goes on.
                 if executor.check_failure().is_ok() {
-                    executor.break_down(error);
+                    executor.break_down(error.clone());
                 }
-                return self.release();
+                self.hold.fail(&executor.check_failure().err().unwrap_or(error));
+                break;
             }
         }
+        drop(executor);
+        let last = {
+            let mut book = self.book.lock();
+            book.executor = None;
+            std::mem::take(&mut book.last)
+        };
+        last.into_iter().for_each(|last| last());
     }
 }

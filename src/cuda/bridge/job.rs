@@ -1,5 +1,6 @@
 //! The host's half of a batch: work on the stand-ins, run each time that a stream rings for it.
 
+use super::relay::Relay;
 use super::timetable::Pace;
 use super::{Errand, Flags};
 use crate::cuda::backoff::Backoff;
@@ -14,6 +15,7 @@ pub struct Job {
     pub errands: Vec<(Errand, Option<Pace>)>,
     /// What to signal at the end.
     pub finish: u32,
+    pub relay: Option<Arc<Relay>>,
 }
 
 /// How far one run of a job has come.
@@ -120,6 +122,7 @@ fn instance(work: &Work, gate: Option<LentGate>, ranks: usize) -> Work {
 impl Job {
     /// Its collectives get their sequence numbers now.
     pub fn run(&self, executor: &Executor, flags: &Arc<Flags>) -> Result<()> {
+        self.relay.iter().try_for_each(|relay| relay.run(executor, flags, true))?;
         let progress = Arc::new(Progress {
             flags: flags.clone(),
             finished: Mutex::new((vec![false; self.finish as usize - 1], 0)),
@@ -135,6 +138,7 @@ impl Job {
                 instance(work, gate.as_ref().map(|gate| unsafe { LentGate::new(gate) }), ranks)
             }
         });
-        Executor::run_all(vec![(executor, works.collect())])
+        Executor::run_all(vec![(executor, works.collect())])?;
+        self.relay.iter().try_for_each(|relay| relay.run(executor, flags, false))
     }
 }

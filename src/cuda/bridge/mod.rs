@@ -15,11 +15,15 @@ mod cargo;
 mod courier;
 mod job;
 mod pool;
+mod relay;
+mod replays;
 mod timetable;
 
+use super::backoff::Backoff;
 use super::context::Context;
 use super::driver::sys::{CUdevice_attribute, CUdeviceptr};
 use super::flag::{Flag, Signal};
+use super::hold::{Hold, Release};
 use super::memory::{Memory, Registered};
 use super::order::{Life, Order};
 use super::stream::{Event, OwnStream, Reach, Stream};
@@ -29,14 +33,23 @@ use crate::exec::{Executor, Work};
 use crate::os::memory::Mapping;
 use crate::os::sync::Mutex;
 use cargo::{Cargo, Mirror};
-use courier::{Courier, Release};
+use courier::Courier;
+pub use courier::Last;
 use job::Job;
 use pool::Pool;
+use relay::Relay;
+use replays::Replays;
+use std::mem::take;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use timetable::{Piece, Timetable};
 
 /// A smaller copy is mostly its own launch.
 const LEAST_CHUNK_BYTES: usize = 512 << 10;
+
+/// The driver tells of a graph's end from a thread of its own. It has this long for one that the
+/// program destroyed just before the communicator.
+const GRAPH_NOTICE: Duration = Duration::from_millis(20);
 
 /// Whole pages, whatever their size.
 const FLAGS_BYTES: usize = 64 << 10;
@@ -49,7 +62,7 @@ pub enum Errand {
     Made(Box<dyn Fn() -> Work + Send + Sync>),
 }
 
-/// The three flags. The memory is ours, so the courier can read it even if CUDA has shut down.
+/// The flags. The memory is ours, so the courier can read it even if CUDA has shut down.
 struct Flags(Registered);
 
 impl Flags {
@@ -57,7 +70,7 @@ impl Flags {
         Registered::new(context, Mapping::private(FLAGS_BYTES)?).map(Self)
     }
 
-    fn all(&self) -> &[Flag; 3] {
+    fn all(&self) -> &[Flag; 5] {
         // SAFETY: the page is aligned and starts as zeros, and a flag is all atomics.
         unsafe { &*self.0.mapping.base().cast() }
     }
@@ -74,15 +87,24 @@ impl Flags {
         &self.all()[2]
     }
 
-    /// Where the device finds `bell`, `copied` and `done`.
-    fn addresses(&self) -> [CUdeviceptr; 3] {
-        [0, 1, 2].map(|index| self.0.address + (index * size_of::<Flag>()) as u64)
+    fn replayed(&self) -> &Flag {
+        &self.all()[3]
+    }
+
+    fn permit(&self) -> &Flag {
+        &self.all()[4]
+    }
+
+    /// Where the device finds them, in the order above.
+    fn addresses(&self) -> [CUdeviceptr; 5] {
+        [0, 1, 2, 3, 4].map(|index| self.0.address + (index * size_of::<Flag>()) as u64)
     }
 }
 
 pub struct Bridge {
     context: Arc<Context>,
     courier: Arc<Courier>,
+    replays: Arc<Replays>,
     pool: Mutex<Pool>,
     least_chunk: usize,
     /// Takes the chunks of output, while the caller's stream is still busy with the input.
@@ -94,6 +116,10 @@ pub struct Bridge {
 pub struct Trip {
     table: Timetable,
     job: Option<Job>,
+    /// If the pool has no room. The table then has no copies.
+    relay: Option<Arc<Relay>>,
+    finish: u32,
+    graph: Option<Life>,
     /// Whether the side stream is used.
     forks: bool,
 }
@@ -121,15 +147,26 @@ impl Bridge {
         Err(Error::new(ErrorKind::Cuda, text))
     }
 
-    /// `release` is called whenever the bridge ends its own waits.
+    /// `others` is called whenever the bridge ends its own waits. `holds` is for the [`Hold`].
     pub fn new(
         context: &Arc<Context>,
+        executor: &Executor,
         settings: &Settings,
-        release: Option<Release>,
+        holds: bool,
+        others: Option<Release>,
     ) -> Result<Self> {
+        let flags = Arc::new(Flags::new(context)?);
+        let replays = Replays::new(flags.clone(), executor.name());
+        let (own_flags, own_replays) = (flags.clone(), replays.clone());
+        let release = move || {
+            own_replays.stop();
+            own_flags.done().abort();
+            others.iter().for_each(|release| release());
+        };
         Ok(Self {
             context: context.clone(),
-            courier: Courier::new(Flags::new(context)?, release),
+            courier: Courier::new(flags, Hold::new(holds, Box::new(release))),
+            replays,
             pool: Mutex::new(Pool::new(
                 context,
                 settings.staging_size,
@@ -142,7 +179,7 @@ impl Bridge {
     }
 
     /// Finds stand-ins for `errands`, which are not empty. It enqueues nothing, but may wait for the
-    /// context if the pool must grow.
+    /// program's own work if the pool must grow.
     pub fn prepare(
         &self,
         mut errands: Vec<Errand>,
@@ -158,24 +195,31 @@ impl Bridge {
             Errand::Made(_) => Ok(Cargo::default()),
         };
         let cargoes = errands.iter().map(cargo).collect::<Result<Vec<_>>>()?;
-        let vacate = || match order.has_graphs() {
-            true => Ok(false),
-            false => order.settle_for_a_call(executor).map(|()| true),
-        };
-        let mirror = Mirror::new(&cargoes, |sizes| self.pool.lock().place(sizes, vacate))?;
+        let mut overflow = None;
+        let mirror = Mirror::new(&cargoes, |sizes| {
+            let places;
+            (places, overflow) = self.pool.lock().place(sizes, order.has_graphs())?;
+            Ok(places)
+        })?;
         let mut gated = Vec::with_capacity(errands.len());
         for (errand, cargo) in errands.iter_mut().zip(&cargoes) {
-            gated.push(!matches!(errand, Errand::Staged(Work::Local(..))));
+            gated.push(overflow.is_none() && !matches!(errand, Errand::Staged(Work::Local(..))));
             if let Errand::Staged(work) = errand {
                 cargo.redirect(work, &mirror);
             }
         }
         let mut table = Timetable::new(&cargoes, &gated, &mirror, self.least_chunk);
-        let errands = errands.into_iter().zip(std::mem::take(&mut table.paces)).collect();
-        Ok(Trip { job: Some(Job { errands, finish: table.finish() }), table, forks: false })
+        let errands = errands.into_iter().zip(take(&mut table.paces)).collect();
+        let relay = overflow.map(|overflow| {
+            Arc::new(Relay::new(&take(&mut table.before), &take(&mut table.after), overflow))
+        });
+        let finish = relay.as_deref().map_or(table.finish(), Relay::finish);
+        let job = Some(Job { errands, finish, relay: relay.clone() });
+        Ok(Trip { table, job, relay, finish, graph: None, forks: false })
     }
 
-    /// Enqueues the ring and all the input. None of that waits. `graph` is the capture's, if any.
+    /// Enqueues the ring and all the input. None of that waits for a peer. `graph` is the
+    /// capture's, if any.
     ///
     /// # Safety
     /// The buffers stay valid until the stream has passed the arrival, and the stream follows the
@@ -189,12 +233,16 @@ impl Bridge {
         let Timetable { before, inbound, outbound, .. } = &trip.table;
         // A graph may run its branches in any order, and so a wait before the copy that ends it.
         trip.forks = graph.is_none() && !inbound.is_empty() && !outbound.is_empty();
+        trip.graph = graph.clone();
         let number = self.courier.post(trip.job.take().expect("a trip departs once"), graph);
-        let [bell, copied, _] = self.courier.flags.addresses();
+        let [bell, copied, ..] = self.courier.flags.addresses();
         // SAFETY: the caller answers for the buffers; the pool and the flags outlast the streams.
         unsafe {
             copy(stream, before, true)?;
             stream.signal(&[Signal::Set(copied, 0), Signal::Set(bell, number)])?;
+            if let Some(relay) = &trip.relay {
+                relay.enqueue(stream, &self.courier.flags, true)?;
+            }
             if trip.forks {
                 stream.record(&self.fork, Reach::Ordinary)?;
             }
@@ -210,13 +258,18 @@ impl Bridge {
     /// # Safety
     /// `trip` has departed on `stream`.
     pub unsafe fn arrive(&self, trip: &Trip, stream: Stream) -> Result<()> {
-        let [_, _, done] = self.courier.flags.addresses();
+        let [_, _, done, ..] = self.courier.flags.addresses();
         let back = if trip.forks { self.side.stream } else { stream };
         if trip.forks {
             back.wait(&self.fork, Reach::Ordinary)?;
         }
+        let mut last = vec![Signal::Await(done, trip.finish), Signal::Set(done, 0)];
+        last.extend(trip.graph.iter().flat_map(|graph| self.replays.steps(graph)));
         // SAFETY: as in `depart`.
         unsafe {
+            if let Some(relay) = &trip.relay {
+                relay.enqueue(stream, &self.courier.flags, false)?;
+            }
             for (chunk, count) in trip.table.outbound.iter().zip(1..) {
                 back.signal(&[Signal::Await(done, count)])?;
                 copy(back, chunk, false)?;
@@ -224,14 +277,30 @@ impl Bridge {
             if trip.forks {
                 stream.follow(back, &self.fork)?;
             }
-            stream.signal(&[Signal::Await(done, trip.table.finish()), Signal::Set(done, 0)])?;
+            stream.signal(&last)?;
             copy(stream, &trip.table.after, false)
         }
     }
 
-    /// Ends every wait, for good.
-    pub fn release(&self) {
-        self.courier.release();
+    pub fn hold(&self) -> &Hold {
+        &self.courier.hold
+    }
+
+    /// Goes on serving the graphs, and runs `last` after them. Gives it back if there are none.
+    pub fn outlive_graphs(&self, last: Last) -> Result<(), Last> {
+        let (began, mut backoff) = (Instant::now(), Backoff::default());
+        while self.replays.has_graphs() {
+            if began.elapsed() >= GRAPH_NOTICE {
+                return self.courier.finish_with(last);
+            }
+            backoff.pause();
+        }
+        Err(last)
+    }
+
+    /// Whether a thread still uses it. Only a caller's thread may free it, as that calls CUDA.
+    pub fn has_threads(&self) -> bool {
+        self.courier.is_running() || self.replays.is_watched()
     }
 
     /// Ends the courier, and lets go of the executor.

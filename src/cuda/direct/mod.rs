@@ -6,7 +6,7 @@
 //!
 //! The host carries no data. The bridge runs each collective's shadow while the stream works, and
 //! lets the stream go on only when every rank has said that its own has finished. A rank that fails
-//! frees its waits and may then pass on garbage, but it never says so; its peers fail too.
+//! may free its waits and then pass on garbage, but it never says so; its peers fail too.
 
 mod connect;
 mod flags;
@@ -17,6 +17,7 @@ mod steps;
 use super::access::{self, Access};
 use super::bridge::Errand;
 use super::context::Context;
+use super::hold::Release;
 use super::kernels::{Kernels, MOST_OPERANDS};
 use super::memory::Allocation;
 use super::shadow::{Outline, Part};
@@ -180,7 +181,7 @@ impl Direct {
     }
 
     /// What ends every wait that this rank has on a stream or in a graph, for good.
-    pub fn releaser(&self) -> Box<dyn Fn() + Send + Sync> {
+    pub fn releaser(&self) -> Release {
         let flags = self.flags.clone();
         Box::new(move || flags.abort())
     }

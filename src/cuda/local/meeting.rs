@@ -11,9 +11,6 @@ use crate::os::sync::{Condvar, Mutex};
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
-/// The handle that stands for another stream on each thread.
-const PER_THREAD_STREAM: usize = 2;
-
 /// A point in a stream.
 pub struct Mark {
     stream: Stream,
@@ -69,7 +66,7 @@ pub struct Meeting {
 impl Mark {
     /// Puts `stream`'s later work after this point.
     pub fn precede(&self, stream: Stream) -> Result<()> {
-        if stream.handle == self.stream.handle && stream.handle.addr() != PER_THREAD_STREAM {
+        if stream.handle == self.stream.handle && !stream.is_default() {
             return Ok(());
         }
         stream.wait(&self.event, Reach::Ordinary)

@@ -14,8 +14,12 @@ pub use pending::Pending;
 
 use super::access::{self, Access};
 use super::blocks;
+use super::bridge::Bridge;
 use super::context::Context;
+use super::flag::{Flag, Signal};
+use super::hold::Hold;
 use super::kernels::{Kernels, MOST_OPERANDS};
+use super::memory::Registered;
 use super::shadow::Outline;
 use super::stream::Stream;
 use crate::algorithms;
@@ -23,6 +27,7 @@ use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::exec::{Executor, Operation, Work};
 use crate::os::fork::PerProcess;
+use crate::os::memory::{Mapping, page_size};
 use crate::os::sync::Mutex;
 use crate::stats::Message;
 use meeting::{Meeting, Outcome, Posting};
@@ -38,10 +43,23 @@ pub struct Local {
     meeting: Arc<Meeting>,
     rank: usize,
     warn_interval: Option<Duration>,
+    pub hold: Hold,
+    /// The flag that a stream is held at, if a fault holds the streams.
+    barrier: Option<Arc<Registered>>,
+}
+
+fn flag_in(memory: &Registered) -> &Flag {
+    // SAFETY: the page is aligned and starts as zeros, and a flag is all atomics.
+    unsafe { &*memory.mapping.base().cast() }
 }
 
 impl Local {
-    pub fn new(context: &Arc<Context>, executor: &Executor, settings: &Settings) -> Result<Self> {
+    pub fn new(
+        context: &Arc<Context>,
+        executor: &Executor,
+        settings: &Settings,
+        holds: bool,
+    ) -> Result<Self> {
         let member = executor.member();
         let (rank, ranks) = (member.roster.rank, member.roster.members.len());
         if ranks > MOST_OPERANDS {
@@ -50,11 +68,17 @@ impl Local {
             )));
         }
         let fresh = Arc::new(Meeting::new(context, Kernels::new(context, settings)?, ranks));
+        let holds = holds && Bridge::check(context).is_ok();
+        let page = || Registered::new(context, Mapping::private(page_size())?).map(Arc::new);
+        let barrier = holds.then(page).transpose()?;
+        let own = barrier.clone();
+        let hold =
+            Hold::new(holds, Box::new(move || own.iter().for_each(|it| flag_in(it).abort())));
         let mut meetings = MEETINGS.get().lock();
         meetings.retain(|_, meeting| meeting.strong_count() > 0);
         let meeting = meetings.get(&member.context).and_then(Weak::upgrade).unwrap_or(fresh);
         meetings.insert(member.context, Arc::downgrade(&meeting));
-        Ok(Self { meeting, rank, warn_interval: settings.warn_interval })
+        Ok(Self { meeting, rank, warn_interval: settings.warn_interval, hold, barrier })
     }
 
     /// Says of each work whether kernels do it. The executor does the others as they are.
@@ -121,8 +145,19 @@ impl Local {
         Ok((pending, for_host))
     }
 
+    /// A call on `stream` has failed the communicator. The caller is told, but may not be looking.
+    fn fail(&self, stream: Stream, error: &Error) {
+        self.hold.fail(error);
+        if let Some(barrier) = &self.barrier
+            && self.hold.is_holding()
+        {
+            // SAFETY: the flag stays until the stream has passed the end of the batch.
+            let _ = unsafe { stream.signal(&[Signal::Await(barrier.address, 1)]) };
+        }
+    }
+
     /// No kernel is launched on this rank's buffers after this.
-    pub fn release(&self) {
+    pub fn withdraw(&self) {
         self.meeting.agenda.lock().withdraw(self.rank);
         self.meeting.changed.notify_all();
     }

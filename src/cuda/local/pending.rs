@@ -30,7 +30,7 @@ impl Pending<'_> {
     /// Waits until every call has been launched, and has the stream wait for them all. After a
     /// failure, it waits for those that were.
     pub fn finish(&self) -> Result<()> {
-        let mut result = self.wait().inspect_err(|_| self.local.release());
+        let mut result = self.wait().inspect_err(|_| self.local.withdraw());
         for (outcome, transfers) in &self.calls {
             match outcome.get() {
                 Some(Ok(launched)) => {
@@ -50,7 +50,10 @@ impl Pending<'_> {
         result.inspect_err(|error| {
             if error.kind() == ErrorKind::Cuda {
                 self.executor.break_down(error.clone());
-                self.local.release();
+                self.local.withdraw();
+            }
+            if let Err(failure) = self.executor.status() {
+                self.local.fail(self.stream, &failure);
             }
         })
     }

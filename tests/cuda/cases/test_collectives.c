@@ -63,7 +63,7 @@ static void types_and_operators(struct team *team) {
     }
 }
 
-TEAM_TEST(bridge, types_and_operators, 3)
+TEAM_TEST(bridge, types_and_operators, 3, 1)
 TEAM_TEST(direct, types_and_operators, 3)
 TEAM_TEST(grouped, types_and_operators, 5)
 

@@ -1,7 +1,26 @@
 /* Capture and replay. */
+#include "log.h"
 #include "trial.h"
 
+#include <glob.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+static int threads_named(const char *wanted) {
+  glob_t paths;
+  int count = 0;
+  CHECK(glob("/proc/self/task/*/comm", 0, NULL, &paths) == 0);
+  for (size_t i = 0; i < paths.gl_pathc; i++) {
+    char name[32];
+    FILE *file = fopen(paths.gl_pathv[i], "r");
+    if (!file) continue;
+    count += fscanf(file, "%31s", name) == 1 && !strcmp(name, wanted);
+    fclose(file);
+  }
+  globfree(&paths);
+  return count;
+}
 
 static CUgraphExec capture_trials(struct member *own, struct trial trials[], int count, int mode) {
   CU(cuStreamBeginCapture_v2(own->stream, mode));
@@ -105,23 +124,58 @@ static void replayed_messages(struct team *team) {
 TEAM_TEST(bridge, replayed_messages, 3, 2, 3)
 TEAM_TEST(direct, replayed_messages, 3)
 
-/* A graph that outlives its communicator computes nothing, but neither hangs nor faults. */
+/* The communicator works for as long as a graph uses it, and then its threads end. */
 static void graph_outlives_communicator(struct team *team) {
   struct member *own = &team->own;
   struct trial trial = new_allreduce(team, own->rank, 3000, 0);
   CUgraphExec graph = capture_trials(own, &trial, 1, CU_STREAM_CAPTURE_MODE_RELAXED);
   replay(own, graph, &trial, 1);
-  assemble();
-  OK(own->rank ? collrsCommAbort(own->comm) : collrsCommDestroy(own->comm));
+  if (own->rank) OK(collrsCommFinalize(own->comm));
+  replay(own, graph, &trial, 1);
+  OK(collrsCommDestroy(own->comm));
   own->comm = NULL;
-  for (int i = 0; i < 2; i++) CU(cuGraphLaunch(graph, own->stream));
-  FINISH(own->stream);
+  assemble();
+  for (int i = 0; i < 2; i++) replay(own, graph, &trial, 1);
+  CHECK(team->size == 1 || threads_named("collrs-cuda") == 1);
+  CU(cuGraphExecDestroy(graph));
+  AWAIT(threads_named("collrs-cuda") == 0);
+}
+
+TEAM_TEST(bridge, graph_outlives_communicator, 2, 3, 1)
+TEAM_TEST(tcp, graph_outlives_communicator, 2)
+TEAM_TEST(direct, graph_outlives_communicator, 2, 3, 2)
+
+/* Such a replay computes nothing. It neither hangs nor faults, and is logged before it ends. */
+static void replay_after_the_end(struct team *team) {
+  struct member *own = &team->own;
+  struct trial trial = new_allreduce(team, own->rank, 3000, 0);
+  CUgraphExec graph = capture_trials(own, &trial, 1, CU_STREAM_CAPTURE_MODE_RELAXED);
+  replay(own, graph, &trial, 1);
+  assemble();
+  if (own->rank == 0) OK(collrsCommAbort(own->comm));
+  if (own->rank == 1) OK(collrsCommDestroy(own->comm));
+  if (own->rank == 2) OK(collrsCommRevoke(own->comm, COLLRS_REVOKE_DEFAULT));
+  else own->comm = NULL;
+  assemble();
+  CHECK(!logged(""));
+  for (int i = 0; i < 2; i++) {
+    CU(cuGraphLaunch(graph, own->stream));
+    FINISH(own->stream);
+    CHECK(logged("graph was replayed") == 1);
+  }
   CU(cuGraphExecDestroy(graph));
   expect_series(new_series(10, 1), 10, 1);
 }
 
-TEAM_TEST(bridge, graph_outlives_communicator, 2, 2, 2)
-TEAM_TEST(direct, graph_outlives_communicator, 2, 2, 2)
+static void with_either_names(enum arrangement arrangement) {
+  keep_logs();
+  run_team(arrangement, 3, replay_after_the_end);
+  nccl_names = true;
+  run_team(arrangement, 3, replay_after_the_end);
+}
+
+TEST(bridge_replay_after_the_end) { with_either_names(bridge); }
+TEST(direct_replay_after_the_end) { with_either_names(direct); }
 
 /* Staging that a destroyed graph held serves the next one. */
 static void graphs_come_and_go(struct team *team) {
@@ -160,6 +214,11 @@ static void one_capture(struct team *team) {
     replay(&team->own, graph, trials, team->size);
     try_allreduce(team);
   }
+  EACH_MEMBER(member, team) {
+    OK(member->rank ? collrsCommAbort(member->comm) : collrsCommDestroy(member->comm));
+    member->comm = NULL;
+  }
+  replay(&team->own, graph, trials, team->size);
 }
 
 TEAM_TEST(grouped, one_capture, 2, 3, 4)

@@ -4,8 +4,11 @@
 
 #include <dlfcn.h>
 #include <nccl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 static unsigned memory_type(void *pointer) {
   unsigned type = 0;
@@ -20,6 +23,11 @@ static collrsComm_t world_of_one(void) {
   OK(collrsGetUniqueId(&id));
   OK(collrsCommInitRank(&comm, 1, id, 0));
   return comm;
+}
+
+static void check_sum(collrsComm_t comm, int32_t *data, collrsResult_t wanted) {
+  FAILS(collrsAllReduce(data, data, 10, collrsInt32, collrsSum, comm, NULL), wanted,
+        wanted ? "CUDA was not initialised" : "");
 }
 
 static void stays_on_the_host(struct ranks *ranks) {
@@ -71,6 +79,106 @@ TEST(bridge_device_memory_on_a_host_communicator) {
   CHECK(driver_counter("library.calls") == calls);
   check_usable(comm);
 }
+
+/* The call is one that the communicator has made before, on host memory. */
+static void repeated_call(int rank, int size) {
+  collrsComm_t comm;
+  int32_t host[10] = {0};
+  OK(collrsCommInitRank(&comm, size, share_id(rank), rank));
+  for (int i = 0; i < 3; i++) check_sum(comm, host, collrsSuccess);
+  use_device(0);
+  int32_t *data = new_series(10, 0);
+  check_sum(comm, host, collrsSuccess);
+  check_sum(comm, data, collrsInvalidArgument);
+  check_usable(comm);
+}
+
+TEST(bridge_device_memory_in_a_repeated_call) {
+  need_devices(1);
+  run_processes(1, repeated_call);
+  run_processes(2, repeated_call);
+}
+
+/* The driver puts device memory where a host buffer was: one from before CUDA, and one from after. */
+TEST(bridge_device_memory_at_a_host_address) {
+  need_test_driver();
+  setenv("FAKE_CUDA_START", "1", 0);
+  collrsComm_t comm = world_of_one();
+  int32_t *pages[2];
+  for (int i = 0; i < 2; i++) {
+    pages[i] = shared_memory(4096);
+    check_sum(comm, pages[i], collrsSuccess);
+    use_device(0);
+    CHECK(munmap(pages[i], 4096) == 0);
+    allocate_at(pages[i], 4096);
+    check_sum(comm, pages[i], collrsInvalidArgument);
+  }
+}
+
+/* The host can read pinned and managed memory, but must let the stream fill it first. */
+TEST(bridge_stream_on_a_host_communicator) {
+  need_devices(1);
+  setenv("FAKE_CUDA_SCHEDULE", "late", 1);
+  collrsComm_t comm = world_of_one();
+  use_device(0);
+  CUstream stream = new_stream();
+  CUdeviceptr inputs[2], series = ADDRESS(new_series(12, 5));
+  CU(cuMemHostAlloc((void **)&inputs[0], 40, 0));
+  CU(cuMemAllocManaged(&inputs[1], 40, CU_MEM_ATTACH_GLOBAL));
+  for (int turn = 0; turn < 3; turn++) {
+    int32_t output[10], *input = (int32_t *)inputs[turn > 0];
+    if (turn == 2) stream = NULL;
+    CU(cuMemcpyAsync(ADDRESS(input), series + 4 * turn, 40, stream));
+    OK(collrsAllReduce(input, output, 10, collrsInt32, collrsSum, comm, stream));
+    for (int i = 0; i < 10; i++) CHECK(output[i] == 5 + turn + i);
+  }
+}
+
+/* A toolkit's `stubs` directory has a libcuda.so, and comes first on the search path. */
+TEST(bridge_stub_before_the_driver) {
+  need_test_driver();
+  char path[4096];
+  const char *driver = getenv("LD_LIBRARY_PATH");
+  CHECK(driver);
+  snprintf(path, sizeof path, "%.*s/stubs/libcuda.so", (int)strcspn(driver, ":"), driver);
+  CHECK(access(path, R_OK) == 0);
+  sprintf(strrchr(path, '/'), ":%.2000s", driver);
+  setenv("LD_LIBRARY_PATH", path, 1);
+  execl("/proc/self/exe", "run", "bridge_nccl_names_initialise_cuda", (char *)NULL);
+  FAIL("cannot run this program again");
+}
+
+/* With no peer, nothing need go through the host. */
+static void copies_on_the_device(struct team *team) {
+  enum { COUNT = 2000001 };
+  struct member *own = &team->own;
+  int32_t *data[6] = {new_series(COUNT, 7)};
+  for (int i = 1; i < 6; i++) data[i] = new_series(COUNT, -1);
+  long long through_host = driver_counter("bytes.dtoh") + driver_counter("bytes.htod");
+  long long pinned = driver_counter("live.registered");
+  OK(collrsAllReduce(data[0], data[0], COUNT, collrsInt32, collrsSum, own->comm, own->stream));
+  OK(collrsAllReduce(data[0], data[1], COUNT, collrsInt32, collrsAvg, own->comm, own->stream));
+  OK(collrsAllGather(data[1], data[2], COUNT, collrsInt32, own->comm, own->stream));
+  OK(collrsAlltoAllV(data[2], (size_t[]){COUNT - 3}, (size_t[]){3}, data[3], (size_t[]){COUNT - 3},
+                     (size_t[]){0}, collrsInt32, own->comm, own->stream));
+  int source = -1;
+  OK(collrsGroupStart());
+  OK(collrsSend(data[2], COUNT, collrsInt32, 0, own->comm, own->stream));
+  OK(collrsRecvTagged(data[4], COUNT, collrsInt32, 0, 0, &source, own->comm, own->stream));
+  OK(collrsBroadcast(data[2], data[5], COUNT, collrsInt32, 0, own->comm, own->stream));
+  OK(collrsGroupEnd());
+  FINISH(own->stream);
+  CHECK(driver_counter("bytes.dtoh") + driver_counter("bytes.htod") == through_host);
+  CHECK(driver_counter("live.registered") == pinned && source == 0);
+  expect_series(data[3], COUNT - 3, 10);
+  for (int i = 4; i < 6; i++) expect_series(data[i], COUNT, 7);
+  unsigned long long completed;
+  OK(collrsCommGetCompleted(own->comm, &completed));
+  CHECK(completed == 5);
+  EXPECT(statistic(own->comm, "allreduce-calls"), 2, 8 * COUNT, 4 * COUNT);
+}
+
+TEAM_TEST(bridge, copies_on_the_device, 1)
 
 TEST(bridge_nccl_names_initialise_cuda) {
   need_devices(1);

@@ -49,7 +49,7 @@ TEST(bridge_lineage) {
   run_processes(2, lineage);
 }
 
-/* A finalize completes what is queued. A replay after it ends at once, and communicates nothing. */
+/* A finalize completes what is queued. It refuses calls, but a graph still works. */
 static void finalize(struct team *team) {
   struct member *own = &team->own;
   int32_t *data = new_series(100, own->rank), *pinned;
@@ -66,7 +66,7 @@ static void finalize(struct team *team) {
   CU(cuGraphLaunch(graph, own->stream));
   FINISH(own->stream);
   assemble();
-  CHECK(*pinned == own->rank);
+  CHECK(*pinned == 0);
 }
 
 TEAM_TEST(bridge, finalize, 2, 2, 2)

@@ -42,7 +42,9 @@ TEST(teeth_bridge_early_release) {
   expect_failure("early-release", "bridge_graph_outlives_communicator");
 }
 
+/* Its stream then waits for a thread that has ended. */
 TEST(teeth_direct_early_release) {
+  setenv("TEST_PATIENCE", "3", 1);
   expect_failure("early-release", "direct_graph_outlives_communicator");
 }
 

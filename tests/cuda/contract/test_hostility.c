@@ -47,6 +47,16 @@ TEST(hostile_calls_block) {
   BLOCKS(stream, CU(cuMemFree_v2(device)));
   BLOCKS(stream, CU(cuMemFreeHost(pinned)));
   BLOCKS(stream, load_probe("probe_add"));
+  use_device(1);
+  BLOCKS(stream, register_page(page));
+  BLOCKS(stream, CU(cuMemHostUnregister(page)));
+}
+
+TEST(hostile_slow_start) {
+  setenv("FAKE_CUDA_START", "1", 1);
+  double start = seconds();
+  begin("random");
+  CHECK(seconds() - start >= 1);
 }
 
 TEST(hostile_new_memory_is_poisoned) {

@@ -188,3 +188,37 @@ TEST(contract_queue_depth) {
   FINISH(filler.stream);
   CHECK(*filler.word == MOST_CALLS);
 }
+
+/* A green context's streams take the events and the flags of the primary context. */
+TEST(contract_green_context) {
+  CUcontext primary = use_device(0), context;
+  CUgreenCtx green = new_green_context(), found;
+  CUstream stream, other = new_stream();
+  CUevent event;
+  struct gate gate = new_gate();
+  CU(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+  CU(cuGreenCtxStreamCreate(&stream, green, CU_STREAM_NON_BLOCKING, 0));
+  CU(cuStreamGetCtx(stream, &context));
+  CU(cuStreamGetGreenCtx(NULL, &found));
+  CHECK(context != primary && !found);
+  wait_at(gate, stream);
+  CU(cuEventRecord(event, stream));
+  CU(cuStreamWaitEvent(other, event, 0));
+  CHECK(stays_busy(other));
+  open_gate(gate);
+  FINISH(other);
+  CU(cuCtxSetCurrent(context));
+  CU(cuStreamGetGreenCtx(NULL, &found));
+  CHECK(found == green);
+}
+
+/* So a record tells whether a stream can be used with a context's events. */
+TEST(contract_event_of_another_context) {
+  CUcontext primary = use_device(0), other;
+  CUevent event;
+  CU(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+  CU(cuCtxCreate_v2(&other, 0, 0));
+  CUstream stream = new_stream();
+  CU(cuCtxSetCurrent(primary));
+  CU_GIVES(cuEventRecord(event, stream), CUDA_ERROR_INVALID_HANDLE);
+}

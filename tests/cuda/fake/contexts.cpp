@@ -8,6 +8,7 @@ namespace fake {
 namespace {
 
 Handles<Context, CUcontext> contexts("context");
+auto &all_contexts = lasting<std::vector<Context *>>();
 auto &primaries = lasting<std::map<CUdevice, Context *>>();
 
 // An array, so that it is still there for calls from the destructors of other thread-locals.
@@ -26,6 +27,7 @@ Context &new_context(CUdevice device, bool is_primary) {
     physical(device);
     auto context = std::make_shared<Context>(Context{nullptr, device, is_primary, !is_primary});
     context->handle = contexts.add(context);
+    all_contexts.push_back(context.get());
     return *context;
 }
 
@@ -61,7 +63,25 @@ void Context::check() const {
 Context &current() {
     if (!top()) fail(CUDA_ERROR_INVALID_CONTEXT, "no context is current");
     top()->check();
-    return *top();
+    Context &context = top()->primary ? *top()->primary : *top();
+    context.check();
+    return context;
+}
+
+Context *current_green() { return top() && top()->primary ? top() : nullptr; }
+
+Context &green_of(CUgreenCtx handle) {
+    Context &green = context_of(CUcontext(handle));
+    require(green.primary && green.is_alive, CUDA_ERROR_INVALID_CONTEXT);
+    return green;
+}
+
+// Work that comes during the wait is waited for too.
+void drain_all() {
+    for (std::size_t i = 0; i < all_contexts.size();) {
+        if (all_contexts[i]->unfinished.empty()) i++;
+        else drain(*all_contexts[std::exchange(i, 0)]);
+    }
 }
 
 } // namespace fake
@@ -179,4 +199,43 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
         store_if_asked(least, 0);
         store_if_asked(greatest, -5);
     });
+}
+
+CUresult cuDeviceGetDevResource(CUdevice device, CUdevResource *resource, int type) {
+    return ENTER([&] {
+        require(type == CU_DEV_RESOURCE_TYPE_SM);
+        store(resource, CUdevResource{{std::uint64_t(physical(device))}});
+    });
+}
+
+CUresult cuDevResourceGenerateDesc(CUdevResourceDesc *out, CUdevResource *resources,
+                                   unsigned count) {
+    return ENTER([&] {
+        require(resources && count == 1);
+        store(out, CUdevResourceDesc(new_handle()));
+    });
+}
+
+CUresult cuGreenCtxCreate(CUgreenCtx *out, CUdevResourceDesc resources, CUdevice device,
+                          unsigned flags) {
+    return ENTER([&] {
+        require(out && resources && flags == CU_GREEN_CTX_DEFAULT_STREAM);
+        Context &green = new_context(device, false);
+        green.primary = &primary(device);
+        green.primary->is_alive = true;
+        green.primary->retains++;
+        *out = CUgreenCtx(green.handle);
+    });
+}
+
+CUresult cuGreenCtxDestroy(CUgreenCtx handle) {
+    return ENTER([&] {
+        Context &green = green_of(handle);
+        green.is_alive = false;
+        if (--green.primary->retains == 0) destroy(*green.primary);
+    });
+}
+
+CUresult cuCtxFromGreenCtx(CUcontext *out, CUgreenCtx handle) {
+    return ENTER([&] { store(out, green_of(handle).handle); });
 }

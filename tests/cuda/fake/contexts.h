@@ -24,12 +24,20 @@ struct Context {
     std::map<std::uint64_t, StepRef> unfinished{};
     std::shared_ptr<Stream> legacy{};
     std::vector<std::shared_ptr<Stream>> streams{};
+    // For a green context, the primary one. That has its memory, its events and its work; the green
+    // one has only a handle and a default stream.
+    Context *primary = nullptr;
 
     // Fails if the context has been destroyed, or has failed.
     void check() const;
 };
 
-// The calling thread's context, checked.
+// The calling thread's context, checked. A green one stands for its primary.
 Context &current();
+// The calling thread's context if that is green, or else null.
+Context *current_green();
+Context &green_of(CUgreenCtx handle);
+// Waits for the work of every context, as a change to pinned memory may: all of them map it.
+void drain_all();
 
 } // namespace fake

@@ -2,6 +2,8 @@
 #ifndef CONTROL_H
 #define CONTROL_H
 
+#include <stddef.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -22,6 +24,10 @@ long long fakeCudaCounter(const char *name);
 
 /* After `skip` more calls of the entry point, the next `count` return `code` and do nothing. */
 void fakeCudaFail(const char *entry_point, int code, int skip, int count);
+
+/* Allocates device memory at pages that nothing maps. A real driver may choose any such pages, and
+ * so those of a host buffer that has just been freed. Returns a CUresult. */
+int fakeCudaAllocateAt(void *address, size_t size);
 
 #ifdef __cplusplus
 }

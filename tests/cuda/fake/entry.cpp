@@ -104,7 +104,9 @@ CUresult enter(const char *name, const void *caller, bool needs_init,
 }
 
 void initialise() {
-    if (!initialised) pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    if (initialised) return;
+    sleep(settings().start_seconds);
+    pthread_atfork(nullptr, nullptr, [] { forked = true; });
     initialised = true;
 }
 

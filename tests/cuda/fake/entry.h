@@ -12,6 +12,7 @@
 #pragma GCC visibility push(default)
 #define DECLARE_CALL(name, ...) extern "C" CUresult name(__VA_ARGS__);
 DRIVER_CALLS(DECLARE_CALL)
+GREEN_CALLS(DECLARE_CALL)
 #undef DECLARE_CALL
 #include "control.h"
 #pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include "regions.h"
 
 #include <cstring>
+#include <sys/mman.h>
 
 namespace fake {
 namespace {
@@ -16,7 +17,7 @@ CUdeviceptr allocate(Kind kind, std::size_t size) {
     refuse_during_capture();
     require(size > 0);
     require(size <= DEVICE_BYTES - counter("live.device"), CUDA_ERROR_OUT_OF_MEMORY);
-    if (settings().allocation_drains) drain(context);
+    if (settings().allocation_drains) kind == Kind::pinned ? drain_all() : drain(context);
     std::size_t lead = kind == Kind::device ? DEVICE_ALIGNMENT : 0;
     CUdeviceptr base = reserve_addresses(lead + size, PAGE) + lead;
     char *contents = kind == Kind::device ? shadow(base) : reinterpret_cast<char *>(base);
@@ -33,7 +34,8 @@ void release(CUdeviceptr base, Kind kind, CUresult otherwise) {
         require(region && region->base == base && region->kind == kind, otherwise);
         return *region->context;
     };
-    drain(owner());
+    Context &context = owner();
+    kind == Kind::pinned || kind == Kind::registered ? drain_all() : drain(context);
     // Again: the wait let other threads in.
     owner();
     remove_region(base);
@@ -83,6 +85,17 @@ CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t size) {
     return ENTER([&] { store(out, allocate(Kind::device, size)); });
 }
 
+int fakeCudaAllocateAt(void *address, size_t size) {
+    return ENTER([&] {
+        Context &context = current();
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+        require(mmap(address, size, PROT_NONE, flags, -1, 0) == address, CUDA_ERROR_OUT_OF_MEMORY);
+        char *contents = shadow(reserve_addresses(size, PAGE));
+        back_with(contents, size);
+        add_region({Kind::device, CUdeviceptr(address), size, contents, context.device, &context});
+    });
+}
+
 CUresult cuMemAllocManaged(CUdeviceptr *out, size_t size, unsigned flags) {
     return ENTER([&] {
         require(flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST);
@@ -123,7 +136,7 @@ CUresult cuMemHostRegister_v2(void *start, size_t size, unsigned flags) {
         require(start && size > 0 && flags < 16);
         require(attribute(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, context.device),
                 CUDA_ERROR_NOT_SUPPORTED);
-        drain(context);
+        drain_all();
         CUdeviceptr base = CUdeviceptr(start), twin = base;
         require(!overlaps_a_region(base, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
         char *contents = static_cast<char *>(start);

@@ -69,6 +69,7 @@ Settings read_settings() {
     }
     read.queue_depth = number_setting("FAKE_CUDA_QUEUE_DEPTH", 1024);
     if (read.queue_depth == 0) bad_setting("FAKE_CUDA_QUEUE_DEPTH");
+    read.start_seconds = number_setting("FAKE_CUDA_START", 0);
     read.stall_seconds = number_setting("FAKE_CUDA_STALL", 10);
     read.launch_blocking = number_setting("CUDA_LAUNCH_BLOCKING", 0);
     read.allocation_drains = number_setting("FAKE_CUDA_ALLOCATION_DRAINS", 0);

@@ -35,7 +35,7 @@ struct Settings {
     std::string peers;
     std::map<int, int> attributes;
     std::size_t queue_depth;
-    int stall_seconds;
+    int start_seconds, stall_seconds;
     bool launch_blocking, allocation_drains, trace;
     // Entries of the form name:code[:skip[:count]].
     std::vector<std::string> failures;

@@ -21,6 +21,13 @@ StreamRef legacy_stream(Context &context) {
     return context.legacy;
 }
 
+// Nothing promises that it and the primary context's legacy stream wait for each other.
+StreamRef default_stream(Context &green) {
+    if (!green.legacy) green.legacy = new_stream(*green.primary, false);
+    green.legacy->green = &green;
+    return green.legacy;
+}
+
 StreamRef per_thread_stream(Context &context) {
     static auto &all = lasting<std::map<std::pair<pid_t, Context *>, StreamRef>>();
     StreamRef &stream = all[{gettid(), &context}];
@@ -50,17 +57,22 @@ std::vector<StepRef> awaited_by_host(Stream &stream) {
 void create_stream(CUstream *out, unsigned flags) {
     require(out && flags <= CU_STREAM_NON_BLOCKING);
     *out = streams.add(new_stream(current(), flags == 0));
+    streams.get(*out)->green = current_green();
     counter("live.streams")++;
 }
 
 } // namespace
 
 StreamRef stream_of(CUstream handle) {
-    if (!handle || handle == CU_STREAM_LEGACY) return legacy_stream(current());
+    if (!handle || handle == CU_STREAM_LEGACY) {
+        Context &context = current();
+        return current_green() ? default_stream(*current_green()) : legacy_stream(context);
+    }
     if (handle == CU_STREAM_PER_THREAD) return per_thread_stream(current());
     StreamRef stream = streams.get(handle);
     require(stream->is_alive, CUDA_ERROR_CONTEXT_IS_DESTROYED);
     stream->context->check();
+    if (stream->green) stream->green->check();
     return stream;
 }
 
@@ -139,7 +151,27 @@ CUresult cuStreamSynchronize(CUstream handle) {
 }
 
 CUresult cuStreamGetCtx(CUstream handle, CUcontext *out) {
-    return ENTER([&] { store(out, stream_of(handle)->context->handle); });
+    return ENTER([&] {
+        StreamRef stream = stream_of(handle);
+        store(out, (stream->green ? stream->green : stream->context)->handle);
+    });
+}
+
+CUresult cuGreenCtxStreamCreate(CUstream *out, CUgreenCtx handle, unsigned flags, int) {
+    return ENTER([&] {
+        require(out && flags == CU_STREAM_NON_BLOCKING);
+        Context &green = green_of(handle);
+        *out = streams.add(new_stream(*green.primary, false));
+        streams.get(*out)->green = &green;
+        counter("live.streams")++;
+    });
+}
+
+CUresult cuStreamGetGreenCtx(CUstream handle, CUgreenCtx *out) {
+    return ENTER([&] {
+        const Context *green = stream_of(handle)->green;
+        store(out, CUgreenCtx(green ? green->handle : nullptr));
+    });
 }
 
 CUresult cuStreamGetFlags(CUstream handle, unsigned *flags) {

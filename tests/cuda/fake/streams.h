@@ -21,6 +21,8 @@ struct Stream {
     // While it is captured: the nodes that the next one will follow.
     std::shared_ptr<Capture> capture{};
     std::vector<CUgraphNode> frontier{};
+    // The green context that it was made in, if any.
+    Context *green = nullptr;
 
     bool is_legacy() const { return context->legacy.get() == this; }
 };

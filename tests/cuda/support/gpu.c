@@ -13,6 +13,7 @@ enum { EXIT_SKIPPED = 77, SHORT_WHILE_MS = 20 };
 struct driver cu;
 static long long (*fake_counter)(const char *);
 static void (*fake_fail)(const char *, int, int, int);
+static CUresult (*fake_allocate_at)(void *, size_t);
 
 void expect_result(const char *file, int line, const char *call, CUresult got, CUresult wanted) {
   if (got == wanted) return;
@@ -40,6 +41,9 @@ static void load_once(void) {
 #define RESOLVE(name, ...)                                                                         \
   if (!(*(void **)&cu.name = dlsym(library, #name))) FAIL("the driver has no " #name);
   DRIVER_CALLS(RESOLVE)
+#define RESOLVE_IF_THERE(name, ...) *(void **)&cu.name = dlsym(library, #name);
+  GREEN_CALLS(RESOLVE_IF_THERE)
+  *(void **)&fake_allocate_at = dlsym(library, "fakeCudaAllocateAt");
   *(void **)&fake_counter = dlsym(library, "fakeCudaCounter");
   *(void **)&fake_fail = dlsym(library, "fakeCudaFail");
   atexit(check_for_complaints);
@@ -101,7 +105,8 @@ void need_test_driver(void) {
 }
 
 void need_devices(int count) {
-  if (ask_a_child(device_count) < count) skip_here("it needs more GPUs");
+  const char *known = getenv("TEST_DEVICES");
+  if ((known ? atoi(known) : ask_a_child(device_count)) < count) skip_here("it needs more GPUs");
 }
 
 long long driver_counter(const char *name) { return fake_counter ? fake_counter(name) : 0; }
@@ -109,6 +114,23 @@ long long driver_counter(const char *name) { return fake_counter ? fake_counter(
 void fail_driver_call(const char *entry_point, CUresult code, int skip, int count) {
   CHECK(is_test_driver());
   fake_fail(entry_point, code, skip, count);
+}
+
+void allocate_at(void *address, size_t bytes) {
+  CHECK(is_test_driver() && fake_allocate_at(address, bytes) == CUDA_SUCCESS);
+}
+
+CUgreenCtx new_green_context(void) {
+  CUdevice device;
+  CUdevResource resource = {0};
+  CUdevResourceDesc resources;
+  CUgreenCtx green;
+  if (!cu.cuGreenCtxStreamCreate) skip_here("the driver has no green contexts");
+  CU(cuCtxGetDevice(&device));
+  CU(cuDeviceGetDevResource(device, &resource, CU_DEV_RESOURCE_TYPE_SM));
+  CU(cuDevResourceGenerateDesc(&resources, &resource, 1));
+  CU(cuGreenCtxCreate(&green, resources, device, CU_GREEN_CTX_DEFAULT_STREAM));
+  return green;
 }
 
 CUstream new_stream(void) {

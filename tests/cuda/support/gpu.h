@@ -9,6 +9,7 @@
 #define DRIVER_FIELD(name, ...) CUresult (*name)(__VA_ARGS__);
 extern struct driver {
   DRIVER_CALLS(DRIVER_FIELD)
+  GREEN_CALLS(DRIVER_FIELD)
 } cu;
 #undef DRIVER_FIELD
 
@@ -29,7 +30,8 @@ int device_attribute(int attribute);
 
 /* Ends the test as skipped, in CI too, where a GPU's tests cannot run. */
 __attribute__((noreturn)) void skip_here(const char *reason);
-/* These two ask another process, so they can come before a fork. */
+/* These two ask another process, so they can come before a fork. That starts CUDA once more, unless
+ * TEST_DEVICES has the number of GPUs. */
 void need_test_driver(void);
 void need_devices(int count);
 
@@ -37,6 +39,11 @@ bool is_test_driver(void);
 /* See fake/control.h. On a real driver, counters are zero. */
 long long driver_counter(const char *name);
 void fail_driver_call(const char *entry_point, CUresult code, int skip, int count);
+/* Device memory at an address that is free. It needs the test driver. */
+void allocate_at(void *address, size_t bytes);
+
+/* A green context on the current device, with all its multiprocessors; or skips the test. */
+CUgreenCtx new_green_context(void);
 
 /* A non-blocking stream. */
 CUstream new_stream(void);

@@ -1,9 +1,11 @@
 #include "team.h"
 
+#include <nccl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -17,6 +19,7 @@ static struct shared {
 } *shared;
 static enum arrangement run_arrangement;
 static int run_size;
+bool nccl_names;
 static void (*run_body)(struct team *);
 
 _Atomic int *tally(void) { return &shared->tally; }
@@ -42,11 +45,15 @@ static void play(struct team *team) {
 static void *one_rank(void *argument) {
   struct team team = {run_arrangement, run_size, 1, {{.rank = (intptr_t)argument}}};
   struct member *own = &team.own;
-  own->context = use_device(run_arrangement == threads ? 0 : own->rank / 2);
+  int device = run_arrangement == per_gpu ? own->rank : own->rank / 2;
+  own->context = use_device(run_arrangement == threads ? 0 : device);
   own->stream = new_stream();
   if (own->rank == 0) OK(collrsGetUniqueId(&shared->id));
   assemble();
-  OK(collrsCommInitRank(&own->comm, run_size, shared->id, own->rank));
+  ncclUniqueId id;
+  memcpy(&id, &shared->id, sizeof id);
+  if (nccl_names) OK((int)ncclCommInitRank((ncclComm_t *)&own->comm, run_size, id, own->rank));
+  else OK(collrsCommInitRank(&own->comm, run_size, shared->id, own->rank));
   play(&team);
   return NULL;
 }
@@ -74,7 +81,8 @@ static void all_on_this_thread(void) {
     CUcontext context = use_device(devices[rank]);
     team.members[rank] = (struct member){rank, NULL, context, new_stream()};
   }
-  OK(collrsCommInitAll(comms, run_size, devices));
+  if (nccl_names) OK((int)ncclCommInitAll((ncclComm_t *)comms, run_size, devices));
+  else OK(collrsCommInitAll(comms, run_size, devices));
   for (int rank = 0; rank < run_size; rank++) team.members[rank].comm = comms[rank];
   play(&team);
 }
@@ -87,15 +95,14 @@ static void supervise(void) {
   int parties = run_arrangement < grouped ? run_size : 1;
   CHECK(pthread_barrier_init(&shared->barrier, &between_processes, parties) == 0);
   if (run_arrangement < threads) run_processes(run_size, one_process);
-  else if (run_arrangement == threads) all_threads();
+  else if (run_arrangement < grouped) all_threads();
   else all_on_this_thread();
 }
 
 void run_team(enum arrangement arrangement, int size, void (*body)(struct team *)) {
   static int runs;
-  /* Asking starts a real driver, which takes longer than a brief run can spare. */
-  if (arrangement == spread) need_devices(size);
-  else if (runs == 0 && !getenv("TEST_BRIEF")) need_devices(1);
+  if (arrangement == spread || arrangement == per_gpu) need_devices(size);
+  else if (runs == 0) need_devices(1);
   CHECK(size <= MOST_RANKS);
   const char *first = getenv("TEST_SEED"), *schedule = getenv("FAKE_CUDA_SCHEDULE");
   int turn = (first ? atoi(first) : 0) + runs++;

@@ -12,6 +12,7 @@ enum arrangement {
   hosts,   /* processes on two hosts */
   direct,  /* processes with COLLRS_CUDA_DIRECT=1 */
   threads, /* threads in one context */
+  per_gpu, /* a thread for each GPU */
   grouped, /* one thread drives all ranks, in one context */
   spread,  /* one thread drives all ranks, each on a GPU of its own */
 };
@@ -46,6 +47,8 @@ bool enter_member(const struct team *team, const struct member *member);
 void run_team(enum arrangement arrangement, int size, void (*body)(struct team *));
 /* A run for each size, up to a zero. Three meet every schedule. With TEST_BRIEF, only the first. */
 void run_teams(enum arrangement arrangement, const int sizes[], void (*body)(struct team *));
+/* Whether later runs make their communicators under NCCL's names. */
+extern bool nccl_names;
 /* A counter that all ranks of the run share. It starts at zero. */
 _Atomic int *tally(void);
 /* Waits for all threads and processes of the run, without collrs. */
