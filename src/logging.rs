@@ -4,17 +4,18 @@
 //! `COLLRS_DEBUG_FILE`, at the level of `COLLRS_DEBUG`. collrs never takes the global logger.
 
 use crate::config;
+use crate::os::{file, fork::without_fork, host, sync::Mutex};
 use log::{Level, LevelFilter, Record};
 use std::ffi::c_char;
 use std::fmt;
 use std::fs::File;
-use std::sync::RwLock;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::Relaxed};
 
 static LEVEL: AtomicUsize = AtomicUsize::new(LevelFilter::Warn as usize);
 
-/// `COLLRS_DEBUG_FILE`. Nobody waits for the lock, which a forked child may find held for ever.
-static FILE: RwLock<Option<String>> = RwLock::new(None);
+/// `COLLRS_DEBUG_FILE`.
+static FILE: Mutex<Option<String>> = Mutex::new(None);
 
 static ANNOUNCED: AtomicBool = AtomicBool::new(false);
 
@@ -24,11 +25,7 @@ pub fn init() {
     let Ok(level) = config::log_level(&config::environment) else { return };
     LEVEL.store(level as usize, Relaxed);
     let file = config::DEBUG_FILE.text(&config::environment);
-    if FILE.try_read().is_ok_and(|known| *known != file)
-        && let Ok(mut known) = FILE.try_write()
-    {
-        *known = file;
-    }
+    without_fork(|| *FILE.lock() = file);
     let asked = config::DEBUG.text(&config::environment);
     if asked.is_some_and(|asked| level >= Level::Info || asked.eq_ignore_ascii_case("version"))
         && !ANNOUNCED.swap(true, Relaxed)
@@ -59,18 +56,16 @@ pub fn write(level: Level, text: fmt::Arguments) {
 /// Adds a line to `COLLRS_DEBUG_FILE`, or to standard error if there is none or it cannot be opened.
 pub fn print(text: fmt::Arguments) {
     let pid = std::process::id().to_string();
-    let file = FILE.try_read().ok().and_then(|pattern| {
-        let pattern = pattern.as_ref()?;
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let path = pattern.replace("%p", &pid).replace("%h", &host);
-        File::options().append(true).create(true).open(path).ok()
+    let file = without_fork(|| FILE.lock().clone()).and_then(|pattern| {
+        let path = pattern.replace("%p", &pid).replace("%h", &host::name());
+        file::open(File::options().append(true).create(true), path).ok()
     });
     // One write and no lock: ranks' lines stay whole, and a forked child cannot block here.
     let line = format!("collrs[{pid}] {text}\n");
-    let _ = match file {
-        Some(file) => rustix::io::write(file, line.as_bytes()),
-        None => rustix::io::write(std::io::stderr(), line.as_bytes()),
-    };
+    let _ = file::without_write_signals(|| {
+        let to = file.as_ref().map_or(rustix::stdio::stderr(), AsFd::as_fd);
+        Ok(rustix::io::retry_on_intr(|| rustix::io::write(to, line.as_bytes()))?)
+    });
 }
 
 /// Room for a fault with its report. The last byte stays zero, so a racing reader finds an end.

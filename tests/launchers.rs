@@ -154,6 +154,49 @@ fn collrs_run_inside_mpirun_makes_a_job_of_its_own() {
     }
 }
 
+/// The outer launcher has one rank, so its variables alone would make each process a job of its own.
+#[test]
+fn the_inner_of_two_launchers_wins() {
+    if !available(&["openmpi", "mpich", "torch"]) {
+        return;
+    }
+    let start = |ranks: usize| {
+        [
+            format!("\"$COLLRS\" run -n {ranks}"),
+            format!("{MPIRUN} -n {ranks}"),
+            format!("{MPIEXEC} -n {ranks}"),
+            format!("{TORCHRUN} --standalone --nproc-per-node {ranks}"),
+        ]
+    };
+    let image = "env RANK=0 WORLD_SIZE=1 LOCAL_RANK=0";
+    let step = "env SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0";
+    let [own, mpirun, mpiexec, torchrun] = start(1);
+    for (index, inner) in start(2).iter().enumerate() {
+        let outers = [&own, &mpirun, &mpiexec, &torchrun, &format!("{image} {step}")];
+        for (_, outer) in outers.iter().enumerate().filter(|(other, _)| *other != index) {
+            // torchrun takes seconds to start.
+            let both = format!("{outer} {inner}");
+            if !both.contains(TORCHRUN)
+                || both.contains(" run -n 1")
+                || both.ends_with(&format!("{MPIRUN} -n 2"))
+            {
+                expect_jobs(0, &format!("{both} {BENCH}"), &[2]);
+            }
+        }
+    }
+}
+
+/// The daemons on other hosts get the inherited variables along with their own.
+#[test]
+fn inherited_variables_do_not_split_a_job_across_hosts() {
+    if available(&["openmpi", "mpich"]) {
+        let outer = format!("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 {MPIRUN} -n 1");
+        expect_jobs(2, &format!("{outer} {MPIEXEC} -hosts h2,h1 -n 2 {BENCH}"), &[2]);
+        let inner = format!("{MPIRUN} -x COLLRS_RANK -x COLLRS_WORLD_SIZE --host h2,h1 -n 2");
+        expect_jobs(2, &format!("\"$COLLRS\" run -n 1 {inner} {BENCH}"), &[2]);
+    }
+}
+
 #[test]
 fn ranks_started_by_hand_across_hosts() {
     if !available(&[]) {
@@ -176,6 +219,20 @@ fn ranks_started_by_hand_across_hosts() {
 #[test]
 fn a_batch_script_has_one_rank() {
     let sbatch = [("SLURM_JOB_ID", "9"), ("SLURM_PROCID", "0"), ("SLURM_NTASKS", "8")];
-    let output = Running::start(collrs("bench -e 8 --time 0").envs(sbatch)).succeed();
-    assert!(output.contains("ranks: 1;"), "{output}");
+    for step in ["", "-5", "-6"] {
+        let mut command = collrs("bench -e 8 --time 0");
+        let output = Running::start(command.envs(sbatch).env("SLURM_STEP_ID", step)).succeed();
+        assert!(output.contains("ranks: 1;"), "{output}");
+    }
+}
+
+#[test]
+fn the_command_runs_with_its_standard_descriptors_closed() {
+    let script = format!("\"$COLLRS\" run -n 2 -- {BENCH} --out /run/results <&- >&- 2>&-");
+    if available(&[]) {
+        let script = format!("COLLRS_DEBUG=trace {script}; cat /run/results");
+        let results = Running::start(&mut on_network(0, &script)).succeed();
+        let results: serde_json::Value = results.parse().unwrap();
+        assert!(results["ranks"] == 2 && results["rows"][1]["wrong"] == 0, "{results}");
+    }
 }

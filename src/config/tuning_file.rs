@@ -1,6 +1,7 @@
 //! The file that `COLLRS_TUNING` names, as text. The `tuning` module gives it its meaning.
 
 use super::{Lookup, PIPELINE_DEPTH, STAGING_SIZE};
+use crate::os::file;
 use sha2::{Digest, Sha256};
 use std::fs::File;
 use std::io::Read;
@@ -35,8 +36,8 @@ impl TuningFile {
     /// Reads the file at `path`.
     pub fn read(path: &str, lookup: Lookup) -> Self {
         let mut bytes = Vec::new();
-        let read =
-            File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
+        let read = file::open(File::options().read(true), path)
+            .and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
         let text = match read {
             Err(error) => Err(format!("cannot be read: {error}")),
             Ok(size) if size as u64 > MOST_BYTES => {

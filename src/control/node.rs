@@ -18,7 +18,7 @@ use rustix::event::{EventfdFlags, Timespec, epoll};
 use rustix::fd::{AsFd, OwnedFd};
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -105,8 +105,7 @@ pub fn socket_name(name: &Name) -> String {
 
 /// Runs `action` on the node, starting one if there is none. It stops again unless a job is left.
 pub fn start<T>(action: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
-    static GOODBYE: Once = Once::new();
-    GOODBYE.call_once(|| os::at_exit(say_goodbye));
+    os::at_exit(say_goodbye);
     let mut guard = SHARED.get().node.lock();
     let node = match &mut *guard {
         Some(node) => node,

@@ -178,7 +178,8 @@ fn open_doors(job: &JobHandle, place: &Meeting) -> Result<bool> {
 fn resolve(place: &Meeting) -> Result<Vec<Endpoint>, String> {
     let Meeting::Tcp { host, ports } = place else { return Ok(Vec::new()) };
     let own = interfaces::all().unwrap_or_default();
-    let found = (host.as_str(), 0).to_socket_addrs().map_err(|error| format!("{host}: {error}"))?;
+    let found = os::fork::above_stdio(|| (host.as_str(), 0).to_socket_addrs());
+    let found = found.map_err(|error| format!("{host}: {error}"))?;
     let mut addresses: Vec<IpAddr> = found
         .map(|found| found.ip())
         .map(|ip| {

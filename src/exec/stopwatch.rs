@@ -4,7 +4,7 @@
 //! crosses, which is right on average. Most short waits cross none, and cost only the readings.
 
 use super::engine::Engine;
-use crate::os;
+use crate::os::{self, fork::PerProcess};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -13,11 +13,11 @@ const PERIOD_BITS: u32 = 21;
 const TRACED_PERIOD_BITS: u32 = 16;
 
 /// One moment on both clocks, which gives the length of a tick.
-static ORIGIN: OnceLock<(Instant, u64)> = OnceLock::new();
+static ORIGIN: PerProcess<OnceLock<(Instant, u64)>> = PerProcess::new();
 
 /// Must come before the first wait.
 pub fn calibrate() {
-    ORIGIN.get_or_init(|| (Instant::now(), os::ticks()));
+    ORIGIN.get().get_or_init(|| (Instant::now(), os::ticks()));
 }
 
 /// The clock of one wait.
@@ -48,7 +48,7 @@ impl Stopwatch {
     #[cold]
     #[inline(never)]
     fn book<'a>(&mut self, now: u64, bits: u32, engines: impl Iterator<Item = &'a Engine>) {
-        let Some(&(instant, tick)) = ORIGIN.get() else { return };
+        let Some(&(instant, tick)) = ORIGIN.get().get() else { return };
         let ticks = ((now >> bits) - (self.mark >> bits)) << bits;
         // In integers, because the caller may have floating-point traps on.
         let all_ticks = now.saturating_sub(tick).max(ticks);

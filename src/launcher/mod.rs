@@ -4,6 +4,8 @@
 //! Hydra for the job's name and rank 0's host ([`pmi`]), Open MPI for rank 0's host ([`pmix`]).
 
 mod address;
+mod ancestors;
+mod nesting;
 mod pmi;
 mod pmix;
 #[cfg(test)]
@@ -15,6 +17,8 @@ pub use address::{Meeting, parse_comm_id};
 use crate::config::{COMM_ID, JOB, RANK, WORLD_SIZE};
 use crate::error::{Error, Result};
 use crate::os::host;
+use ancestors::Process;
+use nesting::Launcher;
 use variables::Variables;
 
 /// This process's place in a job.
@@ -38,33 +42,44 @@ const PMI_VARIABLES: &[&str] = &["PMI_RANK", "PMI_SIZE"];
 /// Variables that mean "this is one rank of many", without saying which.
 const STRAY_VARIABLES: &[&str] = &[JOB.name, COMM_ID.name, COMM_ID.fallback.unwrap(), "PMIX_RANK"];
 
-/// Slurm numbers the batch script, and other steps that `srun` did not start, from here up.
-const SLURM_RESERVED_STEPS: u64 = 0xffff_fff0;
+/// Slurm numbers the batch script, and other steps that `srun` did not start, from here up. Some
+/// versions print those numbers as negative ones.
+const SLURM_RESERVED_STEPS: i64 = 0xffff_fff0;
 
 /// Finds the job that launched this process; `var` reads an environment variable. `None` means
 /// that there is no launcher. A half-set or unreadable environment is an error.
 ///
 /// Under Hydra across hosts, without `COLLRS_COMM_ID`, this waits until every rank has called it.
 pub fn detect(var: &dyn Fn(&str) -> Option<String>) -> Result<Option<Launch>> {
-    let env = Variables::new(var);
-    // Launchers nest, and the inner one passes the outer one's variables on. So they are tried
-    // from the inside out: a launcher of one host, then an MPI's, then the cluster's scheduler.
-    let launch = if env.has_any(OWN_VARIABLES) {
-        own(&env)
-    } else if env.has_all(&["RANK", "WORLD_SIZE", "LOCAL_RANK"]) || env.has("TORCHELASTIC_RUN_ID") {
-        torch(&env)
-    } else if env.has_any(OPEN_MPI_VARIABLES) {
-        open_mpi(&env)
-    } else if env.has("MPI_LOCALNRANKS") {
-        hydra(&env)
-    } else if env.has_all(TORCH_VARIABLES) {
-        torch(&env)
-    } else if let Some(step) = slurm_step(&env)? {
-        slurm(&env, step)
-    } else if env.has_any(PMI_VARIABLES) {
-        hydra(&env)
+    detect_in(&Variables::new(var), ancestors::lineage())
+}
+
+fn detect_in(env: &Variables, lineage: impl Iterator<Item = Process>) -> Result<Option<Launch>> {
+    let step = slurm_step(env)?;
+    let (is_torchrun, is_hydra) = (env.has("TORCHELASTIC_RUN_ID"), env.has("MPI_LOCALNRANKS"));
+    let has_torch_rank =
+        env.has_all(&["RANK", "WORLD_SIZE", "LOCAL_RANK"]) || env.has_all(TORCH_VARIABLES);
+    let present = [
+        (Launcher::Own, env.has_any(OWN_VARIABLES)),
+        (Launcher::Torchrun, is_torchrun),
+        (Launcher::OpenMpi, env.has_any(OPEN_MPI_VARIABLES)),
+        (Launcher::Hydra, is_hydra),
+        (Launcher::Torch, has_torch_rank && !is_torchrun),
+        (Launcher::Slurm, step.is_some()),
+        (Launcher::Pmi, env.has_any(PMI_VARIABLES) && !is_hydra),
+    ];
+    let found: Vec<_> =
+        present.into_iter().filter_map(|(it, is_set)| is_set.then_some(it)).collect();
+    let launch = if !found.is_empty() {
+        match nesting::innermost(env, found, lineage)? {
+            Launcher::Own => own(env),
+            Launcher::Torchrun | Launcher::Torch => torch(env),
+            Launcher::OpenMpi => open_mpi(env),
+            Launcher::Hydra | Launcher::Pmi => hydra(env),
+            Launcher::Slurm => slurm(env, step.unwrap_or_default()),
+        }
     } else if env.has_any(TORCH_VARIABLES) {
-        torch(&env)
+        torch(env)
     } else if let Some(stray) = STRAY_VARIABLES.iter().find(|name| env.has(name)) {
         Err(Error::argument(format!(
             "{stray} is set, but COLLRS_RANK and COLLRS_WORLD_SIZE are not"
@@ -188,18 +203,22 @@ fn hydra(env: &Variables) -> Result<Launch> {
 }
 
 /// The number of the job step that `srun` started this process in.
-fn slurm_step(env: &Variables) -> Result<Option<u64>> {
-    Ok(env.number("SLURM_STEP_ID")?.filter(|&step| step < SLURM_RESERVED_STEPS))
+fn slurm_step(env: &Variables) -> Result<Option<i64>> {
+    Ok(env.number("SLURM_STEP_ID")?.filter(|step| (0..SLURM_RESERVED_STEPS).contains(step)))
 }
 
 /// Slurm's srun.
-fn slurm(env: &Variables, step: u64) -> Result<Launch> {
+fn slurm(env: &Variables, step: i64) -> Result<Launch> {
     env.require("SLURM_PROCID", "SLURM_STEP_ID")?;
     let (rank, size) = env.place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
     let id = env.require("SLURM_JOB_ID", "SLURM_STEP_ID")?;
     let job = format!("srun/{id}.{step}/{}", env.number("SLURM_RESTART_COUNT")?.unwrap_or(0u64));
     let one_host = size == 1 || env.number("SLURM_STEP_NUM_NODES")? == Some(1usize);
     let meeting = meeting(env, &job, one_host, || {
+        if env.has_all(TORCH_VARIABLES) && env.number("WORLD_SIZE") == Ok(Some(size)) {
+            let address = env.get("MASTER_ADDR").unwrap_or_default();
+            return address::parse_host(&address).map_err(|error| error.context("MASTER_ADDR"));
+        }
         let nodes = env.require("SLURM_STEP_NODELIST", "SLURM_STEP_ID")?;
         address::first_of_node_list(&nodes).map_err(|error| error.context("SLURM_STEP_NODELIST"))
     })?;

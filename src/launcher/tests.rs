@@ -4,20 +4,33 @@ use super::*;
 use crate::error::ErrorKind;
 use proptest::prelude::*;
 
-/// Detects from `NAME=value` words. A later word overrides an earlier one.
+/// A process whose environment is these `NAME=value` words. A later word overrides an earlier one.
+fn process(name: &str, words: &str) -> Process {
+    let entries: Vec<_> = words.split_whitespace().rev().collect();
+    Process { name: name.into(), environment: Some(entries.join("\0")) }
+}
+
+fn hidden(name: &str) -> Process {
+    Process { name: name.into(), environment: None }
+}
+
+/// Detects in a process that started with `words`. Its parent is the first of `ancestors`.
+fn read_under(words: &str, ancestors: Vec<Process>) -> Result<Option<Launch>> {
+    let own = process("program", words);
+    let lineage = [process("program", words)].into_iter().chain(ancestors);
+    detect_in(&Variables::new(&|name| own.variable(name)), lineage)
+}
+
 fn read(words: &str) -> Result<Option<Launch>> {
-    detect(&|name| {
-        let mut pairs = words.split_whitespace().rev().filter_map(|word| word.split_once('='));
-        pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
-    })
+    read_under(words, Vec::new())
 }
 
 fn launch(words: &str) -> Launch {
     read(words).unwrap().unwrap()
 }
 
-fn place(words: &str) -> (&'static str, usize, usize) {
-    let launch = launch(words);
+fn place(words: &str, ancestors: Vec<Process>) -> (&'static str, usize, usize) {
+    let launch = read_under(&format!("{words} COLLRS_COMM_ID=head:1"), ancestors).unwrap().unwrap();
     (launch.launcher, launch.rank, launch.size)
 }
 
@@ -41,8 +54,9 @@ const SRUN: &str = "SLURM_JOB_ID=77 SLURM_PROCID=6 SLURM_NTASKS=32 SLURM_JOB_NOD
 
 #[test]
 fn no_launcher_is_local_mode() {
-    let interactive = format!("{SRUN} SLURM_STEP_ID=4294967290");
-    for words in ["", "RANK= WORLD_SIZE=", "COLLRS_SECRET=s", SBATCH, &interactive] {
+    let reserved = ["4294967290", "-5", "-6"].map(|step| format!("{SRUN} SLURM_STEP_ID={step}"));
+    let others = ["", "RANK= WORLD_SIZE=", "COLLRS_SECRET=s", SBATCH];
+    for words in reserved.iter().map(String::as_str).chain(others) {
         assert_eq!(read(words), Ok(None), "{words}");
     }
 }
@@ -68,17 +82,97 @@ fn ranks_on_many_hosts_meet_at_the_first() {
     assert_eq!(tcp(&format!("{SRUN} COLLRS_PORT_RANGE=5000-5002")).1, [5002, 5001, 5000]);
 }
 
+const IMAGE: &str = "RANK=0 WORLD_SIZE=1 LOCAL_RANK=0";
+
+/// Each launcher's variables, the name of its ranks' parent, and the place that it gives.
+const LAUNCHERS: [(&str, &str, (&str, usize, usize)); 5] = [
+    (OWN, "collrs", ("collrs run", 1, 2)),
+    (TORCHRUN, "pt_elastic", ("torchrun", 3, 4)),
+    (MPIRUN, "prterun", ("mpirun", 4, 5)),
+    (MPIEXEC, "hydra_pmi_proxy", ("mpiexec", 5, 6)),
+    (SRUN, "slurmstepd", ("srun", 6, 7)),
+];
+
 #[test]
 fn the_innermost_launcher_wins() {
-    let id = "COLLRS_COMM_ID=head:1";
-    assert_eq!(place(&format!("{SRUN} {MPIRUN} {TORCHRUN} {OWN}")), ("collrs run", 1, 2));
-    assert_eq!(place(&format!("{SRUN} {MPIRUN} {TORCHRUN}")), ("torchrun", 3, 4));
-    assert_eq!(place(&format!("{SRUN} {PLAIN} {MPIRUN}")), ("mpirun", 4, 5));
-    assert_eq!(place(&format!("{SRUN} {MPIEXEC} {id}")), ("mpiexec", 5, 6));
-    assert_eq!(place(&format!("{SRUN} {PLAIN}")), ("RANK and WORLD_SIZE", 2, 3));
+    let outers = LAUNCHERS.map(|launcher| launcher.0);
+    for (inner, parent, expected) in LAUNCHERS {
+        for outer in outers.into_iter().chain([PLAIN, IMAGE, SBATCH, &outers.join(" ")]) {
+            let words = format!("{outer} {inner}");
+            let ancestors = vec![process("sh", &words), process(parent, outer), process("sh", "")];
+            if !outer.contains(inner) || !matches!(inner, OWN | TORCHRUN) {
+                assert_eq!(place(&words, ancestors), expected, "{words}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_daemon_that_sets_every_variable_at_once_is_known_by_its_name() {
+    let alone = "COLLRS_RANK=0 COLLRS_WORLD_SIZE=1 COLLRS_JOB=a";
+    let run = format!("{OWN} COLLRS_JOB={:032x} {PLAIN} RANK=1 WORLD_SIZE=2", u128::MAX / 7);
+    for (inner, parent, expected) in &LAUNCHERS[2..] {
+        for outer in [TORCHRUN, MPIRUN, MPIEXEC, SRUN, IMAGE, alone, &run, "PMI_RANK=0 PMI_SIZE=1"]
+        {
+            for daemon in [hidden(parent), process(parent, "")] {
+                assert_eq!(place(&format!("{outer} {inner}"), vec![daemon]), *expected, "{outer}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_script_may_set_a_rank_of_its_own() {
+    let by_hand = ("RANK and WORLD_SIZE", 2, 3);
+    let words = format!("{SRUN} {PLAIN}");
+    assert_eq!(place(&words, vec![process("sh", SRUN), hidden("slurmstepd")]), by_hand);
+    // srun only starts this rank, by a script that ends in `exec`.
+    let words = format!("{words} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1");
+    assert_eq!(place(&words, vec![hidden("slurmstepd")]), by_hand);
+    // An image's defaults are no such rank.
+    let words = format!("{SRUN} {IMAGE}");
+    assert_eq!(place(&words, vec![process("starter", SRUN)]), ("srun", 6, 7));
+}
+
+#[test]
+fn ranks_of_srun_meet_where_a_script_has_told_pytorch_to() {
+    let launch = |task: usize, rank: usize| {
+        let words = format!("{SRUN} {PLAIN} WORLD_SIZE=7 SLURM_PROCID={task} RANK={rank}");
+        read_under(&words, vec![hidden("slurmstepd")]).unwrap().unwrap()
+    };
+    let first = launch(0, 0);
+    assert!(matches!(&first.meeting, Meeting::Tcp { host, .. } if host == "head"));
+    // From a wrapper, and from the batch script.
+    for rank in [3, 0] {
+        assert_eq!(launch(3, rank), Launch { rank: 3, ..first.clone() });
+    }
+}
+
+#[test]
+fn the_usual_nestings_need_no_ancestors() {
+    let place = |words: String| place(&words, Vec::new());
+    assert_eq!(place(format!("{SRUN} {TORCHRUN}")), ("torchrun", 3, 4));
+    assert_eq!(place(format!("{SRUN} {IMAGE} {MPIRUN}")), ("mpirun", 4, 5));
+    assert_eq!(place(format!("{SRUN} {MPIEXEC}")), ("mpiexec", 5, 6));
+    assert_eq!(place(format!("{OWN} {PLAIN} RANK=1 WORLD_SIZE=2")), ("collrs run", 1, 2));
     // A batch script that prepares for PyTorch, and `srun --mpi=pmi2`.
-    assert_eq!(place(&format!("MASTER_ADDR=a MASTER_PORT=1 WORLD_SIZE=7 {SRUN}")), ("srun", 6, 7));
-    assert_eq!(place(&format!("{SRUN} PMI_RANK=6 PMI_SIZE=7")), ("srun", 6, 7));
+    assert_eq!(place(format!("MASTER_ADDR=a MASTER_PORT=1 WORLD_SIZE=7 {SRUN}")), ("srun", 6, 7));
+    assert_eq!(place(format!("{SRUN} PMI_RANK=6 PMI_SIZE=7")), ("srun", 6, 7));
+}
+
+#[test]
+fn launchers_that_cannot_be_told_apart_are_both_named() {
+    let cases = [
+        (MPIRUN, MPIEXEC, vec![], ["mpirun (OMPI_COMM_WORLD_RANK=4", "mpiexec (PMI_RANK=5"]),
+        (OWN, TORCHRUN, vec![process("sh", "")], ["COLLRS_WORLD_SIZE=2", "torchrun (RANK=3"]),
+        (PLAIN, SRUN, vec![hidden("slurmstepd")], ["WORLD_SIZE=3", "srun (SLURM_PROCID=6"]),
+        (MPIRUN, TORCHRUN, vec![hidden("sudo"), process("prted", "")], ["mpirun", "torchrun"]),
+    ];
+    for (one, other, ancestors, names) in cases {
+        let error = read_under(&format!("{one} {other}"), ancestors).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        assert!(names.iter().all(|name| error.to_string().contains(name)), "{error}");
+    }
 }
 
 #[test]

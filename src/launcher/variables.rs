@@ -42,7 +42,7 @@ impl<'a> Variables<'a> {
         self.get(name).ok_or_else(|| missing(name, reason))
     }
 
-    /// The value of `name` as an unsigned integer.
+    /// The value of `name` as an integer.
     pub fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
         let Some(text) = self.get(name) else { return Ok(None) };
         let unreadable =

@@ -11,7 +11,7 @@
 mod memory;
 mod stdio;
 
-use super::sync::Mutex;
+use super::sync::{Mutex, MutexGuard};
 use memory::Memory;
 use rustix::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use rustix::io::Errno;
@@ -22,7 +22,16 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
+use std::time::{Duration, Instant};
 use stdio::Placeholders;
+
+/// A longer call may be waiting for the very thread that forks.
+const FOREIGN_CALL_LIMIT: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_micros(100);
+
+thread_local! {
+    static IN_FOREIGN_CALL: Cell<bool> = const { Cell::new(false) };
+}
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// The thread that is forking, or zero. It holds the lock of [`RESOURCES`].
@@ -31,6 +40,8 @@ static RESOURCES: Mutex<Resources> = Mutex::new(Resources {
     descriptors: HashSet::with_hasher(BuildHasherDefault::new()),
     placeholders: Placeholders::NONE,
     memory: Memory::NONE,
+    foreign_calls: 0,
+    waiting_forks: 0,
 });
 
 /// What a child must see to.
@@ -39,6 +50,9 @@ struct Resources {
     descriptors: HashSet<RawFd, BuildHasherDefault<DefaultHasher>>,
     placeholders: Placeholders,
     memory: Memory,
+    /// The threads that are in [`above_stdio`], and those that wait for them in order to fork.
+    foreign_calls: usize,
+    waiting_forks: usize,
 }
 
 /// Threads that race here may each install the handlers, as none may wait for another. So the
@@ -65,6 +79,14 @@ fn this_thread() -> usize {
 extern "C" fn before_fork() {
     if FORKER.load(Relaxed) != this_thread() {
         let mut resources = RESOURCES.lock();
+        let deadline = Instant::now() + FOREIGN_CALL_LIMIT;
+        resources.waiting_forks += 1;
+        while resources.foreign_calls > usize::from(IN_FOREIGN_CALL.get())
+            && Instant::now() < deadline
+        {
+            MutexGuard::unlocked(&mut resources, || std::thread::sleep(PAUSE));
+        }
+        resources.waiting_forks -= 1;
         resources.memory.before_fork();
         FORKER.store(this_thread(), Relaxed);
         std::mem::forget(resources);
@@ -83,8 +105,9 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    after_fork(|Resources { descriptors, placeholders, memory }| {
+    after_fork(|Resources { descriptors, placeholders, memory, foreign_calls, waiting_forks }| {
         FORKS.fetch_add(1, Relaxed);
+        (*foreign_calls, *waiting_forks) = (IN_FOREIGN_CALL.get().into(), 0);
         memory.in_child();
         placeholders.clear();
         for fd in descriptors.drain() {
@@ -105,18 +128,41 @@ pub(super) fn with_memory<T>(action: impl FnOnce(&mut Memory) -> T) -> T {
     with_resources(|resources| action(&mut resources.memory))
 }
 
-/// Runs `action`, which may block. No descriptor that it opens is 0, 1 or 2. This is for calls into
-/// other libraries.
-pub fn above_stdio<T>(action: impl FnOnce() -> T) -> T {
-    struct Held;
-    impl Drop for Held {
-        fn drop(&mut self) {
-            with_resources(|resources| resources.placeholders.release());
-        }
+/// Runs its action when it is dropped, also by a panic.
+struct Finally<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.0();
     }
+}
+
+fn with_placeholders<T>(action: impl FnOnce() -> T) -> T {
     with_resources(|resources| resources.placeholders.acquire());
-    let _held = Held;
+    let _release = Finally(|| with_resources(|resources| resources.placeholders.release()));
     action()
+}
+
+/// Runs a call into another library, which may block. No descriptor that it opens is 0, 1 or 2.
+///
+/// A fork waits for it, up to [`FOREIGN_CALL_LIMIT`]: a child that is forked in the middle of
+/// `dlopen` or `getaddrinfo` can crash or hang in its own.
+pub fn above_stdio<T>(action: impl FnOnce() -> T) -> T {
+    if IN_FOREIGN_CALL.replace(true) {
+        return action();
+    }
+    let enter = |resources: &mut Resources| {
+        resources.foreign_calls += usize::from(resources.waiting_forks == 0);
+        resources.waiting_forks == 0
+    };
+    while !with_resources(enter) {
+        std::thread::sleep(PAUSE);
+    }
+    let _leave = Finally(|| {
+        with_resources(|resources| resources.foreign_calls -= 1);
+        IN_FOREIGN_CALL.set(false);
+    });
+    with_placeholders(action)
 }
 
 /// Identifies the process that made something.
@@ -161,7 +207,7 @@ impl<T: AsFd + From<OwnedFd>> Private<T> {
 pub(super) fn open_file(
     open: impl FnOnce() -> std::io::Result<std::fs::File>,
 ) -> std::io::Result<std::fs::File> {
-    above_stdio(|| Ok(stdio::move_above(open()?)?))
+    with_placeholders(|| Ok(stdio::move_above(open()?)?))
 }
 
 impl<T: AsFd> Private<T> {
