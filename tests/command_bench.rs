@@ -245,7 +245,10 @@ fn the_manuals_examples_run() {
 /// A job on the test driver, whose streams run nothing until they are waited for.
 fn on_cuda(options: &str) -> Command {
     let mut command = collrs(&format!("bench --device cuda {options}"));
-    let driver = std::env::var_os("LD_LIBRARY_PATH").unwrap();
+    // A toolkit's stub comes before the driver.
+    let search = std::env::var("LD_LIBRARY_PATH").unwrap();
+    let stubs = search.split(':').map(|folder| format!("{folder}/stubs:"));
+    let driver = stubs.collect::<String>() + &search;
     command.env("LD_LIBRARY_PATH", driver).env("FAKE_CUDA_SCHEDULE", "late");
     command
 }

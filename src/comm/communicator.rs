@@ -313,14 +313,7 @@ impl Communicator {
     #[inline(always)]
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         // SAFETY: there is no stream.
-        unsafe { self.repeat_on(&call, None).unwrap_or_else(|| self.run_on(call, None)) }
-    }
-
-    /// [`repeat_on`](Self::repeat_on) with the default stream.
-    #[inline(always)]
-    pub(crate) fn repeat(&self, call: &Call<'_>) -> Option<Result<()>> {
-        // SAFETY: the stream is null, and the call is complete when this returns.
-        unsafe { self.repeat_on(call, Some(Stream(std::ptr::null_mut()))) }
+        unsafe { self.repeat(&call, None).unwrap_or_else(|| self.run_on(call, None)) }
     }
 
     /// Makes `call` if it is small, on host memory, and like one that was made before.
@@ -328,7 +321,7 @@ impl Communicator {
     /// # Safety
     /// As for [`run_on`](Self::run_on).
     #[inline(always)]
-    pub(crate) unsafe fn repeat_on(
+    pub(crate) unsafe fn repeat(
         &self,
         call: &Call<'_>,
         stream: Option<Stream>,

@@ -75,7 +75,7 @@ unsafe fn collective<const KIND: i32>(
 ) -> collrsResult_t {
     let kind = || const { Collective::from_code(KIND).unwrap() };
     // SAFETY: promised by the caller.
-    match catch(|| unsafe { repeat(kind(), &arguments, comm) }.transpose()) {
+    match catch(|| unsafe { repeat(kind(), &arguments, comm, stream) }.transpose()) {
         Ok(Some(())) => collrsResult_t::collrsSuccess,
         // SAFETY: as above.
         Ok(None) => unsafe { first_time(name, kind(), &arguments, comm, stream) },
@@ -88,6 +88,7 @@ unsafe fn repeat(
     kind: Collective,
     arguments: &Arguments,
     comm: collrsComm_t,
+    stream: collrsStream_t,
 ) -> Option<Result<()>> {
     let comm = Comm::get(comm).filter(|comm| comm.is_ready() && !group::is_open())?;
     let op = match arguments.op.filter(|_| kind.reduces()) {
@@ -96,7 +97,8 @@ unsafe fn repeat(
     };
     // SAFETY: promised by the caller.
     let call = unsafe { arguments.call(kind, DataType::from_code(arguments.datatype)?, op) };
-    comm.inner.repeat(&ManuallyDrop::new(call))
+    // SAFETY: as above.
+    unsafe { comm.inner.repeat(&ManuallyDrop::new(call), Some(Stream(stream))) }
 }
 
 #[inline(never)]

@@ -57,8 +57,8 @@ pub struct collrsCommProperties_t {
 
 /// Stores 1 in `*uses` if the communicator takes CUDA memory, and otherwise 0. It does if CUDA was
 /// initialised when it was made, as an init under an `nccl` name sees to.
-/// Any other reads pinned and managed memory as the host's, in no stream's order. It refuses device
-/// memory, except in a small collective that is like an earlier one, where that crashes.
+/// Any other refuses device memory. It reads pinned and managed memory as the host's, once the
+/// call's stream has finished.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommUsesCuda(
     comm: collrsComm_t,

@@ -115,13 +115,16 @@ TEST(bridge_device_memory_at_a_host_address) {
   }
 }
 
-/* The host can read pinned and managed memory, but must let the stream fill it first. */
+/* The host can read pinned and managed memory, but must let the stream fill it first. That holds
+ * for a repeated call too. */
 TEST(bridge_stream_on_a_host_communicator) {
   need_devices(1);
   setenv("FAKE_CUDA_SCHEDULE", "late", 1);
   collrsComm_t comm = world_of_one();
   use_device(0);
   CUstream stream = new_stream();
+  int32_t earlier[2][10] = {0};
+  OK(collrsAllReduce(earlier[0], earlier[1], 10, collrsInt32, collrsSum, comm, NULL));
   CUdeviceptr inputs[2], series = ADDRESS(new_series(12, 5));
   CU(cuMemHostAlloc((void **)&inputs[0], 40, 0));
   CU(cuMemAllocManaged(&inputs[1], 40, CU_MEM_ATTACH_GLOBAL));
