@@ -10,6 +10,7 @@ use std::ffi::c_char;
 use std::fmt;
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::Relaxed};
 
 static LEVEL: AtomicUsize = AtomicUsize::new(LevelFilter::Warn as usize);
@@ -46,7 +47,10 @@ pub(crate) use emit;
 pub fn write(level: Level, text: fmt::Arguments) {
     if log::max_level() != LevelFilter::Off {
         if level <= log::max_level() {
-            log::logger().log(&Record::builder().level(level).target("collrs").args(text).build());
+            let record = Record::builder().level(level).target("collrs").args(text).build();
+            // A logger's panic must not unwind through a call that has buffers in use.
+            catch_unwind(AssertUnwindSafe(|| log::logger().log(&record)))
+                .unwrap_or_else(std::mem::forget);
         }
     } else if level as usize <= LEVEL.load(Relaxed) {
         print(format_args!("{level}: {text}"));

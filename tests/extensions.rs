@@ -3,6 +3,7 @@
 use collrs::{
     Blobs, Call, Communicator, Config, ErrorKind, Fault, Group, ReduceOp, Reduction, UniqueId,
 };
+use std::cell::Cell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Barrier, mpsc};
@@ -185,6 +186,65 @@ fn a_closure_that_panics_fails_the_communicator() {
     let error = group.run().unwrap_err();
     assert_eq!(error.fault(), Some(Fault::Broken));
     assert!(error.to_string().contains("no such sum"), "{error}");
+}
+
+/// Panics when it is dropped.
+struct Fragile;
+
+impl Drop for Fragile {
+    fn drop(&mut self) {
+        panic!("a destructor panics");
+    }
+}
+
+/// Runs a call of each rank in one group, with an operator that nothing else holds.
+fn reduce_in_a_group(counts: [usize; 2], op: fn() -> Reduction) -> collrs::Result<[Vec<u8>; 2]> {
+    let comms = Communicator::init_all(2)?;
+    let (mut buffers, mut group) = (counts.map(|count| vec![1_u8; count]), Group::new());
+    for (comm, buffer) in comms.iter().zip(&mut buffers) {
+        group.add(comm, Call::all_reduce_in_place(buffer, op()))?;
+    }
+    group.run().map(|()| buffers)
+}
+
+/// Unwinding out of a group would free buffers that its other communicator still uses.
+#[test]
+fn destructors_that_panic_do_not_unwind_out_of_a_call() {
+    let fragile_sum = || {
+        let fragile = Fragile;
+        Reduction::custom(1, move |left: &mut [u8], right| {
+            let _held = &fragile;
+            left[0] += right[0];
+        })
+    };
+    assert_eq!(reduce_in_a_group([3, 3], fragile_sum), Ok([vec![2; 3], vec![2; 3]]));
+    let error = reduce_in_a_group([3, 4], fragile_sum).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidUsage);
+    let throwing = || Reduction::custom(1, |_: &mut [u8], _| std::panic::panic_any(Fragile));
+    assert_eq!(reduce_in_a_group([3, 3], throwing).unwrap_err().fault(), Some(Fault::Broken));
+}
+
+#[test]
+fn a_logger_that_panics_does_not_unwind_out_of_a_call() {
+    thread_local!(static RECORDS: Cell<Option<usize>> = const { Cell::new(None) });
+    /// Panics only on the thread that counts its records.
+    struct Logger;
+    impl log::Log for Logger {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+        fn log(&self, _: &log::Record) {
+            RECORDS.set(RECORDS.get().map(|count| count + 1));
+            assert!(RECORDS.get().is_none(), "the logger panics");
+        }
+        fn flush(&self) {}
+    }
+    log::set_logger(&Logger).unwrap();
+    log::set_max_level(log::LevelFilter::Info);
+    RECORDS.set(Some(0));
+    let error = reduce_in_a_group([3, 4], || ReduceOp::Sum.into()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidUsage);
+    assert!(RECORDS.take() > Some(0));
 }
 
 #[test]
