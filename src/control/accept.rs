@@ -1,5 +1,6 @@
 //! Listening, and the listener's side of the handshake.
 
+use super::drain;
 use super::node::{Node, Token};
 use crate::error::{Error, Result};
 use crate::logging::emit;
@@ -228,8 +229,7 @@ impl Node {
                     Some(presence) => presence.offer_socket(from as usize, lane, socket, say),
                     None => _ = say(&socket, Verdict::Absent),
                 }
-                self.keep_in_touch(hello.job, hello.dialer);
-                self.start_draining();
+                self.watch_sockets(drain::READING);
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use super::channel::File;
 use super::dial::{Connection, Endpoint, Failure};
+use super::drain;
 use super::meeting::{FIRST_MEETING, Meeting};
 use super::node::{self, Node, Token};
 use super::presence::Presence;
@@ -235,7 +236,7 @@ impl Node {
         (peer.gone, peer.backlog) = (Some(how.clone()), None);
         self.job(job).ranks.values().for_each(|presence| presence.process_gone(name, &how));
         self.leave_meetings(job, name, &how);
-        self.start_draining();
+        self.watch_sockets(drain::DRAINING);
         self.changed = true;
         true
     }
@@ -270,7 +271,7 @@ impl Node {
                     ) => Err(why),
                 };
                 presence.give_socket(to as usize, lane, socket);
-                self.start_draining();
+                self.watch_sockets(drain::READING);
             }
             (Purpose::Control, None, end) => {
                 let host = end.map(|connection| self.adopt(job, connection));
@@ -376,7 +377,7 @@ impl Node {
                     presence.reported(from, rank, report.clone(), departure.clone())
                 });
                 if departure.is_some() {
-                    self.start_draining();
+                    self.watch_sockets(drain::DRAINING);
                 }
                 self.changed = true;
             }

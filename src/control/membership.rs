@@ -9,6 +9,7 @@ use crate::os::{heap, memory, net::Socket};
 use crate::transport::{Errand, LinkId};
 use crate::wire::{Departure, Message, Purpose};
 use rustix::event::epoll::EventFlags;
+use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -50,7 +51,7 @@ impl Membership {
         let presence = Arc::new(presence);
         let (poller, token) = node::with(|node| {
             let token = node.token();
-            node.sleepers.insert(token, presence.clone());
+            node.sleepers.insert(token, (job.tag, presence.clone()));
             let here = node.job(job.tag);
             here.ranks.insert((presence.context, presence.roster.rank), presence.clone());
             for (name, peer) in &here.peers {
@@ -118,10 +119,8 @@ impl Membership {
 
     /// Asks where `rank` stands, unless it has yet to answer. From then on its death is seen too.
     pub fn probe(&self, rank: usize) {
-        let now = Instant::now();
-        let is_new = *self.news().asked.entry(rank).or_insert(now) == now;
-        if is_new {
-            self.send(rank, Message::Probe { context: self.context, rank });
+        if let Some(job) = self.job() {
+            node::with(|node| self.probe_from(node, job.tag, rank));
         }
     }
 
@@ -191,7 +190,10 @@ impl Drop for Membership {
         {
             self.board().depart(false);
             node::with(|node| {
-                let linked = self.news().links.keys().map(|link| link.0).collect();
+                // A peer that has unread data of this rank keeps a channel open for this news.
+                let mut linked: BTreeSet<_> = self.news().links.keys().map(|link| link.0).collect();
+                let name = |rank: &usize| self.roster.members[*rank].address.name;
+                linked.retain(|rank| node.channel_to(job.tag, name(rank)).is_some());
                 self.report_to(node, job.tag, linked);
                 node.sleepers.remove(token);
                 node.job(job.tag).ranks.remove(&(self.context, self.roster.rank));

@@ -1,5 +1,4 @@
-//! Which control channels a process keeps: those to its *neighbours* and to the processes with
-//! which it has data connections, and no others for long.
+//! Which control channels a process keeps: those to its *neighbours*, and no others for long.
 
 use super::node::Node;
 use crate::wire::{Member, Name};
@@ -45,12 +44,12 @@ impl Neighbours {
 }
 
 impl Node {
-    /// Dials `name` if it has no channel, and is a neighbour that this process should dial or has a
-    /// data connection to. The other end may retire one before it has heard of the communicator that needs it.
+    /// Dials `name` if it is a neighbour that this process should dial, and has no channel. The
+    /// other end may retire one before it has heard of the communicator that needs it.
     pub(super) fn keep_in_touch(&mut self, job: Name, name: Name) {
         let ranks = || self.jobs[&job].ranks.values();
         let is_next = ranks().any(|rank| rank.neighbours.next_here == Some(name));
-        if ranks().any(|rank| rank.neighbours.dialed.contains(&name) || rank.is_linked(&name)) {
+        if ranks().any(|rank| rank.neighbours.dialed.contains(&name)) {
             self.connect(job, name);
         }
         if let Some(token) = self.channel_to(job, name).filter(|_| is_next) {
@@ -65,8 +64,7 @@ impl Node {
             let channel = &self.channels[&token];
             let job = &self.jobs[&channel.job];
             let mut circles = job.ranks.values().map(|rank| &rank.neighbours);
-            let needed = circles.clone().any(|circle| circle.contains(&channel.peer))
-                || job.ranks.values().any(|rank| rank.is_linked(&channel.peer));
+            let needed = circles.clone().any(|circle| circle.contains(&channel.peer));
             let is_spare = channel.dialed && !channel.retiring && !needed;
             let due = if job.mail.is_empty() { channel.used + idle } else { now + SPARE_LIFE };
             if !circles.any(|circle| circle.next_here == Some(channel.peer)) {

@@ -6,6 +6,7 @@
 use super::accept::{Listener, Visitor};
 use super::channel::Channel;
 use super::dial::Dial;
+use super::drain;
 use super::job::Job;
 use super::neighbours::SPARE_LIFE;
 use super::presence::Presence;
@@ -73,8 +74,8 @@ pub struct Node {
     pub visitors: BTreeMap<Token, Visitor>,
     pub dials: HashMap<Token, Dial>,
     pub channels: HashMap<Token, Channel>,
-    /// Ranks that sleep until a data socket is ready.
-    pub sleepers: HashMap<Token, Arc<Presence>>,
+    /// Ranks that sleep until a data socket is ready, each after its job.
+    pub sleepers: HashMap<Token, (Name, Arc<Presence>)>,
     /// Messages from this node to itself, by job.
     pub own_mail: VecDeque<(Name, Message)>,
     /// Jobs that may have nothing left to do.
@@ -82,8 +83,8 @@ pub struct Node {
     /// Something happened that a caller in [`wait`] may want.
     pub changed: bool,
     pub exiting: bool,
-    /// The time between turns at the sockets of ranks that are gone, while there may be any.
-    pub drain_pause: Option<Duration>,
+    /// When the data sockets are next looked at, and after what pause.
+    pub socket_look: Option<(Instant, Duration)>,
     /// When the thread next has work that no socket will announce.
     alarm: Option<Instant>,
     alarm_moved: bool,
@@ -235,7 +236,7 @@ impl Node {
             maybe_done: Vec::new(),
             changed: false,
             exiting: false,
-            drain_pause: None,
+            socket_look: None,
             alarm: None,
             alarm_moved: false,
             last_token: NUDGE,
@@ -261,8 +262,9 @@ impl Node {
 
     fn serve(&mut self, ready: impl Iterator<Item = Token>) {
         for token in ready {
-            if let Some(sleeper) = self.sleepers.get(&token) {
+            if let Some((_, sleeper)) = self.sleepers.get(&token) {
                 sleeper.wake();
+                self.watch_sockets(drain::READING);
             } else if self.channels.contains_key(&token) {
                 self.serve_channel(token);
             } else if self.visitors.contains_key(&token) {
@@ -283,7 +285,7 @@ impl Node {
                 .for_each(|token| self.serve_dial(token));
             self.time_listeners(now);
             self.time_meetings(now);
-            self.time_draining(now);
+            self.time_sockets(now);
             self.retire_spares(SPARE_LIFE);
         }
         self.settle();

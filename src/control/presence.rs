@@ -38,8 +38,6 @@ pub struct News {
     pub sockets: Vec<(LinkId, Result<Arc<DataSocket>, String>)>,
     /// The data connections whose streams have not been read to their end, each after its peer.
     pub(super) connections: Vec<(usize, Weak<DataSocket>)>,
-    /// The processes at the other ends of all data connections.
-    linked: BTreeSet<Name>,
     /// Mappings for the executor to take, each after its owner and its number in that one's heap.
     pub slabs: Vec<(usize, usize, Arc<Mapping>)>,
     /// The links that are being dialed (false) or are connected (true).
@@ -164,8 +162,13 @@ impl Presence {
         self.tell(|news| news.fails_on_need = on_need);
     }
 
-    pub(super) fn is_linked(&self, process: &Name) -> bool {
-        self.news().linked.contains(process)
+    /// Asks where `rank` stands, unless it has yet to answer.
+    pub(super) fn probe_from(&self, node: &mut Node, job: Name, rank: usize) {
+        let now = Instant::now();
+        if *self.news().asked.entry(rank).or_insert(now) == now {
+            let probe = Message::Probe { context: self.context, rank };
+            node.send(job, self.roster.members[rank].address.name, probe, None);
+        }
     }
 
     /// Tells those of `ranks` that cannot read this one's board where it stands.
@@ -251,7 +254,6 @@ impl Presence {
             if let Ok(socket) = &socket {
                 news.links.insert((peer, lane), true);
                 news.connections.push((peer, Arc::downgrade(socket)));
-                news.linked.insert(self.roster.members[peer].address.name);
             }
             news.sockets.push((LinkId::new(peer, lane), socket));
         });

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use tcp::TcpLink;
 
 pub use lending::{Neighbour, Reach, SMALLEST_LOAN};
-pub use socket::{DataSocket, Drained};
+pub use socket::{Backlog, DataSocket};
 
 /// When the bytes go straight to their destination, a larger read-ahead would cost more to copy
 /// than the system call that it saves.

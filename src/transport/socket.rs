@@ -27,14 +27,20 @@ struct Kept {
     bytes: VecDeque<u8>,
     /// Why nothing follows them.
     end: Option<String>,
+    /// Whether the executor has read from the kernel since the last look.
+    has_moved: bool,
 }
 
-/// The outcome of one [`DataSocket::drain`], in order of how soon another is needed.
+/// What waits in a socket, in order of how soon it needs another look.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Drained {
-    All,
-    Nothing,
-    Some,
+pub enum Backlog {
+    Empty,
+    /// There is data, and nobody has read any since the last look.
+    Unread,
+    /// The executor has read some since then.
+    Moving,
+    /// The control thread has just read some.
+    Draining,
 }
 
 impl DataSocket {
@@ -47,10 +53,15 @@ impl DataSocket {
     pub fn receive(&self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
         let mut kept = self.kept.lock();
         if kept.bytes.is_empty() {
-            return match &kept.end {
-                Some(why) => Err(io::Error::other(why.clone())),
-                None => net::receive(&self.socket, into),
-            };
+            if let Some(why) = &kept.end {
+                return Err(io::Error::other(why.clone()));
+            }
+            let read = net::receive(&self.socket, into);
+            match &read {
+                Ok(bytes) => kept.has_moved |= *bytes > 0,
+                Err(error) => kept.end = Some(error.to_string()),
+            }
+            return read;
         }
         let len = into.len().min(kept.bytes.len());
         into[..len].fill(MaybeUninit::new(0));
@@ -63,20 +74,36 @@ impl DataSocket {
         read
     }
 
+    /// Whether the kernel has nothing more to give.
+    pub fn has_ended(&self) -> bool {
+        self.kept.lock().end.is_some()
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        if std::mem::take(&mut self.kept.lock().has_moved) {
+            Backlog::Moving
+        } else if net::is_readable(&self.socket) {
+            Backlog::Unread
+        } else {
+            Backlog::Empty
+        }
+    }
+
     /// Moves what has arrived from the kernel into memory.
-    pub fn drain(&self) -> Drained {
-        let Kept { bytes, end } = &mut *self.kept.lock();
-        let (mut chunk, mut drained) = ([MaybeUninit::uninit(); STEP], Drained::Nothing);
+    pub fn drain(&self) -> Backlog {
+        let Kept { bytes, end, .. } = &mut *self.kept.lock();
+        let (mut chunk, mut drained) = ([MaybeUninit::uninit(); STEP], Backlog::Unread);
         // Without room the data stays in the kernel, where it may still be read in time.
         while end.is_none() && bytes.len() < MOST_KEPT && bytes.try_reserve(STEP).is_ok() {
             match net::receive(&self.socket, &mut chunk) {
+                Ok(0) if drained == Backlog::Unread => return Backlog::Empty,
                 Ok(0) => break,
                 Ok(read) => {
                     // SAFETY: the kernel has written that many bytes.
                     bytes.extend(unsafe {
                         std::slice::from_raw_parts(chunk.as_ptr().cast::<u8>(), read)
                     });
-                    drained = Drained::Some;
+                    drained = Backlog::Draining;
                 }
                 Err(error) => {
                     *end = Some(error.to_string());
@@ -84,12 +111,12 @@ impl DataSocket {
                 }
             }
         }
-        if end.is_some() { Drained::All } else { drained }
+        if end.is_some() { Backlog::Empty } else { drained }
     }
 
     /// Shows `look` the rest of the stream, if all of it has been drained.
     pub fn with_rest<T>(&self, look: impl FnOnce(&[u8]) -> T) -> Option<T> {
-        let Kept { bytes, end } = &mut *self.kept.lock();
+        let Kept { bytes, end, .. } = &mut *self.kept.lock();
         end.is_some().then(|| look(bytes.make_contiguous()))
     }
 }
