@@ -1,13 +1,17 @@
 """The job that this process is in, and the control collectives, which use it."""
 
 import atexit
+import os
 import sys
 import threading
 from typing import Protocol, TypeVar
 
 from ._communicator import Communicator
+from ._errors import ArgumentError
 
 T = TypeVar("T")
+
+_TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class Context(Protocol):
@@ -56,18 +60,25 @@ def _current() -> Context:
 
 def _join() -> Communicator:
     if "ray.train" in sys.modules:
-        from .ray import _join_train_workers
+        from ._ray_workers import join_train_workers
 
-        if comm := _join_train_workers():
+        if comm := join_train_workers():
             return comm
-    comm = Communicator.from_env()
-    # As after `torch.multiprocessing.spawn`, which sets no variables.
     dist = sys.modules.get("torch.distributed")
-    if comm.size == 1 and dist and dist.is_available() and dist.is_initialized():
-        from .torch._store import join_default_group
+    if not (dist and dist.is_available() and dist.is_initialized()):
+        return Communicator.from_env()
+    # After `torch.multiprocessing.spawn` there is no launcher, and the program has set none of
+    # torch's variables, or only those that it did not pass as arguments.
+    try:
+        comm = Communicator.from_env()
+        if comm.size > 1:
+            return comm
+    except ArgumentError as error:
+        if not any(name in str(error) for name in _TORCH_VARIABLES if not os.environ.get(name)):
+            raise
+    from .torch._store import join_default_group
 
-        return join_default_group()
-    return comm
+    return join_default_group()
 
 
 def set_world(comm: Communicator | None) -> None:

@@ -1,15 +1,30 @@
-"""Communicators among Ray's actors and Ray Train's workers."""
+"""Communicators among Ray's actors.
 
+Importing this registers the backend "collrs" of `ray.util.collective` in this process.
+"""
+
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import ray
 
-from ._communicator import Communicator, unique_id
-from ._context import set_world
 from ._errors import ArgumentError, Timeout
+from ._ray_workers import greet, invite, join
 
-__all__ = ["connect"]
+# `connect` also serves a Ray that is too old to take backends, or has no NumPy.
+with contextlib.suppress(ImportError):
+    from . import _ray_collective  # noqa: F401
+
+__all__ = ["BACKEND", "connect"]
+
+
+class _BackendName(str):
+    """Pickle imports this module in the process that receives one."""
+
+
+BACKEND: str = _BackendName("COLLRS")
+"""The backend's name. Unlike a plain string, it registers the backend in each actor that gets it."""
 
 
 def connect(actors: Sequence[Any], *, timeout: float | None = None) -> None:
@@ -22,7 +37,7 @@ def connect(actors: Sequence[Any], *, timeout: float | None = None) -> None:
     if not actors or len(set(actors)) != len(actors):
         raise ArgumentError("actors must be one or more actor handles, each listed once")
     # Joining blocks an actor, so none does until all are known to be there.
-    greetings = [actor.__ray_call__.remote(_greet) for actor in actors]
+    greetings = [actor.__ray_call__.remote(greet) for actor in actors]
     ready, late = ray.wait(greetings, num_returns=len(actors), timeout=timeout)
     ray.get(ready)
     if late:
@@ -30,37 +45,9 @@ def connect(actors: Sequence[Any], *, timeout: float | None = None) -> None:
         raise Timeout(
             f"the actors of ranks {absent} did not answer in {timeout} s", None, (), absent
         )
-    invitation = actors[0].__ray_call__.remote(_invite)
+    invitation = actors[0].__ray_call__.remote(invite)
     joins = [
-        actor.__ray_call__.remote(_join, invitation, rank, len(actors))
+        actor.__ray_call__.remote(join, invitation, rank, len(actors))
         for rank, actor in enumerate(actors)
     ]
     ray.get(joins)
-
-
-def _greet(actor: object) -> None:
-    pass
-
-
-def _invite(actor: object) -> bytes:
-    return unique_id()
-
-
-def _join(actor: object, invitation: bytes, rank: int, size: int) -> None:
-    set_world(Communicator.from_id(invitation, rank, size))
-
-
-def _join_train_workers() -> Communicator | None:
-    """Joins the other workers, if this is a training function of Ray Train."""
-    try:
-        from ray.train import collective, get_context
-
-        context = get_context()
-    # Ray Train 1 has no collectives. The others mean that this is no training function.
-    except (ImportError, RuntimeError, DeprecationWarning):
-        return None
-    rank, size = context.get_world_rank(), context.get_world_size()
-    if size == 1:
-        return Communicator.local()
-    invitation = collective.broadcast_from_rank_zero(unique_id() if rank == 0 else None)
-    return Communicator.from_id(invitation, rank, size)

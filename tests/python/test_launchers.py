@@ -33,6 +33,10 @@ class Launchers(unittest.TestCase):
     def test_torchrun(self) -> None:
         self.expect(on_network(0, BIN / "torchrun", "--nproc-per-node", "3", SCRIPT), 3)
 
+    def test_torchs_group_with_no_launcher(self) -> None:
+        output = on_network(0, sys.executable, RANKS / "spawned.py")
+        self.assertEqual(output.count("found\n"), 2, output)
+
     def test_mpirun(self) -> None:
         self.expect(self.mpirun(0, "-n", "3"), 3)
 
@@ -53,4 +57,4 @@ class Launchers(unittest.TestCase):
     def test_ray(self) -> None:
         variables = {"RAY_USAGE_STATS_ENABLED": 0, "HOME": "/run/tmp", "PYTHONPATH": RANKS}
         command = [sys.executable, "-m", "unittest", "-f", "on_ray"]
-        self.assertIn("Ran 4 tests", on_network(0, *command, seconds=240, **variables))
+        self.assertIn("Ran 5 tests", on_network(0, *command, seconds=400, **variables))

@@ -8,10 +8,15 @@ from pathlib import Path
 
 import collrs
 import collrs.ray
+import numpy as np
 import ray
+import ray.util.collective as col
 import training
+from numpy.testing import assert_array_equal
+from ray.experimental import internal_kv
 from ray.train import RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.collective.types import ReduceOp
 
 
 @ray.remote(num_cpus=0)
@@ -24,6 +29,49 @@ class Worker:
 
     def barrier(self) -> None:
         collrs.barrier()
+
+
+@ray.remote(num_cpus=0)
+class Runner:
+    def run(self, function: object, *arguments: object) -> object:
+        return function(*arguments)
+
+
+def every_call(name: str) -> dict:
+    import torch
+
+    col.barrier(name)
+    rank, size = col.get_rank(name), col.get_collective_group_size(name)
+    table = np.arange(1.0, 1 + size * 4).reshape(size, 4)
+    for make in (np.array, torch.tensor, lambda row: np.repeat(row, 2)[::2]):
+        for op, reference in zip(ReduceOp, (np.sum, np.prod, np.min, np.max), strict=True):
+            col.allreduce(mine := make(table[rank]), name, op)
+            assert_array_equal(mine, reference(table, 0))
+            col.reduce(mine := make(table[rank]), 1, name, op)
+            assert_array_equal(mine, reference(table, 0) if rank == 1 else table[rank])
+            blocks = [make(table[rank] + peer) for peer in range(size)]
+            col.reducescatter(blocks[0], blocks, name, op)
+            assert_array_equal(blocks[0], reference(table + rank, 0))
+        col.broadcast(mine := make(table[rank]), 2, name)
+        assert_array_equal(mine, table[2])
+        blocks = [make(table[rank]) for _ in range(size)]
+        for mine in (blocks[rank], make(table[rank])):
+            col.allgather(blocks, mine, name)
+            assert_array_equal(np.stack(blocks), table)
+        if rank == 2:
+            col.send(make(table[2]), 0, name)
+        elif rank == 0:
+            col.recv(mine, 2, name)
+            assert_array_equal(mine, table[2])
+    # What comes from Ray's object store is shared with other processes.
+    with unittest.TestCase().assertRaisesRegex(collrs.ArgumentError, "read-only"):
+        col.allreduce(ray.get(ray.put(table)), name)
+    return col.get_group_handle(name).comm.stats()
+
+
+def join(size: int, rank: int, name: str, seconds: int = 60) -> None:
+    os.environ["COLLRS_INIT_TIMEOUT"] = str(seconds)
+    col.init_collective_group(size, rank, "collrs", name)
 
 
 def setUpModule() -> None:
@@ -39,9 +87,12 @@ def setUpModule() -> None:
 class OnRay(unittest.TestCase):
     def test_the_manuals_example(self) -> None:
         page = (Path(__file__).resolve().parents[3] / "docs/python.md").read_text()
-        (example,) = (part for part in page.split("```python\n") if "import collrs.ray" in part)
         names = {"ray": ray, "Worker": Worker}
-        exec(example.split("```")[0], names)  # noqa: S102
+        for example in page.split("```python\n")[1:]:
+            if "import collrs.ray" in example.split("```")[0]:
+                exec(example.split("```")[0], names)  # noqa: S102
+        self.assertEqual(names.pop("sums"), [[2, 2], [2, 2]])
+        names.pop("summers")
         workers = names.pop("workers")
         self.assertEqual(ray.get([each.train.remote() for each in workers])[-1], "trained 3/4")
 
@@ -72,6 +123,46 @@ class OnRay(unittest.TestCase):
 
         collrs.ray.connect([a, b])
         self.assertEqual(train([a, b]), ["trained 0/2", "trained 1/2"])
+
+    def test_the_backend_of_rays_collectives(self) -> None:
+        def on(actors: list, function: object, *arguments: object) -> list:
+            return ray.get([each.run.remote(function, *arguments) for each in actors], timeout=120)
+
+        def keys() -> list[bytes]:
+            return internal_kv._internal_kv_list("collrs/")
+
+        a, b, c = actors = [Runner.remote() for _ in range(3)]
+        col.create_collective_group(actors, 3, [2, 0, 1], "collrs", "declared")
+        for statistics in on(actors, every_call, "declared"):
+            self.assertEqual(statistics["allreduce-calls"]["count"], 12)
+        self.assertEqual(on(actors, col.get_rank, "declared"), [2, 0, 1])
+        on(actors, col.destroy_collective_group, "declared")
+
+        for rank in (0, 1):
+            with self.assertRaises(collrs.Timeout) as late:
+                on([a], join, 2, rank, "lonely", 1)
+            self.assertEqual(late.exception.absent_ranks, (1 - rank,))
+        self.assertEqual(keys(), [])
+
+        # A rank 0 dies while it waits, and the next group of that name must not follow it.
+        c.run.remote(join, 2, 0, "again")
+        deadline = time.monotonic() + 60
+        while not keys():
+            self.assertLess(time.monotonic(), deadline)
+            time.sleep(0.01)
+        ray.kill(c)
+        with self.assertRaises(ray.exceptions.RayActorError):
+            on([c], os.getpid)
+        early = b.run.remote(join, 2, 1, "again")
+        while len(keys()) < 2:
+            self.assertLess(time.monotonic(), deadline)
+            time.sleep(0.01)
+        ray.get([early, a.run.remote(join, 2, 0, "again")], timeout=60)
+        waiting = a.run.remote(col.barrier, "again")
+        ray.kill(b)
+        with self.assertRaises(collrs.RemoteError) as caught:
+            ray.get(waiting, timeout=60)
+        self.assertEqual(caught.exception.failed_ranks, (1,))
 
     def test_the_driver_is_alone(self) -> None:
         self.assertEqual(training.train(), "trained 0/1")
