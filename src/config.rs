@@ -65,6 +65,7 @@ variables! {
     DEBUG_FILE, Some("NCCL_DEBUG_FILE"), "a path, in which %h and %p stand for the host and PID";
     COMM_BLOCKING, Some("NCCL_COMM_BLOCKING"), "0 or 1";
     NCCL_VERSION, None, "a version code of NCCL, such as 23207";
+    GLOO, None, "0 or 1";
     SOCKET_FAMILY, Some("NCCL_SOCKET_FAMILY"), "AF_INET or AF_INET6";
     SOCKET_IFNAME, Some("NCCL_SOCKET_IFNAME"), "interface prefixes, such as eth,ib or ^docker or =eth0";
     PORT_RANGE, None, "a range of ports, such as 50000-50100";
@@ -212,6 +213,8 @@ impl Settings {
         };
         let staging_size = size(STAGING_SIZE, 64 << 10)?;
         log_level(lookup)?;
+        // The Python package acts on this one.
+        GLOO.parse(lookup, parse_switch)?;
         Ok(Self {
             transport: TRANSPORT.parse(lookup, parse_transport)?.unwrap_or(Transport::Auto),
             algo: ALGO.text(lookup),

@@ -7,8 +7,10 @@ mod running;
 
 use running::{Running, collrs, eventually};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use socket2::{Domain, Socket, Type};
 use std::collections::HashSet;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
+use std::net::{SocketAddr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -52,6 +54,68 @@ fn ranks_get_their_place_and_a_fresh_job() {
     let outer = [("COLLRS_JOB", "outer"), ("COLLRS_SECRET", "mine")];
     let nested = Running::start(run("-n 1", script).envs(outer)).succeed();
     assert!(nested.ends_with(" mine\n") && !nested.contains("outer"), "{nested}");
+}
+
+#[test]
+fn ranks_get_torchruns_variables() {
+    let script = "echo $RANK $LOCAL_RANK $ROLE_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $ROLE_WORLD_SIZE \
+                  $GROUP_RANK $GROUP_WORLD_SIZE $MASTER_ADDR $TORCHELASTIC_USE_AGENT_STORE; \
+                  [ $TORCHELASTIC_RUN_ID = $COLLRS_JOB ] && [ $MASTER_PORT != 1 ]";
+    let outer = [("RANK", "7"), ("MASTER_PORT", "1"), ("TORCHELASTIC_USE_AGENT_STORE", "True")];
+    let output = Running::start(run("-n 2", script).envs(outer)).succeed();
+    let wanted = ["0 0 0 2 2 2 0 1 127.0.0.1 False", "1 1 1 2 2 2 0 1 127.0.0.1 False"];
+    assert_eq!(output.lines().collect::<HashSet<_>>(), wanted.into());
+}
+
+#[test]
+fn ranks_share_the_cores_unless_the_user_chose() {
+    let threads = |command: &mut Command| Running::start(command).lines(1).remove(0);
+    let script = "echo $OMP_NUM_THREADS";
+    let cores = std::thread::available_parallelism().unwrap();
+    assert_eq!(threads(&mut run(&format!("-n {}", cores.get() + 1), script)), "1");
+    assert_eq!(threads(run("-n 2", script).env("OMP_NUM_THREADS", "5")), "5");
+    assert_eq!(threads(&mut run("-n 1", script)), "");
+}
+
+#[test]
+fn a_job_keeps_a_port_that_only_a_server_can_take() {
+    let start = || Running::start(&mut run("-n 2", "echo $MASTER_PORT; exec sleep 100"));
+    let mut jobs = Vec::from_iter((0..8).map(|_| start()));
+    let ports = HashSet::<u16>::from_iter(jobs.iter_mut().map(|job| {
+        let lines = job.lines(2);
+        assert_eq!(lines[0], lines[1]);
+        lines[0].parse().unwrap()
+    }));
+    assert_eq!(ports.len(), jobs.len());
+    for port in ports {
+        let address = SocketAddr::from(([127, 0, 0, 1], port));
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        assert_eq!(socket.bind(&address.into()).unwrap_err().kind(), ErrorKind::AddrInUse);
+        // This sets SO_REUSEADDR, as torch's store does.
+        TcpListener::bind(address).unwrap();
+    }
+}
+
+#[test]
+fn gloo_says_when_it_has_no_effect() {
+    for options in ["--gloo", "--gloo -n 1"] {
+        let end = Running::start(&mut run(options, "echo $COLLRS_GLOO; exit 5")).finish();
+        assert!(end.code == Some(5) && end.stdout == "1\n", "{end:?}");
+        assert!(end.stderr.contains("--gloo had no effect"), "{end:?}");
+    }
+    let mut command = run("--gloo", "echo started");
+    let end = Running::start(command.env("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")).finish();
+    assert!(end.code == Some(1) && end.stdout.is_empty(), "{end:?}");
+    assert!(end.stderr.contains("unset TORCH_DEVICE_BACKEND_AUTOLOAD"), "{end:?}");
+}
+
+#[test]
+fn gloo_without_ranks_sets_no_place_and_passes_signals_on() {
+    let script = "trap 'exit 9' TERM; echo up$RANK$COLLRS_RANK; while :; do sleep 0.05; done";
+    let mut job = Running::start(&mut run("--gloo", script));
+    assert_eq!(job.lines(1), ["up"]);
+    kill_process(job.pid(), Signal::TERM).unwrap();
+    assert_eq!(job.finish().code, Some(9));
 }
 
 #[test]
@@ -187,6 +251,7 @@ fn bad_command_lines_name_their_cause() {
     let cases = [
         ("run -n 2 -- no-such-program", 127, "cannot start no-such-program as rank 0"),
         ("run -n 2 -- /", 126, "cannot start / as rank 0"),
+        ("run --gloo -- no-such-program", 127, "cannot start no-such-program"),
         ("run -n 0 true", 2, "--ranks"),
         ("run -n 99999 true", 2, "1..=4096"),
         ("run -n 2 --grace nan true", 2, "--grace"),

@@ -13,8 +13,9 @@ from torch_job import EVERYONE, RANK, SIZE, everyones, same
 import collrs
 
 # With no launcher's variables, as after `torch.multiprocessing.spawn`.
-for name in ("COLLRS_RANK", "COLLRS_WORLD_SIZE", "COLLRS_JOB"):
-    del os.environ[name]
+for name in list(os.environ):
+    if name.endswith(("RANK", "WORLD_SIZE")) or name.startswith(("COLLRS_JOB", "TORCHELASTIC")):
+        del os.environ[name]
 assert collrs.world().all_gather_object(RANK) == list(EVERYONE)
 
 names = sys.argv[1:] or ["torch_calls", "torch_models"]

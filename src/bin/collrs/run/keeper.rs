@@ -1,7 +1,7 @@
 //! The ranks' parent: starts them, watches them, and ends what is left.
 
 use super::system::{self, Ending, Signals};
-use super::{Args, Program, cores, family};
+use super::{Args, Program, cores, family, random_name, torchrun};
 use crate::{Outcome, say};
 use collrs::config;
 use rustix::io::Errno;
@@ -34,7 +34,9 @@ pub(super) fn keep(
     process::set_parent_process_death_signal(Some(Signal::CHILD))?;
     let mut job =
         Job { front, signals, ranks: HashMap::new(), failures: 0, code: 0, stopping: false };
-    let started = job.start(args, program, size);
+    let name = random_name()?;
+    let torchrun = torchrun::Variables::new(&name, size, args.bind);
+    let started = job.start(args, program, size, &name, &torchrun);
     // The ranks have inherited the front's process group, and the keeper can leave it.
     let _ = process::setsid();
 
@@ -91,9 +93,10 @@ impl Job<'_> {
         args: &Args,
         program: &Program,
         size: u32,
+        name: &str,
+        torchrun: &torchrun::Variables,
     ) -> Result<(), Box<dyn std::error::Error>> {
         let cores = if args.bind { cores::allowed()? } else { Vec::new() };
-        let name = random_name()?;
         let secret = std::env::var_os(config::SECRET.name).filter(|secret| !secret.is_empty());
         let secret = secret.unwrap_or(random_name()?.into());
         let mut cores = cores.into_iter().cycle();
@@ -102,9 +105,10 @@ impl Job<'_> {
             command
                 .env(config::RANK.name, rank.to_string())
                 .env(config::WORLD_SIZE.name, size.to_string())
-                .env(config::JOB.name, &name)
+                .env(config::JOB.name, name)
                 .env(config::SECRET.name, &secret)
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+            torchrun.set(&mut command, rank);
             match system::spawn(command, self.signals, cores.next()) {
                 Ok(pid) => self.ranks.insert(pid, rank),
                 Err(cause) => {
@@ -198,10 +202,4 @@ impl Job<'_> {
             ref ranks => say(format_args!("stopping {} ranks with {signal}", ranks.len())),
         }
     }
-}
-
-fn random_name() -> Result<String, String> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|cause| format!("cannot get random bytes: {cause}"))?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
