@@ -3,8 +3,9 @@
 #
 #   make test-python TESTS='torch ray'     some of tests/python/test_*.py
 #   make bench-python BENCH=ddp            see `benches/python.py --help`
+#   make bench-llama BENCH=fsdp2           see `benches/llama.py --help`
 
-.PHONY: python-environment test-python bench-python
+.PHONY: python-environment test-python bench-python bench-llama
 
 $(CLIENTS)/installed-for-python: tests/python/requirements.txt $(CLIENTS)/installed
 	$(CLIENTS)/bin/pip install --quiet --no-compile --no-cache-dir --no-deps -r $<
@@ -22,6 +23,6 @@ test-python: python-environment fake-cuda
 
 test-clients: test-python
 
-bench-python: python-environment
+bench-python bench-llama: bench-%: python-environment
 	benches/hosts/with-hosts 0 $(CLIENTS)/bin/collrs run -n 2 --bind -- \
-		$(CLIENTS)/bin/python benches/python.py $(BENCH)
+		$(CLIENTS)/bin/python benches/$*.py $(BENCH)
