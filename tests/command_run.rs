@@ -68,6 +68,14 @@ fn ranks_get_torchruns_variables() {
 }
 
 #[test]
+fn a_script_may_renumber_the_ranks_without_torchruns_variables() {
+    let script =
+        "COLLRS_RANK=$((1 - COLLRS_RANK)) exec \"$0\" bench -o allreduce -b 1K -e 1K --time 0";
+    let output = Running::start(run("-n 2", script).arg(env!("CARGO_BIN_EXE_collrs"))).succeed();
+    assert!(output.contains("ranks: 2;"), "{output}");
+}
+
+#[test]
 fn ranks_share_the_cores_unless_the_user_chose() {
     let threads = |command: &mut Command| Running::start(command).lines(1).remove(0);
     let script = "echo $OMP_NUM_THREADS";

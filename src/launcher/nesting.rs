@@ -145,6 +145,10 @@ pub fn innermost(
             }
         }
     }
+    // `collrs run` sets torchrun's variables too. A script that renumbers its ranks changes only ours.
+    if found.contains(&Own) && env.get("TORCHELASTIC_RUN_ID") == env.get(JOB.name) {
+        found.retain(|launcher| *launcher != Torchrun);
+    }
     found.sort_unstable();
     let first = found[0];
     match found.iter().find(|other| other.place(env) != first.place(env)) {

@@ -43,6 +43,8 @@ LINES_NOT_RUN = {
     "pip install ": "`make test-python` installs the package",
     "collrs run -n 4 -- python train.py": "tests/python/test_pages.py runs its page so",
     "torchrun --nproc-per-node 2 examples/ddp.py": "tests/python/test_torch.py runs it",
+    "collrs run --gloo ": "tests/python/test_gloo.py runs programs so",
+    "COLLRS_GLOO=1 torchrun ": "tests/python/test_gloo.py runs programs so",
     "srun ": "it needs Slurm",
 }
 

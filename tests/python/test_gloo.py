@@ -25,11 +25,13 @@ class Gloo(unittest.TestCase):
         self.assertEqual(output.count("passed\n"), 2, output)
         self.assertNotIn("--gloo", output)
 
-    def test_under_a_wrapper_and_another_launcher(self) -> None:
+    def test_the_setting_under_another_launcher(self) -> None:
         torchrun = [BIN / "torchrun", "--nproc-per-node", "1", "--no-python"]
-        output = on_network(0, *COMMAND, "env", *torchrun, sys.executable, "-c", WHICH)
+        output = on_network(0, *torchrun, sys.executable, "-c", WHICH, COLLRS_GLOO=1)
         self.assertIn("collrs True\n", output)
-        self.assertNotIn("--gloo", output)
+
+    def test_behind_a_wrapper_that_hides_the_python(self) -> None:
+        self.assertEqual(run(*COMMAND, "env", sys.executable, "-c", WHICH), "collrs True\n")
 
     def test_the_package_may_be_imported_before_torch(self) -> None:
         output = run(sys.executable, "-c", f"import collrs.torch\n{WHICH}", COLLRS_GLOO=" Yes")
