@@ -92,7 +92,7 @@ pub fn environment(name: &str) -> Option<String> {
     let chosen = env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty()).map(PathBuf::from);
     let own = chosen.or_else(|| Some(PathBuf::from(env::var_os("HOME")?).join(".nccl.conf")));
     own.into_iter().chain(["/etc/nccl.conf".into()]).find_map(|path| {
-        let text = std::fs::read(path).ok()?;
+        let text = crate::os::file::read(path).ok()?;
         let value = |line: &str| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned());
         String::from_utf8_lossy(&text).lines().find_map(value)
     })
