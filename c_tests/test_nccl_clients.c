@@ -80,11 +80,14 @@ TEST(nccl_bytes_must_match_and_types_too_under_our_names) {
 }
 
 static void outlive_a_peer(int rank, int size) {
-  collrsComm_t comms[2];
+  collrsComm_t comms[3];
   collrsResult_t state;
   int value = 1;
   OK(ncclCommInitRank(&comms[0], size, share_id(rank), rank));
   OK(collrsCommSplit(comms[0], 0, 0, &comms[1], NULL));
+  OK(collrsCommSetExitPolicy(comms[1], collrsExitFailsAll));
+  OK(collrsCommSplit(comms[1], 0, 0, &comms[2], NULL));
+  OK(collrsCommSetExitPolicy(comms[1], collrsExitFailsDependents));
   REFUSED(collrsCommSetExitPolicy(comms[1], (collrsExitPolicy_t)2), "policy 2");
   meet();
   if (rank == 1) die();
@@ -98,7 +101,8 @@ static void outlive_a_peer(int rank, int size) {
   CHECK(await_error(comms[0]) == collrsRemoteError);
   OK(collrsCommSetExitPolicy(comms[1], collrsExitFailsAll));
   CHECK(await_error(comms[1]) == collrsRemoteError);
-  for (int i = 0; i < 2; i++) OK(collrsCommDestroy(comms[i]));
+  CHECK(await_error(comms[2]) == collrsRemoteError);
+  for (int i = 0; i < 3; i++) OK(collrsCommDestroy(comms[i]));
 }
 
 TEST(nccl_reports_an_exit_only_once_a_call_needs_that_peer) {

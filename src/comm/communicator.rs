@@ -31,7 +31,7 @@ pub struct Config {
     timeout: Option<Duration>,
     /// See [`State::nccl_names`].
     pub(crate) nccl_names: bool,
-    exit_policy: ExitPolicy,
+    pub(crate) exit_policy: ExitPolicy,
 }
 
 impl Config {
@@ -220,8 +220,7 @@ impl Communicator {
         let tuned = tuned::apply(&member, &name, settings)?;
         let (forced, rules) = (forced(settings)?, tuned.rules.unwrap_or_default());
         let setup = Setup { name, timeout, settings: &tuned.settings, forced, rules };
-        let on_need = state.nccl_names || state.config.exit_policy == ExitPolicy::FailsDependents;
-        member.set_fails_on_need(on_need);
+        member.set_fails_on_need(state.config.exit_policy == ExitPolicy::FailsDependents);
         let executor = Executor::new(member, setup);
         let attach = |context| {
             // It may wait for peers.

@@ -59,7 +59,8 @@ impl Communicator {
     /// Leaves out the ranks that a collective or a message is still waiting for.
     pub(crate) fn diagnose_at_once(&self) -> Result<Diagnosis> {
         let executor = &self.state.formed()?.executor;
-        let (mut failed, mut absent) = (executor.dead(), executor.member().absent_from_agreement());
+        let mut failed = Vec::from_iter(executor.member().news().dead().iter().map(|dead| dead.0));
+        let mut absent = executor.member().absent_from_agreement();
         let error = self.status().err();
         match &error {
             Some(error) if error.fault() != Some(Fault::Timeout) => failed.extend(error.ranks()),

@@ -1,8 +1,9 @@
 //! An init by an id that was made under `COLLRS_COMM_ID`.
 //!
 //! Such an id is unique like any other, and the ranks that hold it meet at its maker. But NCCL also
-//! lets each rank make an id for itself, and these ranks meet at the variable's address. So a rank
-//! that passes an id of its own process waits at that address until another rank comes with the id.
+//! lets each process make an id for itself, and its ranks meet at the variable's address. So a rank
+//! that passes an id of its own process waits at that address, until another process comes with the
+//! id or all ranks are in this one.
 
 use super::bootstrap;
 use super::job::JobHandle;
@@ -23,7 +24,7 @@ const ERROR_GRACE: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// The ids that no other rank held. They can serve again.
+/// The ids that no other process held. They can serve again.
 static UNSHARED: PerProcess<Mutex<HashSet<Name>>> = PerProcess::new();
 
 pub fn init(
@@ -45,15 +46,20 @@ pub fn init(
     }
 
     let job = JobHandle::open(tag, invitation.key, true)?;
-    let unclaimed = node::with(|node| {
+    let undecided = node::with(|node| {
         let is_maker = node.address.name == invitation.venue.name;
         let job = node.job(tag);
-        (is_maker && job.admits && size > 1 && !std::mem::replace(&mut job.claimed, true))
-            .then(|| job.is_shared.clone())
+        let is_shared = (is_maker && job.admits).then(|| job.is_shared.clone())?;
+        job.own_holders += 1;
+        if job.own_holders >= size {
+            is_shared.store(true, Relaxed);
+            node.changed = true;
+        }
+        Some(is_shared)
     });
-    if let Some(is_shared) = unclaimed {
+    if let Some(is_shared) = undecided {
         let met = meet_unless_shared(&open_to_all, rank, size, patience, &is_shared);
-        node::with(|node| node.job(job.tag).claimed = false);
+        node::with(|node| node.job(job.tag).own_holders -= 1);
         if let Some(member) = met? {
             UNSHARED.get().lock().insert(tag);
             uninvite(invitation);
@@ -71,7 +77,7 @@ pub fn init(
     })
 }
 
-/// Meets the ranks that made their own ids. `None` as soon as another rank shows up with this one.
+/// Meets the ranks that made their own ids. `None` as soon as this id is known to be shared.
 ///
 /// The makers of other groups' ids wait at the same address. They clash, and leave when their own
 /// ranks come. Neither is an error here, so the rank tries again until its time is up.

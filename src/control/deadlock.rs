@@ -131,14 +131,18 @@ impl Presence {
         let count = if place == 0 { ranks.len() } else { FAN_OUT };
         let next = ranks[place + 1..].iter().chain(&ranks[..place]).take(count);
         let mut targets: BTreeSet<usize> = next.chain(&ranks[..1]).copied().collect();
-        let intents = &mut self.news().intents;
-        targets.extend(intents.claims.keys().filter(|rank| ranks.binary_search(rank).is_ok()));
-        for to in targets.into_iter().filter(|rank| *rank != own) {
-            if intents.told.insert(to, claim.clone()).as_ref() != Some(&claim) {
-                let message =
-                    Message::Claim { context: self.context, from: own, to, claim: claim.clone() };
-                node.send(job, self.roster.members[to].address.name, message, None);
-            }
+        {
+            let Intents { claims, told, .. } = &mut self.news().intents;
+            targets.extend(claims.keys().filter(|rank| ranks.binary_search(rank).is_ok()));
+            targets.retain(|to| {
+                *to != own && told.insert(*to, claim.clone()).as_ref() != Some(&claim)
+            });
+        }
+        // A send can find that a process has gone, and then takes the lock of the news.
+        for to in targets {
+            let message =
+                Message::Claim { context: self.context, from: own, to, claim: claim.clone() };
+            node.send(job, self.roster.members[to].address.name, message, None);
         }
     }
 
@@ -176,7 +180,7 @@ impl Presence {
     fn turn_away_excluded(&self, node: &mut Node, job: Name) {
         let conflicts: Vec<Conflict> = {
             let news = self.news();
-            let has_failed = news.failure.is_some() || !news.gone.is_empty();
+            let has_failed = news.failure.is_some() || !news.dead().is_empty();
             let Some(own) = news.intents.shrunk.as_ref().filter(|_| has_failed) else { return };
             let conflict = |(&peer, claim): (&usize, &Claim)| {
                 let outcome = format!("rank {} has gone on already", self.roster.rank);

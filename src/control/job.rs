@@ -37,9 +37,9 @@ pub struct Job {
     /// Whether ranks may come here for the job's first meeting, and the listeners kept for that.
     pub admits: bool,
     pub doors: Vec<Token>,
-    /// For an id made here: whether a rank has come with it, and whether one waits to hear that.
+    /// For an id made here: whether its ranks meet here, and how many of this process wait to hear.
     pub is_shared: Arc<AtomicBool>,
-    pub claimed: bool,
+    pub own_holders: usize,
     pub peers: HashMap<Name, Peer>,
     /// The meetings that this node hosts.
     pub meetings: HashMap<u64, Meeting>,
@@ -123,7 +123,7 @@ impl Node {
             admits: false,
             doors: Vec::new(),
             is_shared: Arc::default(),
-            claimed: false,
+            own_holders: 0,
             peers: HashMap::new(),
             meetings: HashMap::new(),
             mail: HashMap::new(),

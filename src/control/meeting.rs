@@ -71,7 +71,7 @@ impl Meeting {
 impl Node {
     pub(super) fn host_meeting(&mut self, job: Name, from: Name, message: Message) {
         // The maker of an id may be waiting to hear that another rank has it.
-        self.changed |= self.job(job).claimed;
+        self.changed |= self.job(job).own_holders > 0;
         let here = self.job(job);
         match message {
             Message::Contribute { meeting, round, last, rank, size, part } => {

@@ -48,6 +48,11 @@ pub struct News {
 }
 
 impl News {
+    /// The ranks that are known to have died, in the order of hearing.
+    pub fn dead(&self) -> Vec<(usize, Departure)> {
+        self.gone.iter().filter(|(_, how)| how.is_death()).cloned().collect()
+    }
+
     /// Whether the failure, if there is one, stops even the calls that could still finish.
     pub fn stops_every_call(&self) -> bool {
         let is_departure = |(_, error): &(u64, Error)| {

@@ -10,7 +10,7 @@ use super::order::Batch;
 use super::request::Completion;
 use super::setup::Setup;
 use super::sync::{Mutex, MutexGuard, spawn, this_thread};
-use super::watch::{is_death, known_failure};
+use super::watch::known_failure;
 use super::work::{Repeat, Work};
 use crate::control::Membership;
 use crate::error::{Error, Result};
@@ -96,12 +96,6 @@ impl Executor {
 
     pub fn timeout(&self) -> Option<Duration> {
         self.desk.timeout()
-    }
-
-    /// The ranks that are known to have died.
-    pub fn dead(&self) -> Vec<usize> {
-        let news = self.desk.member.news();
-        news.gone.iter().filter(|(_, how)| is_death(how)).map(|(rank, _)| *rank).collect()
     }
 
     /// The ranks that hold up the wait that another thread is in, if one is.

@@ -62,10 +62,6 @@ pub struct Watch {
     vigil: Option<Vigil>,
 }
 
-pub fn is_death(how: &Departure) -> bool {
-    matches!(how, Departure::Died | Departure::Unreachable(_))
-}
-
 impl Watch {
     pub fn new(spins: u32, warn_interval: Option<Duration>) -> Self {
         Self { spins, warn_interval, doomed_from: u64::MAX, ..Self::default() }
@@ -75,7 +71,7 @@ impl Watch {
         self.fresh = true;
         self.notified = news.failure.is_some() && news.stops_every_call();
         let unfinished =
-            news.gone.iter().filter(|(_, how)| is_death(how)).filter_map(|(rank, how)| match desk
+            news.gone.iter().filter(|(_, how)| how.is_death()).filter_map(|(rank, how)| match desk
                 .member
                 .board_of(*rank)
             {
@@ -180,7 +176,7 @@ pub fn known_failure(desk: &Desk, call: Option<Fingerprint>) -> Option<Error> {
             error.clone()
         });
     }
-    let dead: Vec<_> = news.gone.iter().filter(|(_, how)| is_death(how)).cloned().collect();
+    let dead = news.dead();
     (!dead.is_empty()).then(|| explain::departure(desk, call, &dead))
 }
 
@@ -238,7 +234,7 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
             .pop()
     };
     if let Some(culprit) = needed.iter().find_map(|wait| lost(wait)).or_else(all_sources) {
-        let certain = gone.iter().any(|(rank, how)| *rank == culprit.0 && is_death(how));
+        let certain = gone.iter().any(|(rank, how)| *rank == culprit.0 && how.is_death());
         return Some((
             explain::departure(desk, call, &[culprit]),
             if certain { Duration::ZERO } else { GRACE },
@@ -255,7 +251,7 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
     {
         return known_failure(desk, call).zip(Some(GRACE));
     }
-    let mut dead = gone.iter().filter(|(_, how)| is_death(how)).map(|gone| gone.0).peekable();
+    let mut dead = gone.iter().filter(|(_, how)| how.is_death()).map(|gone| gone.0).peekable();
     dead.peek()?;
     // After a death, messages between the living get the grace and no more. A collective that no
     // rank can finish before all have entered it is lost if one has not. So is any other, unless
@@ -276,7 +272,7 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
     // answer may never enter the call.
     let silent = wires.waits.iter().filter(|wait| !wait.optional).any(|wait| {
         let peer = wait.link.peer();
-        gone.iter().any(|(rank, how)| *rank == peer && is_death(how))
+        gone.iter().any(|(rank, how)| *rank == peer && how.is_death())
             || (call_in_doubt.is_some()
                 && desk.member.report_of(peer).is_none()
                 && desk.member.is_silent(peer, Duration::ZERO))
@@ -310,7 +306,7 @@ fn has_done_its_part(desk: &Desk, call: Fingerprint, wires: &Wires, rank: usize)
 fn probe_beside_the_dead(desk: &Desk) {
     let gone = desk.member.news().gone.clone();
     let remote =
-        |(rank, how): &&(usize, Departure)| is_death(how) && desk.member.board_of(*rank).is_none();
+        |(rank, how): &&(usize, Departure)| how.is_death() && desk.member.board_of(*rank).is_none();
     for (rank, _) in gone.iter().filter(remote).take(explain::MOST_NAMED) {
         desk.member.probe_beside(*rank, |other| gone.iter().any(|gone| gone.0 == other));
     }

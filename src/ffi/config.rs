@@ -1,7 +1,7 @@
 //! A communicator's options, in NCCL's layout.
 
 use super::sized;
-use crate::{Call, Config, Error, Result};
+use crate::{Call, Config, Error, ExitPolicy, Result};
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::mem::offset_of;
@@ -91,7 +91,9 @@ pub(super) fn as_nccl<T>(call: impl FnOnce() -> T) -> T {
 
 /// Adds by which name the current call came in.
 pub(super) fn named(mut config: Config) -> Config {
-    config.nccl_names |= IN_NCCL_CALL.get();
+    if IN_NCCL_CALL.get() {
+        (config.nccl_names, config.exit_policy) = (true, ExitPolicy::FailsDependents);
+    }
     config
 }
 

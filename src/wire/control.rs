@@ -243,6 +243,11 @@ impl Message {
 }
 
 impl Departure {
+    /// Whether the rank is known to have ended without a goodbye.
+    pub fn is_death(&self) -> bool {
+        matches!(self, Self::Died | Self::Unreachable(_))
+    }
+
     pub fn fault(&self) -> Fault {
         match self {
             Self::Left => Fault::Left,

@@ -1,7 +1,7 @@
 //! Several unique ids are alive at once under `COLLRS_COMM_ID`.
 
 use crate::harness::*;
-use collrs::{ReduceOp, Result};
+use collrs::{Communicator, ReduceOp, Result, UniqueId};
 
 const ENV: [(&str, &str); 2] =
     [("NCCL_COMM_ID", "192.0.2.1:4000"), ("COLLRS_SECRET", "0123456789abcdef")];
@@ -102,4 +102,30 @@ fn a_rank_number_that_two_own_ids_claim_is_named() {
     let ids = job.each((), unique_id);
     let _joins = [0, 1].map(|at| job[at].start((ids[at].clone(), 0, 2), join_by_id));
     job.ranks.iter().for_each(|rank| _ = rank.await_log(&["rank 0 joined twice"]));
+}
+
+/// Makes an id, and joins with it from a thread for each of `ranks`.
+fn sums_by_own_id((ranks, size): (Vec<usize>, usize)) -> Vec<u32> {
+    let id = &UniqueId::new().unwrap();
+    let run = move |rank| {
+        let mut values = [1_u32 << rank];
+        let comm = Communicator::init_rank(id, rank, size).unwrap();
+        comm.all_reduce_in_place(&mut values, ReduceOp::Sum).map(|()| values[0]).unwrap()
+    };
+    std::thread::scope(|scope| {
+        let threads = Vec::from_iter(ranks.into_iter().map(|rank| scope.spawn(move || run(rank))));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn a_process_with_several_ranks_can_make_one_id_for_them() {
+    if !is_root() {
+        return;
+    }
+    let lan = Lan::ipv4(2);
+    let job = lan.job(&[1, 1], &ENV);
+    let halves = [0, 1].map(|at| job[at].start((vec![2 * at, 2 * at + 1], 4), sums_by_own_id));
+    assert_eq!(wait_all(halves.into()), [[15, 15]; 2]);
+    assert_eq!(job[1].call((vec![0, 1, 2], 3), sums_by_own_id), [7; 3]);
 }

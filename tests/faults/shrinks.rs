@@ -94,3 +94,27 @@ fn shrinks_of_a_healthy_parent_may_follow_each_other() {
         assert_eq!(wait_all(pending), vec![Ok(2); 6]);
     });
 }
+
+#[test]
+fn a_rank_that_has_left_cleanly_does_not_make_the_parent_a_failed_one() {
+    on_each_layout(|layout| {
+        let job = Job::start(layout, 4, &[]);
+        let _ = job[3].start::<_, ()>(0, |code| std::process::exit(code));
+        job[3].await_state('Z');
+        let calls: [(usize, &[usize]); 5] =
+            [(2, &[3]), (1, &[2, 3]), (1, &[3]), (0, &[2, 3]), (0, &[3])];
+        assert_eq!(wait_all(start(&job, &calls)), [3, 2, 3, 2, 3].map(Ok));
+    });
+}
+
+/// No notice of the exit reaches rank 0, which finds out as it dials.
+#[test]
+fn a_shrink_names_a_rank_that_exited_unseen() {
+    let job = Job::start(Layout::Shm, 8, &[]);
+    // The channels of the init close.
+    sleep(3.5);
+    let _ = job[3].start::<_, ()>(0, |code| std::process::exit(code));
+    job[3].await_state('Z');
+    let error = promptly(|| job[0].call(vec![7], go_on)).unwrap_err();
+    assert_eq!(error.ranks(), [3], "{error}");
+}

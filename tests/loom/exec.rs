@@ -117,10 +117,6 @@ mod watch {
         }
     }
 
-    pub fn is_death(_: &()) -> bool {
-        false
-    }
-
     pub fn known_failure(_: &Desk, _: Option<()>) -> Option<Error> {
         None
     }
