@@ -192,7 +192,6 @@ impl Attachment {
         if let Err(last) = self.wind_down(Box::new(move || drop(rest))) {
             last();
         }
-        RETIRED.get().lock().extend(self.0.clone());
     }
 }
 
@@ -285,11 +284,10 @@ impl Deref for Attachment {
 impl Drop for Attachment {
     fn drop(&mut self) {
         self.retire(());
-        if !self.aborted.load(Relaxed)
-            && let Some(_idle) = Idle::within(Duration::ZERO, &self.context)
-        {
-            // Its own memory too must be freed while the streams are idle.
-            drop(self.0.take());
+        let (context, aborted) = (self.context.clone(), self.aborted.load(Relaxed));
+        // Only the list may own it now, so that it is freed nowhere but in `free_retired`.
+        RETIRED.get().lock().extend(self.0.take());
+        if !aborted && let Some(_idle) = Idle::within(Duration::ZERO, &context) {
             free_retired();
         }
     }
