@@ -155,6 +155,7 @@ fn the_usual_nestings_need_no_ancestors() {
     assert_eq!(place(format!("{SRUN} {IMAGE} {MPIRUN}")), ("mpirun", 4, 5));
     assert_eq!(place(format!("{SRUN} {MPIEXEC}")), ("mpiexec", 5, 6));
     assert_eq!(place(format!("{OWN} {PLAIN} RANK=1 WORLD_SIZE=2")), ("collrs run", 1, 2));
+    assert_eq!(place(format!("{OWN} {TORCHRUN} TORCHELASTIC_RUN_ID=a")), ("collrs run", 1, 2));
     // A batch script that prepares for PyTorch, and `srun --mpi=pmi2`.
     assert_eq!(place(format!("MASTER_ADDR=a MASTER_PORT=1 WORLD_SIZE=7 {SRUN}")), ("srun", 6, 7));
     assert_eq!(place(format!("{SRUN} PMI_RANK=6 PMI_SIZE=7")), ("srun", 6, 7));
