@@ -142,6 +142,22 @@
 #define COLLRS_ANY_SOURCE -1
 
 /**
+ * The receive takes any message of at most its size, and leaves the rest of its buffer alone.
+ */
+#define COLLRS_MESSAGE_UP_TO 1
+
+/**
+ * If the peer has gone or failed, this call alone fails, and the communicator goes on. An abort
+ * drops it without failing the peers. It does not wait for earlier work on the same memory.
+ */
+#define COLLRS_MESSAGE_INDEPENDENT 2
+
+/**
+ * The communicator's timeout does not run while only such calls are waiting.
+ */
+#define COLLRS_MESSAGE_NO_TIMEOUT 4
+
+/**
  * How a call ended. After a failure, `collrsGetLastError` gives the cause.
  */
 typedef enum {
@@ -1301,6 +1317,31 @@ collrsResult_t collrsRecvTagged(void *recvbuff,
                                 int *source,
                                 collrsComm_t comm,
                                 collrsStream_t stream);
+
+/**
+ * `collrsSendTagged` of `bytes` bytes of host memory to another rank, whose receive may give any
+ * type. `flags` is 0, or some of `COLLRS_MESSAGE_INDEPENDENT` and `COLLRS_MESSAGE_NO_TIMEOUT`.
+ */
+collrsResult_t collrsSendFlags(const void *sendbuff,
+                               size_t bytes,
+                               int peer,
+                               int tag,
+                               int flags,
+                               collrsComm_t comm);
+
+/**
+ * `collrsRecvTagged` of `bytes` bytes into host memory from another rank, whose send may give any
+ * type. `flags` is 0, or some of the `COLLRS_MESSAGE_` flags. Unless `length` is NULL it gets the
+ * message's size in bytes, and like `source` it stays valid as long as the buffer.
+ */
+collrsResult_t collrsRecvFlags(void *recvbuff,
+                               size_t bytes,
+                               int peer,
+                               int tag,
+                               int flags,
+                               int *source,
+                               size_t *length,
+                               collrsComm_t comm);
 
 /**
  * `collrsAllReduce` with options; a NULL `config` means the defaults.

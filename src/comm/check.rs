@@ -27,7 +27,7 @@ pub(super) fn rank_below(size: usize, value: i64, call: &str, argument: &str) ->
 
 /// The size of a buffer of `blocks` blocks, which must be there unless it is empty.
 #[inline(always)]
-fn buffer_bytes(
+pub(super) fn buffer_bytes(
     start: *const u8,
     count: usize,
     width: usize,
@@ -114,7 +114,7 @@ impl Call<'_> {
             let bytes = buffer_bytes(data, count, dtype.size(), 1, name, argument)?;
             let (data, source) = (data.cast_mut(), ptr::null_mut());
             let dtype = (!matches_any_type).then_some(dtype);
-            Ok(Transfer { data, bytes, dtype, peer, tag, source, gate: None })
+            Ok(Transfer { data, bytes, dtype, peer, tag, source, options: None, gate: None })
         };
         match self.kind {
             Kind::Send { count, peer, tag } => {

@@ -91,11 +91,19 @@ impl Device {
                     "a call whose lengths only the sender knows takes host memory, not the device's",
                 ));
             }
+            Work::Send(Transfer { options: Some(_), .. })
+            | Work::Receive(Transfer { options: Some(_), .. })
+                if !on_host =>
+            {
+                return Err(Error::argument("a message with flags takes host memory"));
+            }
             Work::Receive(Transfer { source, .. })
                 if !source.is_null() && !kind((source.addr(), "source"))?.is_on_host() =>
             {
                 return Err(Error::argument("source is device memory; it must be the host's"));
             }
+            Work::Send(Transfer { options: Some(_), .. })
+            | Work::Receive(Transfer { options: Some(_), .. }) => (false, true),
             Work::Collective(Operation { collective: Collective::Barrier, .. }) => {
                 (!stream.is_null(), false)
             }

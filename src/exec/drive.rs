@@ -104,11 +104,10 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
 fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
     let desk = engine.desk.clone();
     let bell = desk.member.board().bell();
-    let call = engine.call();
     if interrupt::poll(since) {
         desk.post(Stop::Interrupt);
     }
-    let verdict = engine.watch.inspect(&desk, call, &engine.wires, since);
+    let verdict = engine.inspect(since);
     let waits = &engine.wires.waits;
     let reasons = waits
         .iter()
@@ -121,7 +120,7 @@ fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
     match verdict {
         _ if moved || seen != engine.seen => {}
         Err(error) => {
-            engine.fail(error);
+            engine.fail_wait(error);
             moved = true;
         }
         Ok(_) if limit.is_zero() => {}

@@ -43,6 +43,18 @@ impl<T> MatchQueue<T> {
         self.recent.push_back((tag, source, value));
     }
 
+    /// In no order.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.by_source.values().chain(self.recent.iter().map(|entry| &entry.2))
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
+        self.recent.retain(|entry| keep(&entry.2));
+        self.by_source.retain(|_, value| keep(value));
+        self.by_age
+            .retain(|&(tag, place, source)| self.by_source.contains_key(&(tag, source, place)));
+    }
+
     /// Removes the oldest entry that matches.
     #[inline]
     pub fn take(&mut self, tag: u64, source: Source) -> Option<T> {

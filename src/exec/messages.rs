@@ -4,6 +4,8 @@
 //! is announced, and its body follows the receiver's grant, so it never blocks the link. Messages
 //! with the same tag between two ranks are matched in order.
 
+mod independent;
+
 use super::matching::MatchQueue;
 use super::request::Ticket;
 use super::wires::{Checked, Clash, Wait, Wires, garbled};
@@ -106,7 +108,10 @@ impl Posted {
     }
 
     /// Checks that this receive fits the message that it has been matched with.
-    fn accept(&self, peer: usize, theirs: &Envelope) -> Checked<()> {
+    fn accept(&mut self, peer: usize, theirs: &Envelope) -> Checked<()> {
+        if self.transfer.options.is_some_and(|options| options.up_to) {
+            self.transfer.bytes = self.transfer.bytes.min(theirs.bytes);
+        }
         let ours = self.transfer.content();
         if !ours.matches(theirs.content()) {
             return Err(Box::new(Clash::Message { peer, ours, theirs: *theirs }));
@@ -201,7 +206,11 @@ impl Messages {
     }
 
     /// Gives a receive what came ahead of it.
-    fn serve(&mut self, receive: Posted, Early { peer, envelope, bytes }: Early) -> Checked<()> {
+    fn serve(
+        &mut self,
+        mut receive: Posted,
+        Early { peer, envelope, bytes }: Early,
+    ) -> Checked<()> {
         receive.accept(peer, &envelope)?;
         if envelope.parcel == Parcel::Announce {
             let partner = self.activate(peer);
@@ -358,7 +367,9 @@ impl Messages {
                 .ok_or_else(|| garbled(link)),
             Parcel::Eager if envelope.bytes > LARGEST_EAGER => Err(garbled(link)),
             Parcel::Eager => match self.take_receive(peer, envelope) {
-                Some(receive) => receive.accept(peer, envelope).map(|()| Target::Receive(receive)),
+                Some(mut receive) => {
+                    receive.accept(peer, envelope).map(|()| Target::Receive(receive))
+                }
                 None => Ok(Target::Stash(vec![0; envelope.bytes])),
             },
         }

@@ -44,7 +44,7 @@ pub use messages::LARGEST_EAGER;
 pub use queue::Executor;
 pub use request::Completion;
 pub use setup::{Setup, machine};
-pub use work::{Chain, Operation, Repeat, Touch, Transfer, Work};
+pub use work::{Chain, MessageOptions, Operation, Repeat, Touch, Transfer, Work};
 
 #[cfg(any(test, fuzzing))]
 pub use {messages::Messages, request::Ticket, wires::Wires};

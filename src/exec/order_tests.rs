@@ -17,6 +17,7 @@ fn work(&(kind, first, second, bytes, tag, peer): &Sample) -> Work {
         tag,
         source: std::ptr::null_mut(),
         gate: None,
+        options: None,
     };
     match kind {
         0 | 1 => Work::Send(transfer(first, peer.or(Some(0)))),

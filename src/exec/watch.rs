@@ -32,6 +32,8 @@ const PROBES: usize = 4;
 /// What is known of one wait.
 struct Vigil {
     since: Instant,
+    /// Whether the timeout applies.
+    is_timed: bool,
     next_look: Instant,
     next_warning: Option<Instant>,
     looks: usize,
@@ -60,6 +62,8 @@ pub struct Watch {
     /// Whether news has been read since the last inspection.
     fresh: bool,
     vigil: Option<Vigil>,
+    /// The messages that the last inspection gave up on, by their peers.
+    pub stranded: Vec<(Option<usize>, Error)>,
 }
 
 impl Watch {
@@ -92,12 +96,15 @@ impl Watch {
         call: Option<Fingerprint>,
         wires: &Wires,
         since: Instant,
+        is_timed: impl FnOnce() -> bool,
     ) -> Result<Instant> {
+        self.stranded.clear();
         let now = Instant::now();
         let after = |start: Instant, time: Option<Duration>| start.checked_add(time?);
         self.vigil.take_if(|vigil| vigil.since != since);
-        let vigil = self.vigil.get_or_insert(Vigil {
+        let vigil = self.vigil.get_or_insert_with(|| Vigil {
             since,
+            is_timed: is_timed(),
             next_look: since + FIRST_LOOK,
             next_warning: after(since, self.warn_interval),
             looks: 0,
@@ -105,7 +112,7 @@ impl Watch {
             survey: None,
             inquiry: None,
         });
-        let deadline = after(since, desk.timeout());
+        let deadline = after(since, desk.timeout().filter(|_| vigil.is_timed));
         let due = now >= vigil.next_look;
         if std::mem::take(&mut self.fresh) || due {
             if let Some(clash) = call.and_then(|call| disagreement(desk, call, wires)) {
@@ -113,6 +120,7 @@ impl Watch {
             }
             match hopeless(desk, call, wires) {
                 Some((error, grace)) if now >= *vigil.doubt.get_or_insert(now) + grace => {
+                    self.stranded = stranded(desk, wires);
                     return Err(known_failure(desk, call).unwrap_or(error));
                 }
                 Some(_) => {}
@@ -201,28 +209,62 @@ fn disagreement(desk: &Desk, call: Fingerprint, wires: &Wires) -> Option<Error> 
     })
 }
 
+/// The peer of `wait`, and how it went, if nothing more can come from it.
+fn lost(
+    desk: &Desk,
+    wires: &Wires,
+    gone: &[(usize, Departure)],
+    wait: &Wait,
+) -> Option<(usize, Departure)> {
+    let peer = wait.link.peer();
+    let heard = gone.iter().find(|(rank, _)| *rank == peer).map(|(_, how)| how.clone());
+    let how = heard.or_else(|| desk.member.board_of(peer)?.departure());
+    match (how, wires.links.ended(wait.link, wait.reading)) {
+        // The kernel still delivers what a rank had sent, and closes the connection after it.
+        (
+            Some(Departure::Left | Departure::Aborted | Departure::Died | Departure::Missing(_)),
+            None,
+        ) if wait.reading && wires.links.live_socket(wait.link, true).is_some() => None,
+        (Some(how), _) => Some((peer, how)),
+        (None, why) => why.map(|why| (peer, Departure::Unreachable(why.into()))),
+    }
+}
+
+/// For a hopeless wait: the peers whose messages cannot finish, each with why. `None` stands for the
+/// receives from any rank.
+fn stranded(desk: &Desk, wires: &Wires) -> Vec<(Option<usize>, Error)> {
+    let gone = desk.member.news().gone.clone();
+    let why = |wait: &Wait| match lost(desk, wires, &gone, wait) {
+        Some(culprit) => Some(explain::departure(desk, None, &[culprit])),
+        None if desk.member.report_of(wait.link.peer())?.has_failed => known_failure(desk, None),
+        None => None,
+    };
+    let waits = || wires.waits.iter().filter(|wait| wait.link.lane() == Lane::Message);
+    let needed = || waits().filter(|wait| !wait.optional);
+    let mut found: Vec<_> =
+        needed().filter_map(|wait| Some((Some(wait.link.peer()), why(wait)?))).collect();
+    if found.is_empty() {
+        // A dead rank's child may be holding its connection open.
+        let is_needed = |rank: usize| needed().any(|wait| wait.link.peer() == rank);
+        let dead = gone.iter().filter(|(rank, how)| how.is_death() && is_needed(*rank));
+        found.extend(dead.map(|dead| {
+            (Some(dead.0), explain::departure(desk, None, std::slice::from_ref(dead)))
+        }));
+    }
+    if needed().next().is_none() {
+        let all = waits().map(why).collect::<Option<Vec<_>>>();
+        found.extend(all.and_then(|mut errors| Some((None, errors.pop()?))));
+    }
+    found
+}
+
 /// Why the wait cannot end, and for how long that must stay so before it is believed.
 fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Error, Duration)> {
     let (gone, on_need) = {
         let news = desk.member.news();
         (news.gone.clone(), news.fails_on_need)
     };
-    let lost = |wait: &Wait| -> Option<(usize, Departure)> {
-        let peer = wait.link.peer();
-        let heard = gone.iter().find(|(rank, _)| *rank == peer).map(|(_, how)| how.clone());
-        let how = heard.or_else(|| desk.member.board_of(peer)?.departure());
-        match (how, wires.links.ended(wait.link, wait.reading)) {
-            // The kernel still delivers what a rank had sent, and closes the connection after it.
-            (
-                Some(
-                    Departure::Left | Departure::Aborted | Departure::Died | Departure::Missing(_),
-                ),
-                None,
-            ) if wait.reading && wires.links.live_socket(wait.link, true).is_some() => None,
-            (Some(how), _) => Some((peer, how)),
-            (None, why) => why.map(|why| (peer, Departure::Unreachable(why.into()))),
-        }
-    };
+    let lost = |wait: &Wait| lost(desk, wires, &gone, wait);
     let (optional, needed): (Vec<&Wait>, Vec<&Wait>) =
         wires.waits.iter().partition(|wait| wait.optional);
     let all_sources = || {

@@ -90,7 +90,21 @@ pub struct Transfer {
     pub tag: u32,
     /// Unless null, gets the rank that a receive was matched with.
     pub source: *mut i32,
+    pub options: Option<MessageOptions>,
     pub gate: Option<LentGate>,
+}
+
+/// How a message of host memory departs from the usual rules.
+#[derive(Clone, Copy)]
+pub struct MessageOptions {
+    /// The receive takes a shorter message too.
+    pub up_to: bool,
+    /// It fails alone if its peer is gone, and is not ordered by the memory that it touches.
+    pub independent: bool,
+    /// It does not count towards the timeout.
+    pub untimed: bool,
+    /// Unless null, gets the size of the message that a receive was matched with.
+    pub length: *mut usize,
 }
 
 /// Addresses that a piece of work reads or writes.
@@ -216,6 +230,10 @@ impl Transfer {
             // SAFETY: the place is lent to the executor with the buffer.
             unsafe { self.source.write(rank as i32) };
         }
+        if let Some(options) = self.options.filter(|options| !options.length.is_null()) {
+            // SAFETY: as above.
+            unsafe { options.length.write(self.bytes) };
+        }
     }
 }
 
@@ -229,6 +247,11 @@ impl Work {
         match self {
             Self::Collective(operation) => operation.touches(ranks),
             Self::Chain(chain) => chain.touches(),
+            Self::Send(transfer) | Self::Receive(transfer)
+                if transfer.options.is_some_and(|options| options.independent) =>
+            {
+                Vec::new()
+            }
             Self::Send(send) => vec![touch(send, false)],
             Self::Receive(receive) => vec![touch(receive, true)],
             Self::Local(send, receive) => vec![touch(send, false), touch(receive, true)],

@@ -4,7 +4,9 @@ use super::collectives::submit;
 use super::comm::Comm;
 use super::config::typed_by_name;
 use super::{RawDataType, collrsComm_t, collrsResult_t, collrsStream_t, datatype};
-use crate::Call;
+use crate::comm::FlaggedMessage;
+use crate::exec::MessageOptions;
+use crate::{Call, Error, Result};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -99,4 +101,71 @@ pub unsafe extern "C" fn collrsRecvTagged(
     };
     // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
     unsafe { submit("collrsRecvTagged", comm, stream, describe) }
+}
+
+/// The receive takes any message of at most its size, and leaves the rest of its buffer alone.
+pub const COLLRS_MESSAGE_UP_TO: c_int = 1;
+/// If the peer has gone or failed, this call alone fails, and the communicator goes on. An abort
+/// drops it without failing the peers. It does not wait for earlier work on the same memory.
+pub const COLLRS_MESSAGE_INDEPENDENT: c_int = 2;
+/// The communicator's timeout does not run while only such calls are waiting.
+pub const COLLRS_MESSAGE_NO_TIMEOUT: c_int = 4;
+
+fn options(flags: c_int, allowed: c_int, length: *mut usize) -> Result<MessageOptions> {
+    if flags & !(allowed | COLLRS_MESSAGE_INDEPENDENT | COLLRS_MESSAGE_NO_TIMEOUT) != 0 {
+        return Err(Error::argument(format!("flags is {flags}, with one that this call lacks")));
+    }
+    Ok(MessageOptions {
+        up_to: flags & COLLRS_MESSAGE_UP_TO != 0,
+        independent: flags & COLLRS_MESSAGE_INDEPENDENT != 0,
+        untimed: flags & COLLRS_MESSAGE_NO_TIMEOUT != 0,
+        length,
+    })
+}
+
+/// `collrsSendTagged` of `bytes` bytes of host memory to another rank, whose receive may give any
+/// type. `flags` is 0, or some of `COLLRS_MESSAGE_INDEPENDENT` and `COLLRS_MESSAGE_NO_TIMEOUT`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsSendFlags(
+    sendbuff: *const c_void,
+    bytes: usize,
+    peer: c_int,
+    tag: c_int,
+    flags: c_int,
+    comm: collrsComm_t,
+) -> collrsResult_t {
+    let describe = |_: &_| {
+        let (data, options) = (sendbuff.cast_mut().cast(), options(flags, 0, null_mut())?);
+        let (peer, source) = (Some(peer), null_mut());
+        let send = FlaggedMessage { is_send: true, data, bytes, peer, tag, source, options };
+        // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
+        Ok(unsafe { send.into_call() })
+    };
+    // SAFETY: as above.
+    unsafe { submit("collrsSendFlags", comm, null_mut(), describe) }
+}
+
+/// `collrsRecvTagged` of `bytes` bytes into host memory from another rank, whose send may give any
+/// type. `flags` is 0, or some of the `COLLRS_MESSAGE_` flags. Unless `length` is NULL it gets the
+/// message's size in bytes, and like `source` it stays valid as long as the buffer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsRecvFlags(
+    recvbuff: *mut c_void,
+    bytes: usize,
+    peer: c_int,
+    tag: c_int,
+    flags: c_int,
+    source: *mut c_int,
+    length: *mut usize,
+    comm: collrsComm_t,
+) -> collrsResult_t {
+    let describe = |_: &_| {
+        let (data, options) = (recvbuff.cast(), options(flags, COLLRS_MESSAGE_UP_TO, length)?);
+        let peer = (peer != COLLRS_ANY_SOURCE).then_some(peer);
+        let receive = FlaggedMessage { is_send: false, data, bytes, peer, tag, source, options };
+        // SAFETY: the caller keeps all three places valid until the call, or its group, has ended.
+        Ok(unsafe { receive.into_call() })
+    };
+    // SAFETY: as above.
+    unsafe { submit("collrsRecvFlags", comm, null_mut(), describe) }
 }

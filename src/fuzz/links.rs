@@ -202,6 +202,7 @@ pub fn envelopes(mut input: &[u8]) -> bool {
     let (mut wires, mut messages) = (Wires::new(links, 2), Messages::new(1, 2, 0));
     let transfer = |data: *mut u8, bytes, peer, tag| Transfer {
         gate: None,
+        options: None,
         data,
         bytes,
         dtype: Some(DataType::U8),

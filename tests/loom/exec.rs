@@ -99,22 +99,14 @@ mod idle {
     }
 }
 
-/// No peer fails, and no sleep has a deadline to hide a lost wake-up.
+/// No peer fails.
 mod watch {
-    use super::{desk::Desk, engine::Wires};
-    use crate::error::{Error, Result};
-    use crate::primitives::futex::FOR_EVER;
-    use std::time::Instant;
+    use super::desk::Desk;
+    use crate::error::Error;
 
     #[derive(Default)]
     pub struct Watch {
         pub spins: u32,
-    }
-
-    impl Watch {
-        pub fn inspect(&self, _: &Desk, _: Option<()>, _: &Wires, at: Instant) -> Result<Instant> {
-            Ok(at + 2 * FOR_EVER)
-        }
     }
 
     pub fn known_failure(_: &Desk, _: Option<()>) -> Option<Error> {

@@ -139,6 +139,7 @@ impl Circle<'_> {
                 tag: 0,
                 source,
                 gate: None,
+                options: None,
             }))
         };
         if rank == 0 {

@@ -1,12 +1,13 @@
 //! How an engine fails: the error that each cause gives, who hears of it, and the end of all work.
 
 use super::Engine;
-use crate::error::{Error, ErrorKind, Fault};
+use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::exec::desk::Stop;
 use crate::exec::explain;
 use crate::exec::watch::known_failure;
 use crate::exec::wires::Clash;
 use crate::logging::emit;
+use std::time::Instant;
 
 impl Engine {
     pub(super) fn stop(&mut self, stop: Stop) {
@@ -25,11 +26,43 @@ impl Engine {
         let error =
             explain::during(&self.desk, self.call(), error.with_fault(fault, vec![roster.rank]));
         // Programs abort in place of a destroy. That must not fail peers that are still finishing.
-        if stop == Stop::Abort && self.current.is_none() && !self.messages.is_active() {
+        if stop == Stop::Abort
+            && self.current.is_none()
+            && self.messages.all_have(|options| options.independent)
+        {
             self.desk.record_failure(error);
             return self.give_up();
         }
         self.fail_as(error, kind);
+    }
+
+    /// Looks into a wait that began at `since`. Gives the time to look again, or why to give up.
+    pub fn inspect(&mut self, since: Instant) -> Result<Instant> {
+        let is_timed =
+            || self.current.is_some() || !self.messages.all_have(|options| options.untimed);
+        self.watch.inspect(
+            &self.desk,
+            self.current.as_ref().map(|current| current.call),
+            &self.wires,
+            since,
+            is_timed,
+        )
+    }
+
+    /// Acts on the error of [`inspect`](Self::inspect). If independent messages are among its causes,
+    /// they alone fail, and the rest is looked into afresh.
+    #[cold]
+    pub fn fail_wait(&mut self, error: Error) {
+        let mut is_settled = false;
+        for (peer, error) in std::mem::take(&mut self.watch.stranded) {
+            for ticket in self.messages.drop_independent(peer) {
+                self.finish(ticket, Some(error.clone()));
+                is_settled = true;
+            }
+        }
+        if !is_settled {
+            self.fail(error);
+        }
     }
 
     #[cold]

@@ -6,9 +6,11 @@ use super::request::Ticket;
 use super::watch::Watch;
 use super::work::{Operation, Repeat, Work};
 use crate::error::{Error, Result};
+use crate::primitives::futex::FOR_EVER;
 use std::collections::VecDeque;
 use std::mem::take;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub struct Wait {
     pub link: usize,
@@ -63,8 +65,13 @@ impl Engine {
         Self { desk, wires, watch, seen: 0, own: 0, own_error: None, order, running }
     }
 
-    pub fn call(&self) -> Option<()> {
-        None
+    /// No peer fails, and no sleep has a deadline to hide a lost wake-up.
+    pub fn inspect(&self, since: Instant) -> Result<Instant> {
+        Ok(since + 2 * FOR_EVER)
+    }
+
+    pub fn fail_wait(&mut self, error: Error) {
+        self.fail(error);
     }
 
     pub fn is_idle(&self) -> bool {

@@ -1,0 +1,63 @@
+//! Messages that can fail, or be dropped, while the communicator goes on.
+
+use super::{Incoming, Messages, Partner, Posted, Target};
+use crate::exec::request::Ticket;
+use crate::exec::work::MessageOptions;
+
+impl Posted {
+    fn has(&self, option: impl Fn(MessageOptions) -> bool) -> bool {
+        self.transfer.options.is_some_and(option)
+    }
+
+    fn is_independent(&self) -> bool {
+        self.has(|options| options.independent)
+    }
+}
+
+impl Partner {
+    fn receiving(&self) -> Option<&Posted> {
+        match &self.incoming {
+            Some(Incoming { target: Target::Receive(receive), .. }) => Some(receive),
+            _ => None,
+        }
+    }
+
+    fn posted(&self) -> impl Iterator<Item = &Posted> {
+        let sending = self.outbox.iter().filter_map(|outgoing| outgoing.send.as_ref());
+        let waiting = self.announced.values().chain(&self.granted).map(|(_, posted)| posted);
+        sending.chain(waiting).chain(self.receiving())
+    }
+}
+
+impl Messages {
+    /// Whether every unfinished send and receive has an option.
+    pub fn all_have(&self, option: impl Fn(MessageOptions) -> bool) -> bool {
+        let matched = self.active.iter().flat_map(|peer| self.partners[*peer].posted());
+        matched.chain(self.unmatched.values()).all(|posted| posted.has(&option))
+    }
+
+    /// Drops the sends and receives of a peer that is gone, or the receives from any rank, and gives
+    /// their tickets. It drops none unless all are independent.
+    pub fn drop_independent(&mut self, peer: Option<usize>) -> Vec<Ticket> {
+        let is_wanted = |posted: &Posted| posted.transfer.peer == peer;
+        let matched = peer.iter().flat_map(|peer| self.partners[*peer].posted());
+        let all: Vec<_> =
+            matched.chain(self.unmatched.values().filter(|posted| is_wanted(posted))).collect();
+        if !all.iter().all(|posted| posted.is_independent()) {
+            return Vec::new();
+        }
+        let tickets = all.iter().map(|posted| posted.ticket).collect();
+        self.unmatched.retain(|posted| !is_wanted(posted));
+        match peer.map(|peer| &mut self.partners[peer]) {
+            None => self.wildcards = 0,
+            Some(partner) => {
+                // What the peer had sent can still be received.
+                let is_stash = partner.receiving().is_none();
+                let incoming = partner.incoming.take().filter(|_| is_stash);
+                let Partner { sends, active, .. } = *partner;
+                *partner = Partner { incoming, sends, active, ..Partner::default() };
+            }
+        }
+        tickets
+    }
+}
