@@ -22,7 +22,7 @@ typedef struct {
 static PyTypeObject *span_type;
 
 /* The library's type for a DLPack code and a size in bytes, or -1. */
-static int element_type(int code, Py_ssize_t size) {
+int element_type(int code, Py_ssize_t size) {
   static const int types[][3] = {
       {DL_FLOAT, 4, collrsFloat32},       {DL_FLOAT, 8, collrsFloat64},
       {DL_FLOAT, 2, collrsFloat16},       {DL_BFLOAT, 2, collrsBfloat16},

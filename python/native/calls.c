@@ -6,7 +6,7 @@
 typedef enum {
   ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER, BARRIER,
   SEND, RECV, ALL_GATHER_V, REDUCE_SCATTER_V, GATHER_V, SCATTER_V, ALL_TO_ALL_V,
-  BROADCAST_BYTES, ALL_GATHER_BYTES, SPARSE_ALL_TO_ALL,
+  BROADCAST_BYTES, ALL_GATHER_BYTES, SPARSE_ALL_TO_ALL, SEND_BYTES, RECV_BYTES,
 } Routine;
 
 #define FIELDS 8
@@ -91,6 +91,10 @@ static collrsResult_t dispatch(const Call *call, collrsRedOp_t op, collrsComm_t 
     case SPARSE_ALL_TO_ALL:
       return collrsSparseAlltoAll(table[0], call->lengths[0], table[1], table[2], table[3],
                                   table[4], call->lengths[4], table[5], comm, stream);
+    /* These have flags in the type's place. */
+    case SEND_BYTES: return collrsSendFlags(send, count, peer, tag, call->type, comm);
+    case RECV_BYTES:
+      return collrsRecvFlags(recv, count, peer, tag, call->type, table[0], NULL, comm);
   }
   return collrsInternalError;
 }

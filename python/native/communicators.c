@@ -2,6 +2,7 @@
 
 #include "core.h"
 
+#include <math.h>
 #include <time.h>
 
 #define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *arguments)
@@ -72,13 +73,22 @@ FUNCTION(init_alone) {
   RETURN_MADE(NULL, made, collrsCommInitAll(&made, 1, NULL));
 }
 
+static collrsResult_t init_within(double seconds, collrsComm_t *made, int size, collrsUniqueId id,
+                                  int rank, collrsConfig_t *config) {
+  limit_waits(seconds);
+  collrsResult_t result = collrsCommInitRankConfig(made, size, id, rank, config);
+  limit_waits(INFINITY);
+  return result;
+}
+
 FUNCTION(init_rank) {
   collrsUniqueId id;
   int rank, size;
   const char *name;
-  if (!PARSE("O&iiz", as_id, &id, &rank, &size, &name)) return NULL;
+  double seconds = INFINITY;
+  if (!PARSE("O&iiz|d", as_id, &id, &rank, &size, &name, &seconds)) return NULL;
   collrsConfig_t config = named(name);
-  RETURN_MADE(NULL, made, collrsCommInitRankConfig(&made, size, id, rank, &config));
+  RETURN_MADE(NULL, made, init_within(seconds, &made, size, id, rank, &config));
 }
 
 FUNCTION(split) {
@@ -192,6 +202,14 @@ FUNCTION(set_timeout) {
   return succeeded(collrsCommSetTimeout(comm, seconds), NULL) ? Py_NewRef(Py_None) : NULL;
 }
 
+FUNCTION(fail_only_dependents) {
+  collrsComm_t comm;
+  return PARSE("O&", as_pointer, &comm) &&
+                 succeeded(collrsCommSetExitPolicy(comm, collrsExitFailsDependents), NULL)
+             ? Py_NewRef(Py_None)
+             : NULL;
+}
+
 FUNCTION(swap_length_limit) {
   collrsComm_t comm;
   Py_ssize_t bytes;
@@ -244,6 +262,7 @@ PyMethodDef communicator_functions[] = {
     ENTRY(split), ENTRY(split_mesh), ENTRY(shrink), ENTRY(recover), ENTRY(grow),
     ENTRY(destroy), ENTRY(abort_now), ENTRY(revoke_now),
     ENTRY(place), ENTRY(check), ENTRY(diagnose), ENTRY(set_timeout), ENTRY(swap_length_limit),
+    ENTRY(fail_only_dependents),
     ENTRY(statistics), ENTRY(add_statistic), ENTRY(reset_statistics), ENTRY(version),
     {NULL, NULL, 0, NULL},
 };

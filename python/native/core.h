@@ -33,6 +33,7 @@ typedef struct Wait {
 /* waiting.c */
 bool begin_wait(Wait *wait, collrsComm_t comm);
 bool end_wait(Wait *wait, collrsResult_t result);
+void limit_waits(double seconds);
 bool defer(collrsComm_t comm, Ending ending);
 bool succeeded(collrsResult_t result, collrsComm_t comm);
 PyObject *refuse(int code, const char *format, ...);
@@ -42,10 +43,14 @@ int as_pointer(PyObject *number, void *pointer);
 /* Makes `call` on `comm` without the GIL. False, with an exception set, if it failed. */
 #define WAIT(wait, comm, call) (begin_wait(wait, comm) && end_wait(wait, call))
 
+/* arrays.c */
+int element_type(int code, Py_ssize_t size);
+
 bool add_array_types(PyObject *module);
 bool add_memory_type(PyObject *module);
 
 extern PyMethodDef array_functions[], call_functions[], communicator_functions[];
-extern PyMethodDef memory_functions[], request_functions[], waiting_functions[];
+extern PyMethodDef memory_functions[], request_functions[], tensor_functions[], timer_functions[];
+extern PyMethodDef waiting_functions[];
 
 #endif

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 enum { DL_INT, DL_UINT, DL_FLOAT, DL_BFLOAT = 4, DL_COMPLEX, DL_BOOL, DL_E4M3 = 10, DL_E5M2 = 12 };
+enum { DL_CPU = 1 };
 enum { DL_READ_ONLY = 1, DL_COPIED = 2 };
 
 /* What a capsule named "dltensor" begins with. */
@@ -26,5 +27,13 @@ typedef struct {
   uint64_t flags;
   Tensor tensor;
 } VersionedTensor;
+
+/* What a capsule named "dlpack_exchange_api" holds. */
+typedef struct {
+  uint32_t major, minor;
+  void *older, *allocate, *export, *import;
+  /* Describes a Python object, and takes no reference. It gives 0, or sets an exception. */
+  int (*describe)(void *object, Tensor *out);
+} ExchangeApi;
 
 #endif

@@ -5,7 +5,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "collrs
 
 PyMODINIT_FUNC PyInit__core(void) {
   PyMethodDef *tables[] = {array_functions,  call_functions,    communicator_functions,
-                           memory_functions, request_functions, waiting_functions};
+                           memory_functions, request_functions, tensor_functions,
+                           timer_functions,  waiting_functions};
   PyObject *module = PyModule_Create(&definition);
   bool made = module && add_array_types(module) && add_memory_type(module);
   for (size_t i = 0; made && i < sizeof tables / sizeof *tables; i++)

@@ -2,6 +2,9 @@
 
 #include "core.h"
 
+#include <math.h>
+#include <time.h>
+
 /* Python runs signal handlers on its main thread alone, and only that thread uses the rest. */
 static unsigned long main_thread;
 static bool has_check;
@@ -21,6 +24,24 @@ static int run_signal_handlers(void *context) {
     wait->thread = PyEval_SaveThread();
   }
   return wait->stop;
+}
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static int is_over(void *deadline) {
+  return (on_main_thread() && run_signal_handlers(NULL)) || now() >= *(double *)deadline;
+}
+
+/* Interrupts this thread's waits after `seconds`, which may be infinite. It follows `begin_wait`. */
+void limit_waits(double seconds) {
+  static _Thread_local double deadline;
+  deadline = now() + seconds;
+  if (isfinite(seconds)) collrsSetInterruptCheck(is_over, &deadline);
+  else collrsSetInterruptCheck(on_main_thread() ? run_signal_handlers : NULL, NULL);
 }
 
 /* The call on `comm` in which this thread is running a signal handler. It holds the engine. */

@@ -6,10 +6,10 @@ From torch 2.14 that needs no import: torch finds `register` through an entry po
 import torch.distributed as dist
 
 from .._tensors import zeros
-from ._backend import communicator, create
+from ._backend import communicator, create, recover
 from ._operations import NAME
 
-__all__ = ["communicator", "register", "zeros"]
+__all__ = ["communicator", "recover", "register", "zeros"]
 
 
 def register() -> None:

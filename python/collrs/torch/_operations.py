@@ -1,259 +1,234 @@
 """The operations of a backend, under the names and with the arguments that torch calls them by."""
 
-import contextlib
+import os
 import sys
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+from torch.autograd import profiler
 
-from .._calls import Calls
-from .._communicator import Communicator
-from .._errors import ArgumentError, UsageError
-from .._groups import Group
-from .._requests import Request
-from . import _sparse
-from ._operands import divided, joined, lengths, movable, only, operator, splits
-from ._work import Work
+from . import _plans as plans
+from ._collectives import Collective
+from ._errors import ArgumentError, UsageError
+from ._member import Member
+from ._membership import Membership
+from ._messages import ANY, Message, Transfer
+from ._operands import only
+from ._plan import Plan
+from ._tools import begin_event, untraced
+from ._work import Combined
 
 NAME = "collrs"
 
 Tensors = list[Tensor]
+_TORCH = vars(dist.distributed_c10d)
+
+
+def finished_work() -> Any:
+    """The cheapest answer to a call that has ended. Torch takes None, but its flight recorder would
+    then show the call as pending for ever."""
+    sizes = map(os.environ.get, ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    if hasattr(c10d, "FlightRecorderHook") and next(filter(None, sizes), None) != "0":
+        return c10d.FakeWork()
+    return None
 
 
 def _is_waited_for() -> bool:
     """Whether this is `dist.send` or `dist.recv`, which call `isend` or `irecv` and then wait."""
-    try:
-        caller = sys._getframe(4)
-    except ValueError:
-        return False
-    is_torch = caller.f_globals is vars(dist.distributed_c10d)
-    return is_torch and caller.f_code.co_name in ("send", "recv")
+    frame: Any = sys._getframe(2)
+    for _ in range(4):
+        if (frame := frame.f_back) is None:
+            break
+        if frame.f_globals is _TORCH and frame.f_code.co_name in ("send", "recv"):
+            return True
+    return False
 
 
+@untraced
 class Operations:
     """A call that is not asynchronous runs on its caller's thread."""
 
-    # Whether torch takes None for a call that has ended.
-    _may_omit_work = True
+    # Whether torch's dispatcher is the caller. It resolves conjugate and negative views, and takes
+    # `finished_work` for a call that has ended.
+    _is_dispatched = True
 
-    def _attach(self, comm: Communicator, timeout: timedelta) -> None:
-        self._comm, self._starter = comm, comm.start
-        self._batch: Group | None = None
-        self._batched: Tensors = []
-        self._collectives = 0
-        self.set_timeout(timeout)
+    def _attach(self, member: Member) -> None:
+        self._member, self._membership = member, Membership(member)
+        self._finished = finished_work()
 
-    def _calls(self, is_async: bool) -> Calls[Any, Any]:
-        self._collectives += 1
-        return self._batch or (self._starter if is_async else self._comm)
+    def _refusal(self) -> Exception:
+        return self._member.label.translate(UsageError("the group was destroyed"))
 
-    def _messages(self) -> Calls[Any, Any]:
-        return self._batch or (self._comm if _is_waited_for() else self._starter)
+    def _collective(self, plan: Plan, is_async: bool, timeout: timedelta) -> Any:
+        member = self._member
+        if member.is_closing:
+            raise self._refusal()
+        member.sequence[0] += 1
+        is_watched, queue = profiler._is_profiler_enabled, member.collectives
+        if not (is_async or is_watched or member.batches) and queue.run(plan, timeout):
+            return self._finished if self._is_dispatched else Combined((), plan.results)
+        work = Collective(queue, plan, timeout)
+        if is_watched:
+            work.event = begin_event(f"{member.backend}:{plan.name}", plan.inputs)
+        queue.submit(work)
+        if member.batches:
+            member.batches[0].append(work)
+        elif not is_async:
+            work.wait()
+        return work
 
-    def _work(self, outcome: object, tensors: Tensors) -> Work | None:
-        if self._batch:
-            self._batched += tensors
-        elif outcome is None and self._may_omit_work:
-            return None
-        if isinstance(outcome, Request):
-            return Work(outcome, tensors)
-        return Work(None, tensors, outcome)
+    def _message(self, is_send: bool, tensors: Tensors, peer: int, tag: int) -> Any:
+        member = self._member
+        if member.is_closing:
+            raise self._refusal()
+        plan = Transfer(is_send, only("send" if is_send else "recv", tensors), peer, tag)
+        is_watched, messages = profiler._is_profiler_enabled, member.messages
+        if not (is_watched or member.batches) and _is_waited_for() and messages.run(plan):
+            if peer != ANY and self._is_dispatched and self._finished:
+                return self._finished
+            return Combined((), tensors, None if is_send else plan.source[0])
+        work = Message(messages, plan)
+        if is_watched:
+            work.event = begin_event(f"{member.backend}:{plan.name}", tensors)
+        messages.submit(work)
+        if member.batches:
+            member.batches[0].append(work)
+        return work
 
-    def _together(self, group: Group, is_async: bool, tensors: Tensors) -> Work | None:
-        if self._batch:
-            return self._work(None, tensors)
-        if is_async:
-            return Work(group.start(), tensors)
-        group.run()
-        return self._work(None, tensors)
-
-    def _group(self) -> Group:
-        self._collectives += 1
-        return self._batch or self._comm.group()
+    def _peer(self, peer: int) -> int:
+        if not 0 <= peer < self._member.size:
+            raise ArgumentError(f"peer {peer} is out of range for {self._member.size} ranks")
+        return peer
 
     def start_coalescing(self) -> None:
-        self._batch, self._batched = self._comm.group(), []
+        self._member.batches[:] = [[]]
 
-    def end_coalescing(self) -> Work | None:
-        batch, tensors, self._batch, self._batched = self._batch, self._batched, None, []
-        if batch is None:
+    def end_coalescing(self) -> Any:
+        if not self._member.batches:
             raise UsageError("coalescing was ended, but not started")
-        # An abort of all groups is wrapped in an empty batch.
-        return Work(None if self._comm.closed else batch.start(), tensors)
+        batch = self._member.batches.pop()
+        return Combined(batch, [tensor for work in batch for tensor in work.results])
 
-    def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        tensor = only("all_reduce", tensors)
-        op = operator("all_reduce", opts.reduceOp, tensor.dtype)
-        if tensor.is_sparse:
-            _sparse.all_reduce(self._comm, tensor, op)
-            return Work(None, tensors)
-        return self._work(self._calls(opts.asyncOp).all_reduce(tensor, op=op), tensors)
+    def allreduce(self, tensors: Tensors, opts: Any) -> Any:
+        plan = plans.all_reduce(tensors, opts.reduceOp)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
     allreduce_sparse = allreduce
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work | None:
-        group = self._group()
-        for tensor in tensors:
-            group.all_reduce(tensor, op=operator("all_reduce", opts.reduceOp, tensor.dtype))
-        return self._together(group, opts.asyncOp, tensors)
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Any:
+        plan = plans.all_reduce_coalesced(tensors, opts.reduceOp)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
-        tensor = movable(only("broadcast", tensors))
-        return self._work(self._calls(opts.asyncOp).broadcast(tensor, opts.rootRank), tensors)
+    def broadcast(self, tensors: Tensors, opts: Any) -> Any:
+        plan = plans.broadcast(self._member.place, tensors, opts.rootRank, opts.rootTensor)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        tensor = only("reduce", tensors)
-        op = operator("reduce", opts.reduceOp, tensor.dtype)
-        calls = self._calls(opts.asyncOp)
-        return self._work(calls.reduce(tensor, None, opts.rootRank, op=op), tensors)
+    def reduce(self, tensors: Tensors, opts: Any) -> Any:
+        plan = plans.reduce(self._member.place, tensors, opts.reduceOp, opts.rootRank)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
-        tensor, blocks = only("all_gather", inputs), only("all_gather", outputs)
-        return self._work(self._all_gather(self._calls(opts.asyncOp), tensor, blocks), blocks)
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
+        plan = plans.all_gather(self._member.place, outputs, inputs)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def allgather_coalesced(self, lists: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
-        """`lists` has a list for each rank, of a tensor for each input."""
-        if any(len(outputs) != len(inputs) for outputs in lists):
-            raise ArgumentError(f"all_gather_coalesced: each list needs {len(inputs)} tensors")
-        group = self._group()
-        for index, tensor in enumerate(inputs):
-            self._all_gather(group, tensor, [outputs[index] for outputs in lists])
-        return self._together(group, opts.asyncOp, [block for each in lists for block in each])
+    def allgather_coalesced(self, lists: list[Tensors], inputs: Tensors, opts: Any) -> Any:
+        plan = plans.all_gather_coalesced(self._member.place, lists, inputs)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def _all_gather(self, calls: Calls[Any, Any], tensor: Tensor, blocks: Tensors) -> object:
-        counts = lengths("all_gather", blocks, calls.size)
-        if len(set(counts)) == 1:
-            return calls.all_gather(movable(tensor), divided(blocks))
-        return calls.all_gather_v(movable(tensor), divided(blocks), counts)
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
+        plan = plans.all_gather_single(self._member.place, [output], [tensor])
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
-        calls = self._calls(opts.asyncOp)
-        return self._work(calls.all_gather(movable(tensor), movable(output)), [output])
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
+        plan = plans.all_gather_single(self._member.place, outputs, inputs)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any
-    ) -> Work | None:
-        group = self._group()
-        for output, tensor in zip(outputs, inputs, strict=True):
-            group.all_gather(movable(tensor), movable(output))
-        return self._together(group, opts.asyncOp, outputs)
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
+        place, tensor, root = self._member.place, only("gather", inputs), opts.rootRank
+        blocks = plans.roots_list("gather", place, outputs, tensor, root)
+        plan = plans.gather(place, blocks, tensor, root)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
-        tensor = only("gather", inputs)
-        blocks = self._roots_list("gather", outputs, tensor, opts.rootRank)
-        room = divided(blocks) if blocks else None
-        calls = self._calls(opts.asyncOp)
-        return self._work(calls.gather(movable(tensor), room, opts.rootRank), blocks)
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
+        plan = plans.gather(self._member.place, [output], tensor, opts.rootRank)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
-        room = movable(output) if self._comm.rank == opts.rootRank else None
-        calls = self._calls(opts.asyncOp)
-        return self._work(calls.gather(movable(tensor), room, opts.rootRank), [output])
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
+        output, root = only("scatter", outputs), opts.rootRank
+        blocks = plans.roots_list("scatter", self._member.place, inputs, output, root)
+        return self._collective(plans.scatter(output, blocks, root), opts.asyncOp, opts.timeout)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work | None:
-        output = only("scatter", outputs)
-        blocks = self._roots_list("scatter", inputs, output, opts.rootRank)
-        data = joined(blocks) if blocks else None
-        calls = self._calls(opts.asyncOp)
-        return self._work(calls.scatter(data, movable(output), opts.rootRank), outputs)
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
+        plan = plans.reduce_scatter(self._member.place, outputs, inputs, opts.reduceOp)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def _roots_list(self, call: str, lists: list[Tensors], own: Tensor, root: int) -> Tensors:
-        if self._comm.rank != root:
-            return []
-        blocks: Tensors = only(call, lists)
-        for rank, count in enumerate(lengths(call, blocks, self._comm.size)):
-            if count != own.numel():
-                raise ArgumentError(
-                    f"{call}: the tensor for rank {rank} has {count} elements, "
-                    f"and needs {own.numel()}"
-                )
-        return blocks
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
+        plan = plans.reduce_scatter_single(self._member.place, [output], [tensor], opts.reduceOp)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work | None:
-        output, blocks = only("reduce_scatter", outputs), only("reduce_scatter", inputs)
-        op = operator("reduce_scatter", opts.reduceOp, output.dtype)
-        counts = lengths("reduce_scatter", blocks, self._comm.size)
-        calls = self._calls(opts.asyncOp)
-        if len(set(counts)) == 1:
-            return self._work(calls.reduce_scatter(joined(blocks), output, op=op), outputs)
-        return self._work(calls.reduce_scatter_v(joined(blocks), output, counts, op=op), outputs)
-
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
-        op = operator("reduce_scatter", opts.reduceOp, tensor.dtype)
-        return self._work(self._calls(opts.asyncOp).reduce_scatter(tensor, output, op=op), [output])
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any
-    ) -> Work | None:
-        group = self._group()
-        for output, tensor in zip(outputs, inputs, strict=True):
-            op = operator("reduce_scatter", opts.reduceOp, tensor.dtype)
-            group.reduce_scatter(tensor, output, op=op)
-        return self._together(group, opts.asyncOp, outputs)
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
+        plan = plans.reduce_scatter_single(self._member.place, outputs, inputs, opts.reduceOp)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, received: list[int], sent: list[int], opts: Any
-    ) -> Work | None:
-        # One rank may give split sizes where another gives none, so all use the varying form.
-        size = self._comm.size
-        counts = splits(tensor, sent, size), splits(output, received, size)
-        calls = self._calls(opts.asyncOp)
-        return self._work(calls.all_to_all_v(movable(tensor), movable(output), *counts), [output])
+    ) -> Any:
+        plan = plans.all_to_all_single(self._member.place, output, tensor, received, sent)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
-        counts = [lengths("all_to_all", blocks, self._comm.size) for blocks in (inputs, outputs)]
-        calls = self._calls(opts.asyncOp)
-        return self._work(calls.all_to_all_v(joined(inputs), divided(outputs), *counts), outputs)
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
+        plan = plans.all_to_all(self._member.place, outputs, inputs)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
-    def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        calls = self._messages()
-        outcome = calls.send(movable(only("send", tensors)), peer, tag=tag)
-        return self._work(outcome, tensors) or Work(None, tensors)
+    def send(self, tensors: Tensors, peer: int, tag: int) -> Any:
+        return self._message(True, tensors, self._peer(peer), tag)
 
-    def recv(self, tensors: Tensors, peer: int, tag: int) -> Work | None:
-        calls = self._messages()
-        return self._work(calls.recv(movable(only("recv", tensors)), peer, tag=tag), tensors)
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> Any:
+        return self._message(False, tensors, self._peer(peer), tag)
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Work | None:
-        calls = self._messages()
-        return self._work(calls.recv(movable(only("recv", tensors)), tag=tag), tensors)
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
+        return self._message(False, tensors, ANY, tag)
 
-    def barrier(self, opts: Any) -> Work | None:
-        with self._within(opts.timeout):
-            return self._work(self._calls(opts.asyncOp).barrier(), [])
+    def barrier(self, opts: Any) -> Any:
+        return self._collective(plans.barrier(), opts.asyncOp, opts.timeout)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every rank that waits names all that are absent."""
-        with self._within(opts if isinstance(opts, timedelta) else opts.timeout):
-            self._comm.barrier()
-
-    @contextlib.contextmanager
-    def _within(self, timeout: timedelta) -> Iterator[None]:
-        """Gives one call a timeout of its own. A negative one is unset."""
-        if timeout < timedelta(0):
-            yield
-            return
-        usual = self._timeout
-        self.set_timeout(max(timeout, timedelta(milliseconds=1)))
-        try:
-            yield
-        finally:
-            if not self._comm.closed:
-                self.set_timeout(usual)
+        timeout = opts if isinstance(opts, timedelta) else opts.timeout
+        self._collective(plans.barrier(), False, timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._comm.set_timeout(timeout.total_seconds() or None)
-        self._timeout = timeout
+        self._member.set_timeout(timeout)
 
     def _get_sequence_number_for_group(self) -> int:
         """Ranks compare this before each collective under TORCH_DISTRIBUTED_DEBUG=DETAIL."""
-        return self._collectives
+        return self._member.sequence[0]
+
+    def perform_nocolor_split(self, device: object) -> None:
+        """Torch calls this on the ranks that a new group leaves out. It does not need them."""
+
+    def get_reconfigure_handle(self) -> str:
+        return self._membership.handle()
+
+    def reconfigure(self, opts: Any) -> Any:
+        self._membership.reconfigure(opts)
+        self._renumber()
+        return Combined((), [])
+
+    def _renumber(self) -> None:
+        """Tells torch of a new rank and size."""
+        raise NotImplementedError
+
+    def _as_group(self, store: dist.Store) -> dist.ProcessGroup:
+        """The process group for an object that `shrink` gave."""
+        raise NotImplementedError
 
     def abort(self) -> None:
-        self._comm.abort()
+        self._member.abort()
 
     def shutdown(self) -> None:
-        self._comm.close()
+        self._member.close()
+        self._member.store = None

@@ -5,7 +5,6 @@ import os
 import unittest
 import warnings
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -217,16 +216,11 @@ class Collectives(Quiet):
             ("do not divide", lambda: dist.all_to_all_single(torch.ones(7), torch.ones(7))),
             ("split sizes", lambda: dist.all_to_all_single(ones, ones, [1] * SIZE, [1] * SIZE)),
             ("overlap", lambda: dist.all_reduce(torch.ones(1).expand(4))),
+            ("overlap", lambda: dist.all_gather([ones[:1].expand(6)] * SIZE, ones, async_op=True)),
             ("fnuz", lambda: dist.all_reduce(ones.to(torch.float8_e4m3fnuz))),
         ]:
             with self.assertRaisesRegex(collrs.ArgumentError, text):
                 call()
-
-    def test_an_output_that_cannot_be_written_fails_its_own_work(self) -> None:
-        work = dist.all_gather([torch.ones(1).expand(2)] * SIZE, torch.ones(2), async_op=True)
-        dist.barrier(async_op=True).wait()
-        with self.assertRaisesRegex(RuntimeError, "single memory location"):
-            work.wait()
 
     def test_odd_tensors(self) -> None:
         dist.broadcast(out := data(RANK).to(torch.float8_e4m3fnuz), ROOT)
@@ -320,9 +314,6 @@ class Messages(Quiet):
         def threads() -> set[str]:
             return set(os.listdir("/proc/self/task"))
 
-        def name(thread: str) -> str:
-            return Path(f"/proc/self/task/{thread}/comm").read_text().strip()
-
         group, before, values = dist.new_group(), threads(), torch.ones(SIZE)
         dist.all_reduce(values, group=group)
         dist.all_to_all(list(values.clone()), list(values), group)
@@ -330,8 +321,6 @@ class Messages(Quiet):
         if RANK < 2:
             dist.recv(values, 0, group) if RANK else dist.send(values, 1, group)
         self.assertEqual(threads() - before, set())
-        dist.barrier(group, async_op=True).wait()
-        self.assertEqual([name(thread) for thread in threads() - before], ["collrs-progress"])
         dist.destroy_process_group(group)
 
 
@@ -405,7 +394,8 @@ class Groups(Quiet):
     def test_abort(self) -> None:
         group = dist.new_group()
         if RANK == 0:
-            aborter = once_blocked(lambda: dist.distributed_c10d._abort_process_group(group))
+            abort = functools.partial(dist.distributed_c10d._abort_process_group, group)
+            aborter = once_blocked(abort, "_core." if not IS_BACKEND else "group.allreduce")
             # `dist.all_reduce` would raise its own error if the group were gone when it logs ours.
             options = dist.AllreduceOptions()
             options.asyncOp = False

@@ -1,0 +1,203 @@
+"""This rank's part in a group: its communicator, its unfinished calls, and how they end."""
+
+import atexit
+import contextlib
+import math
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+import weakref
+from array import array as Table
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from .. import _core
+from .. import _errors as plain
+from .._communicator import Communicator
+from ._collectives import Collectives
+from ._errors import Label, UsageError
+from ._messages import Messages
+from ._threads import threads
+from ._work import Work
+
+# How long a destroy waits for unfinished calls before it leaves them to the background, and how
+# long a process waits for them after an uncaught exception. In seconds.
+_PATIENCE = 5.0
+_SLICE = 0.02
+
+
+class _Unformed(Communicator):
+    """Stands in until the first reconfigure."""
+
+    def __init__(self) -> None:
+        pass
+
+    def _open(self) -> int:
+        raise plain.UsageError("the group has no members until it is reconfigured")
+
+
+class Member:
+    def __init__(
+        self,
+        comm: Communicator | None,
+        rank: int,
+        label: Label,
+        backend: str,
+        timeout: timedelta,
+        store: dist.Store,
+    ) -> None:
+        """`backend` is the name that the program chose."""
+        self.backend, self.timeout, self.store = backend, timeout, store
+        self.collectives, self.messages = Collectives(self), Messages(self)
+        # How many collectives torch has asked for.
+        self.sequence = Table("Q", [0])
+        # Holds the list of the calls that are being coalesced, if any are.
+        self.batches: list[list[Work]] = []
+        self._lock = threading.Lock()
+        self._adopt(comm or _Unformed(), rank, label)
+        _exit.watch(self)
+
+    def _adopt(self, comm: Communicator, rank: int, label: Label) -> None:
+        if not comm.closed:
+            _core.fail_only_dependents(comm._handle)
+        self.comm, self.label, self.rank, self.size = comm, label, rank, len(label.ranks)
+        self.place = rank, self.size
+        self.is_closing = False
+        self.set_timeout(self.timeout)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout, self.limit = timeout, timeout.total_seconds() or None
+        if not self.comm.closed:
+            self.comm.set_timeout(self.limit)
+
+    def lateness(self, what: str, seconds: float, absent: Sequence[int]) -> Exception:
+        """The error of a wait that ran out. The call goes on."""
+        text = f"{what} timed out after {seconds} s"
+        if absent:
+            ranks = ", ".join(str(self.label.ranks[rank]) for rank in absent)
+            text += f"; it waits for rank{'s' * (len(absent) > 1)} {ranks}"
+        return self.label.translate(plain.Timeout(text, None, (), absent))
+
+    def revoke(self) -> None:
+        with contextlib.suppress(plain.Error):
+            self.comm.revoke()
+
+    def replace(self, comm: Communicator, label: Label) -> None:
+        """Goes on with another communicator. Unfinished calls fail."""
+        self._free()
+        self.finish_collectives()
+        self.sequence[0] = 0
+        self._adopt(comm, comm.rank, label)
+
+    def finish_collectives(self) -> None:
+        for work in self.collectives.unfinished():
+            work.drive(None)
+            while not work.has_ended:
+                work.join(_SLICE)
+            work.pass_on()
+
+    def abort(self) -> None:
+        self.is_closing = True
+        self.comm.abort()
+        self._give_up()
+
+    def close(self, patience: float = _PATIENCE) -> None:
+        """Lets the sends and collectives that were started finish, in the background once
+        `patience` has run out. Receives are dropped."""
+        if not self.is_closing:
+            self.is_closing = True
+            if self._owed():
+                self.messages.announce_closing()
+        try:
+            if not self.finish(patience):
+                threads.soon(self.linger)
+        except BaseException:
+            self.abort()
+            raise
+
+    def linger(self) -> None:
+        if not self.finish(self.limit or math.inf):
+            self.abort()
+
+    def finish(self, seconds: float) -> bool:
+        """Frees the communicator if all that this rank owes its peers is done within `seconds`."""
+        deadline = time.monotonic() + seconds
+        while owed := self._owed():
+            for work in owed:
+                if not work.has_ended and not work.join(min(_SLICE, seconds)):
+                    break
+            if time.monotonic() >= deadline and self._owed():
+                return False
+        self._free()
+        return True
+
+    def _owed(self) -> list[Work]:
+        if self.comm.closed:
+            return []
+        return [*self.collectives.unfinished(), *self.messages.sends()]
+
+    def _free(self) -> None:
+        with self._lock:
+            # An abort with only our messages in flight fails no call that peers can still finish.
+            if self.messages.unfinished or self.collectives.unfinished():
+                self.comm.abort()
+            else:
+                self.comm.close()
+        self._give_up()
+
+    def _give_up(self) -> None:
+        if self.messages.unfinished:
+            self.messages.give_up(self.label.translate(UsageError("the group was destroyed")))
+
+
+class _Exit:
+    """Closes the groups when the process ends, so that what it has started is delivered."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._members: weakref.WeakSet[Member] = weakref.WeakSet()
+        self._is_registered = False
+
+    def watch(self, member: Member) -> None:
+        self._members.add(member)
+        if not self._is_registered:
+            self._is_registered = True
+            # A worker of multiprocessing runs only its own exit handlers.
+            if multiprocessing.parent_process():
+                multiprocessing.util.Finalize(None, self._end_worker, exitpriority=-100)
+            atexit.register(lambda: self._close_all(hasattr(sys, "last_value")))
+
+    def _end_worker(self) -> None:
+        has_failed = not isinstance(sys.exception(), SystemExit | None)
+        own = threading.current_thread()
+        others = [other for other in threading.enumerate() if not other.daemon and other is not own]
+
+        def close() -> None:
+            for thread in others:
+                thread.join()
+            self._close_all(has_failed)
+
+        # The worker's other threads may go on using a group, and are joined after this.
+        if others:
+            threading.Thread(target=close).start()
+        else:
+            close()
+
+    def _close_all(self, has_failed: bool) -> None:
+        members = list(self._members)
+        for member in members:
+            member.close(0)
+        for member in members:
+            if not member.finish(_PATIENCE if has_failed else member.limit or math.inf):
+                member.abort()
+        threads.finish(_PATIENCE)
+
+
+_exit = _Exit()
