@@ -149,10 +149,6 @@ pub fn innermost(
     if found.contains(&Own) && env.get("TORCHELASTIC_RUN_ID") == env.get(JOB.name) {
         found.retain(|launcher| *launcher != Torchrun);
     }
-    // `collrs run` sets torchrun's variables too, and a wrapper may have changed only its own.
-    if found.contains(&Own) && env.get("TORCHELASTIC_RUN_ID") == env.get(JOB.name) {
-        found.retain(|launcher| *launcher != Torchrun);
-    }
     found.sort_unstable();
     let first = found[0];
     match found.iter().find(|other| other.place(env) != first.place(env)) {
