@@ -100,13 +100,17 @@ fn forced(settings: &Settings) -> Result<Forced> {
 
 impl Formed {
     /// Does work on host memory, outside a group.
+    ///
+    /// # Safety
+    /// As for [`Executor::run`].
     #[inline(always)]
-    pub fn run(&self, work: Work) -> Result<()> {
+    pub unsafe fn run(&self, work: Work) -> Result<()> {
         match &work {
             Work::Send(transfer) | Work::Receive(transfer) if transfer.peer == Some(self.rank) => {
                 pair_with_self(vec![work], self.rank).map(drop)
             }
-            _ => self.executor.run(work),
+            // SAFETY: promised by the caller.
+            _ => unsafe { self.executor.run(work) },
         }
     }
 }
@@ -335,7 +339,8 @@ impl Communicator {
             // SAFETY: promised by the caller. A refusal is left for the full checks to report.
             unsafe { formed.host_pages.admit_both(repeat.input, repeat.output, stream) }.ok()?;
         }
-        formed.executor.repeat(&repeat)
+        // SAFETY: the call borrows its buffers.
+        unsafe { formed.executor.repeat(&repeat) }
     }
 
     /// [`run`](Self::run), or with a `stream` and CUDA's memory, only puts the call on that.
@@ -353,7 +358,8 @@ impl Communicator {
             // SAFETY: promised by the caller.
             unsafe { formed.host_pages.admit_work(&work, formed.size, stream) }?;
         }
-        formed.run(work)
+        // SAFETY: the call's borrows last until this returns.
+        unsafe { formed.run(work) }
     }
 
     /// Why the communicator has failed, if it has. Under the default [`ExitPolicy`], a peer's death

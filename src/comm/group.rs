@@ -79,7 +79,11 @@ impl<'a> Group<'a> {
     /// Makes the calls, and returns when all have ended, with the first error. Those that were
     /// [enqueued](Self::enqueue) are only put on their streams.
     pub fn run(mut self) -> Result<()> {
-        if self.ordered.is_empty() { Executor::run_all(self.take_work()?) } else { self.launch() }
+        if !self.ordered.is_empty() {
+            return self.launch();
+        }
+        // SAFETY: the group borrows the buffers of its calls.
+        unsafe { Executor::run_all(self.take_work()?) }
     }
 
     /// Streams come first, since the host's calls may wait for a peer that waits for them.
@@ -106,7 +110,8 @@ impl<'a> Group<'a> {
                 settled = settled.and(formed.settle());
                 batches.extend(settled.is_ok().then_some((&formed.executor, works)));
             }
-            settled.and(Executor::run_all(batches))
+            // SAFETY: the group borrows the buffers of its calls on the host.
+            settled.and(unsafe { Executor::run_all(batches) })
         };
         // SAFETY: those who gave a stream answer for their buffers; all others are waited for.
         let result = unsafe { cuda::launch(on_streams, run_on_host) }?;

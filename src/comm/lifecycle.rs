@@ -191,6 +191,7 @@ fn gather_choices(parent: &State, own: [i64; 2]) -> Result<SplitChoices> {
         (operation.routine, operation.payload) = (Routine::Split, false);
     }
     formed.settle()?;
-    formed.executor.run(work)?;
+    // SAFETY: the work is on `choices` alone.
+    unsafe { formed.executor.run(work) }?;
     Ok((choices, wire::encode(&("split", parent.children.fetch_add(1, Relaxed)))))
 }

@@ -25,7 +25,9 @@ impl Request {
     /// # Safety
     /// What the group borrows stays borrowed until the request is complete.
     pub(crate) unsafe fn start(mut group: Group<'_>) -> Result<Self> {
-        Ok(Self { completion: Executor::start_all(group.take_work()?)?, birth: Birth::now() })
+        // SAFETY: promised by the caller.
+        let completion = unsafe { Executor::start_all(group.take_work()?) }?;
+        Ok(Self { completion, birth: Birth::now() })
     }
 
     fn completion(&self) -> Result<&Completion> {

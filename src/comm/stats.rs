@@ -18,7 +18,8 @@ fn exchange(formed: &Formed, call: Call) -> Result<()> {
         (operation.routine, operation.payload) = (Routine::MergeStats, false);
     }
     formed.settle()?;
-    formed.executor.run(work)
+    // SAFETY: the call's borrows last until this returns.
+    unsafe { formed.executor.run(work) }
 }
 
 impl Communicator {

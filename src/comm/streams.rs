@@ -43,8 +43,9 @@ macro_rules! stream_calls {
         $(#[$doc])*
         ///
         /// # Safety
-        /// The stream is valid until the call is enqueued. The buffers that this rank needs are
-        /// valid, and left to the call, until the stream has passed it.
+        /// The stream is valid until the call is on it, which in a group is when that has run. The
+        /// buffers that this rank needs are valid, and left to the call, until the stream has
+        /// passed it.
         pub unsafe fn $name<T: Element>(self, $($parameter: $type),*) -> StreamCall {
             // SAFETY: promised by the caller.
             StreamCall { call: unsafe { $call }, stream: self }
@@ -178,7 +179,8 @@ impl Communicator {
         // SAFETY: promised by the caller.
         let Some(ordered) = (unsafe { formed.need(&work, stream) })? else {
             formed.settle()?;
-            return formed.run(work);
+            // SAFETY: the call's borrows last until this returns.
+            return unsafe { formed.run(work) };
         };
         let mut group = Group::new();
         group.push(&self.state, work, Some(ordered));

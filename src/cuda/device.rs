@@ -142,16 +142,10 @@ fn await_other_gpus(executor: &Executor, settings: &Settings) {
         peers.iter().try_for_each(|peer| {
             let (mut byte, dtype, peer, source) = (0, Some(DataType::U8), Some(*peer), null_mut());
             let data = &raw mut byte;
-            executor.run(work(Transfer {
-                data,
-                bytes: 1,
-                dtype,
-                peer,
-                tag: 0,
-                source,
-                options: None,
-                gate: None,
-            }))
+            let transfer =
+                Transfer { data, bytes: 1, dtype, peer, tag: 0, source, gate: None, options: None };
+            // SAFETY: the byte outlives the call.
+            unsafe { executor.run(work(transfer)) }
         })
     };
     let timeout = executor.timeout();

@@ -90,7 +90,8 @@ pub fn record(executor: &Executor, works: Vec<Work>) -> Vec<Work> {
         }
         Work::Local(send, receive) => {
             let (ledger, bytes) = (executor.ledger(), send.bytes as u64);
-            receive.matched(0);
+            // SAFETY: the receive has not finished.
+            unsafe { receive.matched(0) };
             for received in [false, true] {
                 ledger.device_message(None, received, bytes, ledger.now());
             }

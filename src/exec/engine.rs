@@ -165,7 +165,8 @@ impl Engine {
                     // SAFETY: both buffers have that many bytes.
                     unsafe { receive.data.copy_from(send.data, send.bytes) };
                 }
-                receive.matched(self.desk.member.roster.rank);
+                // SAFETY: the receive has not finished.
+                unsafe { receive.matched(self.desk.member.roster.rank) };
                 self.messages.copied(send.bytes, ticket, posted);
             }
         }

@@ -116,7 +116,8 @@ impl Posted {
         if !ours.matches(theirs.content()) {
             return Err(Box::new(Clash::Message { peer, ours, theirs: *theirs }));
         }
-        self.transfer.matched(peer);
+        // SAFETY: the receive has not finished.
+        unsafe { self.transfer.matched(peer) };
         Ok(())
     }
 }

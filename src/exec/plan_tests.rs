@@ -38,7 +38,9 @@ fn sum(
             op: Some(Operator::Builtin(ReduceOp::Sum)),
             ..Operation::bytes(Collective::AllReduce)
         };
-        Executor::new(member, setup).run(Work::Collective(operation)).map(|()| output[COUNT - 1])
+        // SAFETY: the buffers outlive the call.
+        let result = unsafe { Executor::new(member, setup).run(Work::Collective(operation)) };
+        result.map(|()| output[COUNT - 1])
     };
     std::thread::scope(|scope| {
         let threads = Vec::from_iter((0..RANKS).map(|rank| scope.spawn(move || run(rank))));

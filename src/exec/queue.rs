@@ -141,29 +141,37 @@ impl Executor {
     }
 
     /// Does one piece of work, and returns when it is finished.
+    ///
+    /// # Safety
+    /// Until then, all that the work points to is valid for what it does, and is left to it.
     #[inline(always)]
-    pub fn run(&self, mut work: Work) -> Result<()> {
+    pub unsafe fn run(&self, mut work: Work) -> Result<()> {
         if let Work::Collective(operation) = &mut work
             && let Some(engine) = self.claim()
         {
             return Self::drive_own(engine, |engine| engine.submit_first(operation));
         }
-        self.run_other(work)
+        // SAFETY: promised by the caller.
+        unsafe { self.run_other(work) }
     }
 
     /// Does a small operation like one that was done before, in the fewest steps. `None` if it is
     /// not one, or the engine has other things to see to.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
     #[inline(never)]
-    pub fn repeat(&self, repeat: &Repeat) -> Option<Result<()>> {
+    pub unsafe fn repeat(&self, repeat: &Repeat) -> Option<Result<()>> {
         let mut engine = self.claim().filter(|engine| engine.can_sprint(repeat))?;
         guarded(&mut engine, |engine| engine.sprint(repeat));
         Some(if engine.own == 0 { engine.take_result() } else { Self::drive_own(engine, |_| {}) })
     }
 
-    fn run_other(&self, work: Work) -> Result<()> {
+    unsafe fn run_other(&self, work: Work) -> Result<()> {
         match self.claim() {
             Some(engine) => Self::drive_own(engine, |engine| engine.submit(work)),
-            None => Self::wait_for(vec![(self, vec![work])]),
+            // SAFETY: promised to `run`.
+            None => unsafe { Self::wait_for(vec![(self, vec![work])]) },
         }
     }
 
@@ -178,13 +186,17 @@ impl Executor {
     }
 
     /// Does the work of several communicators together, and returns when all of it is finished.
-    pub fn run_all(batches: Vec<(&Self, Vec<Work>)>) -> Result<()> {
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub unsafe fn run_all(batches: Vec<(&Self, Vec<Work>)>) -> Result<()> {
         let Some(mut engines) = batches
             .iter()
             .map(|(executor, _)| executor.claim().map(Driver::new))
             .collect::<Option<Vec<_>>>()
         else {
-            return Self::wait_for(batches);
+            // SAFETY: promised by the caller.
+            return unsafe { Self::wait_for(batches) };
         };
         for (engine, (_, works)) in engines.iter_mut().zip(batches) {
             works.into_iter().for_each(|work| guarded(engine, |engine| engine.submit(work)));
@@ -195,7 +207,7 @@ impl Executor {
     }
 
     #[cold]
-    fn wait_for(batches: Vec<(&Self, Vec<Work>)>) -> Result<()> {
+    unsafe fn wait_for(batches: Vec<(&Self, Vec<Work>)>) -> Result<()> {
         let executors: Vec<&Self> = batches.iter().map(|batch| batch.0).collect();
         if executors.iter().any(|executor| executor.is_driven_here()) {
             return Err(Error::usage(
@@ -203,7 +215,8 @@ impl Executor {
                  the communicator that is running it",
             ));
         }
-        let (completion, since) = (Self::start_all(batches)?, Instant::now());
+        // SAFETY: promised to `run` or `run_all`, and this returns only when the work is finished.
+        let (completion, since) = (unsafe { Self::start_all(batches) }?, Instant::now());
         loop {
             let limit = interrupt::due(since).map(|due| due - Instant::now());
             if let Some(result) = completion.wait(limit) {
@@ -216,7 +229,10 @@ impl Executor {
     }
 
     /// Queues work that is not empty for each communicator. After an error, none was queued.
-    pub fn start_all(batches: Vec<(&Self, Vec<Work>)>) -> Result<Arc<Completion>> {
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), until the completion has its result.
+    pub unsafe fn start_all(batches: Vec<(&Self, Vec<Work>)>) -> Result<Arc<Completion>> {
         batches.iter().try_for_each(|(executor, _)| executor.start_thread())?;
         let completion = Completion::new(batches.len());
         for (Self { desk, .. }, works) in batches {

@@ -225,9 +225,12 @@ impl Transfer {
     }
 
     /// Records that this receive took its message from `rank`.
-    pub fn matched(&self, rank: usize) {
+    ///
+    /// # Safety
+    /// The receive has not finished, so its `source` is null or valid.
+    pub unsafe fn matched(&self, rank: usize) {
         if !self.source.is_null() {
-            // SAFETY: the place is lent to the executor with the buffer.
+            // SAFETY: promised by the caller.
             unsafe { self.source.write(rank as i32) };
         }
         if let Some(options) = self.options.filter(|options| !options.length.is_null()) {

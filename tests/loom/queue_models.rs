@@ -47,11 +47,13 @@ fn beside(executor: &Executor, body: fn(&Executor)) -> JoinHandle<()> {
 }
 
 fn run(executor: &Executor, work: Work) -> Result<()> {
-    executor.run(work)
+    // SAFETY: a model's work points to nothing.
+    unsafe { executor.run(work) }
 }
 
 fn start(executor: &Executor, works: Vec<Work>) -> Arc<Completion> {
-    Executor::start_all(vec![(executor, works)]).unwrap()
+    // SAFETY: a model's work points to nothing.
+    unsafe { Executor::start_all(vec![(executor, works)]) }.unwrap()
 }
 
 fn finish(request: &Completion) {
@@ -99,7 +101,8 @@ fn a_caller_hands_unfinished_work_to_the_progress_thread() {
 fn a_caller_never_takes_an_engine_that_has_work() {
     model(1, |executor| {
         let first = beside(executor, |executor| {
-            let repeated = executor.repeat(&QUICK);
+            // SAFETY: a model's work points to nothing.
+            let repeated = unsafe { executor.repeat(&QUICK) };
             repeated.unwrap_or_else(|| run(executor, Work::Collective(QUICK))).unwrap();
         });
         let receiver = beside(executor, |executor| {
@@ -162,7 +165,8 @@ fn a_group_drives_two_communicators_beside_another_thread() {
         let second = executor();
         let sender = beside(&second, |second| run(second, send(1)).unwrap());
         let batches = vec![(first, vec![Work::Collective(QUICK)]), (&*second, vec![receive(1)])];
-        Executor::run_all(batches).unwrap();
+        // SAFETY: a model's work points to nothing.
+        unsafe { Executor::run_all(batches) }.unwrap();
         sender.join().unwrap();
         drop(ManuallyDrop::into_inner(second));
     });

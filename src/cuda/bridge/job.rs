@@ -138,7 +138,9 @@ impl Job {
                 instance(work, gate.as_ref().map(|gate| unsafe { LentGate::new(gate) }), ranks)
             }
         });
-        Executor::run_all(vec![(executor, works.collect())])?;
+        // SAFETY: the work is on the job's own staging, or on buffers that last as long as its stream
+        // waits for it.
+        unsafe { Executor::run_all(vec![(executor, works.collect())]) }?;
         self.relay.iter().try_for_each(|relay| relay.run(executor, flags, false))
     }
 }

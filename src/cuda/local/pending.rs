@@ -37,7 +37,8 @@ impl Pending<'_> {
                     result = result.and(launched.end.precede(self.stream));
                     let peer = Some(launched.peer).filter(|peer| *peer != self.local.rank);
                     for (transfer, received) in transfers {
-                        transfer.matched(launched.peer);
+                        // SAFETY: the receive has not finished.
+                        unsafe { transfer.matched(launched.peer) };
                         let bytes = transfer.bytes as u64;
                         self.executor.ledger().device_message(peer, *received, bytes, self.posted);
                     }
