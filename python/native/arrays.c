@@ -184,6 +184,10 @@ static PyObject *from_buffer(PyObject *Py_UNUSED(module), PyObject *const *argum
   return span;
 }
 
+static PyObject *is_versioned(PyObject *Py_UNUSED(module), PyObject *capsule) {
+  return PyBool_FromLong(PyCapsule_IsValid(capsule, "dltensor_versioned"));
+}
+
 /* The capsule is left unconsumed, so that it releases the tensor when the span goes. */
 static PyObject *from_dlpack(PyObject *Py_UNUSED(module), PyObject *arguments) {
   PyObject *capsule, *stream;
@@ -239,5 +243,6 @@ PyMethodDef array_functions[] = {
     {"from_buffer", (PyCFunction)(void (*)(void))from_buffer, METH_FASTCALL, NULL},
     {"make_span", (PyCFunction)(void (*)(void))make_span, METH_FASTCALL, NULL},
     {"from_dlpack", from_dlpack, METH_VARARGS, NULL},
+    {"is_versioned", is_versioned, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

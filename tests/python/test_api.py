@@ -1,9 +1,10 @@
 """The Python API, on real ranks."""
 
+import sys
 import unittest
 
 from tests.harness.commands import ROOT
-from tests.python.jobs import check, launch
+from tests.python.jobs import BIN, RANKS, check, launch, on_network
 
 
 class Api(unittest.TestCase):
@@ -20,6 +21,11 @@ class Api(unittest.TestCase):
 
     def test_device_arrays_on_the_test_driver(self) -> None:
         check(2, "devices", LD_LIBRARY_PATH=ROOT / "build/cuda/fake", FAKE_CUDA_SCHEDULE="late")
+
+    def test_read_only_arrays(self) -> None:
+        command = [BIN / "collrs", "run", "-n", "3", sys.executable, "-m", "unittest", "read_only"]
+        output = on_network(0, *command, cwd=RANKS, HOME="/run/tmp", JAX_PLATFORMS="cpu")
+        self.assertEqual(output.count("Ran 4 tests"), 3, output)
 
     def test_faults(self) -> None:
         check(3, "faults")
