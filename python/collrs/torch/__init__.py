@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from .._tensors import zeros
 from ._backend import communicator, create, recover
+from ._ddp import adapt_builtin_hooks
 from ._operations import NAME
 
 __all__ = ["communicator", "recover", "register", "zeros"]
@@ -18,3 +19,4 @@ def register() -> None:
 
 
 register()
+adapt_builtin_hooks()
