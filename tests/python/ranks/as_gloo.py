@@ -56,6 +56,19 @@ class AsGloo(unittest.TestCase):
         dist.monitored_barrier(group)
         self.train(group)
 
+    def test_the_profiler_has_gloos_name(self) -> None:
+        with torch.profiler.profile() as profile:
+            sums_counted(None)
+        self.assertIn("gloo:all_reduce", [event.name for event in profile.events()])
+
+    @unittest.skipIf(torch.__version__ < (2, 16), "older versions of torch need NCCL for this")
+    def test_a_split(self) -> None:
+        parent = dist.new_group(backend="gloo")
+        for name in (None, "gloo"):
+            part = dist.split_group(parent, [list(range(SIZE))], backend=name)
+            self.assertEqual((sums_counted(part), dist.get_backend(part)), (1, "gloo"))
+            self.train(part)
+
     def train(self, group: object) -> None:
         model = torch.nn.parallel.DistributedDataParallel(
             torch.nn.Linear(1, 1), process_group=group
@@ -104,5 +117,12 @@ class AsGloo(unittest.TestCase):
 if __name__ == "__main__":
     result = unittest.main(exit=False, failfast=True).result
     assert result.wasSuccessful() and result.testsRun > 0
+    # Last, since torch then names new groups differently on the ranks that were left out.
+    if torch.__version__ >= (2, 16):
+        parent = dist.new_group(backend="gloo")
+        if RANK == 0:
+            alone = dist.shrink_group(list(range(1, SIZE)), parent)
+            assert (sums_counted(alone), dist.get_backend(alone)) == (1, "gloo")
+    dist.barrier()
     dist.destroy_process_group()
     sys.stdout.write("passed\n")
