@@ -16,6 +16,7 @@ use crate::transport::shm::Board;
 use crate::wire::Fingerprint;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 /// The collective that is running.
 struct Current {
@@ -37,6 +38,8 @@ pub struct Engine {
     epoch: u16,
     /// The number of the last collective that was finished.
     completed: u64,
+    /// Since when the current collective has not moved, if that has been looked into.
+    stalled_since: Option<Instant>,
     /// The size of the stages that the current chain has finished.
     chain_bytes: u64,
     /// The version of the news that was last looked at.
@@ -62,6 +65,7 @@ impl Engine {
             waiting: VecDeque::new(),
             epoch,
             completed: 0,
+            stalled_since: None,
             chain_bytes: 0,
             seen: 0,
             own: 0,
@@ -125,6 +129,7 @@ impl Engine {
             self.wires.links.wake_peers();
         } else {
             self.current = Some(Current { call, ticket: Ticket::Driver, chain: None });
+            self.stalled_since = None;
         }
     }
 
@@ -215,6 +220,7 @@ impl Engine {
         match (started, &mut self.current) {
             (Err(error), _) => self.break_down(error),
             (Ok(()), Some(Current { call, .. })) => {
+                self.stalled_since = None;
                 *call = call.planned(self.run.plan_code());
                 self.desk.member.board().amend(*call);
             }
@@ -299,6 +305,7 @@ impl Engine {
         self.attend();
         if self.current.is_some() {
             match self.run.advance(&mut self.wires) {
+                Ok(false) if self.wires.moved => self.stalled_since = None,
                 Ok(false) => {}
                 Ok(true)
                     if self.current.as_ref().is_some_and(|current| current.chain.is_some()) =>

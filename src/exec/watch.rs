@@ -62,6 +62,8 @@ pub struct Watch {
     /// Whether news has been read since the last inspection.
     fresh: bool,
     vigil: Option<Vigil>,
+    /// Since when work has waited for a peer that is gone or has failed, whatever else has moved.
+    cut_off_since: Option<Instant>,
     /// The messages that the last inspection gave up on, by their peers.
     pub stranded: Vec<(Option<usize>, Error)>,
 }
@@ -102,13 +104,19 @@ impl Watch {
         let now = Instant::now();
         let after = |start: Instant, time: Option<Duration>| start.checked_add(time?);
         self.vigil.take_if(|vigil| vigil.since != since);
+        // Other traffic may end every wait before its first look.
+        if self.vigil.is_none() {
+            let is_cut_off = is_cut_off(desk, wires);
+            self.cut_off_since = is_cut_off.then(|| self.cut_off_since.unwrap_or(now));
+            self.fresh |= is_cut_off;
+        }
         let vigil = self.vigil.get_or_insert_with(|| Vigil {
             since,
             is_timed: is_timed(),
             next_look: since + FIRST_LOOK,
             next_warning: after(since, self.warn_interval),
             looks: 0,
-            doubt: None,
+            doubt: self.cut_off_since,
             survey: None,
             inquiry: None,
         });
@@ -230,6 +238,23 @@ fn lost(
     }
 }
 
+/// A peer's failure dooms the collectives that it had not finished, but only its own messages.
+fn has_failed(desk: &Desk, wait: &Wait) -> bool {
+    wait.link.lane() == Lane::Message
+        && desk.member.report_of(wait.link.peer()).is_some_and(|peer| peer.has_failed)
+}
+
+fn is_cut_off(desk: &Desk, wires: &Wires) -> bool {
+    let (gone, has_failure) = {
+        let news = desk.member.news();
+        (news.gone.clone(), news.failure.is_some())
+    };
+    let mut needed = wires.waits.iter().filter(|wait| !wait.optional);
+    needed.any(|wait| {
+        lost(desk, wires, &gone, wait).is_some() || (has_failure && has_failed(desk, wait))
+    })
+}
+
 /// For a hopeless wait: the peers whose messages cannot finish, each with why. `None` stands for the
 /// receives from any rank.
 fn stranded(desk: &Desk, wires: &Wires) -> Vec<(Option<usize>, Error)> {
@@ -282,11 +307,7 @@ fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Er
             if certain { Duration::ZERO } else { GRACE },
         ));
     }
-    // A peer's failure dooms the collectives that it had not finished, but only its own messages.
-    let has_failed = |wait: &&Wait| {
-        wait.link.lane() == Lane::Message
-            && desk.member.report_of(wait.link.peer()).is_some_and(|peer| peer.has_failed)
-    };
+    let has_failed = |wait: &&Wait| has_failed(desk, wait);
     let is_over = |wait: &&Wait| has_failed(wait) || lost(wait).is_some();
     if needed.iter().any(has_failed)
         || (needed.is_empty() && !optional.is_empty() && optional.iter().all(is_over))

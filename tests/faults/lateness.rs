@@ -143,3 +143,43 @@ fn a_short_wait_prints_nothing() {
         job.ranks.iter().for_each(|rank| assert_eq!(rank.log(), ""));
     });
 }
+
+/// Runs `op` while another thread trades a message with rank 1 every 10 ms.
+fn beside_heartbeats(op: Option<Op>) -> collrs::Result<()> {
+    let (comm, over) = (comm(), std::sync::atomic::AtomicBool::new(false));
+    let beat = || -> collrs::Result<()> {
+        while !over.load(std::sync::atomic::Ordering::Relaxed) {
+            comm.run(collrs::Call::send_tagged(&[0_u8], 1 - comm.rank(), 5))?;
+            comm.run(collrs::Call::recv_tagged(&mut [0_u8], 1 - comm.rank(), 5))?;
+            sleep(0.01);
+        }
+        Ok(())
+    };
+    let Some(op) = op else { return beat() };
+    std::thread::scope(|scope| {
+        scope.spawn(beat);
+        let result = op.on(&comm);
+        over.store(true, std::sync::atomic::Ordering::Relaxed);
+        result
+    })
+}
+
+#[test]
+fn other_messages_hide_neither_a_late_rank_nor_one_that_has_left() {
+    on_each_layout(|layout| {
+        let job = Job::start(layout, 3, &[]);
+        job[0].call((), |()| comm().set_timeout(std::time::Duration::from_secs(2))).unwrap();
+        let _ = job[1].start(None, beside_heartbeats);
+        let result = promptly(|| job[0].call(Some(Op::SMALL), beside_heartbeats));
+        assert_fault(&result, TIMEOUT, &[1, 2], &["allreduce #1"]);
+
+        let job = Job::start(layout, 3, &[]);
+        job[2].call(Op::new(Kind::Send, 1), perform).unwrap();
+        job[0].call(Op::new(Kind::Receive, 1).root(2), perform).unwrap();
+        let _ = job[1].start(None, beside_heartbeats);
+        let pending = job[0].start(Some(Op::new(Kind::Receive, 1).root(2)), beside_heartbeats);
+        sleep(0.2);
+        job[2].call((), |()| drop(take_comm()));
+        assert_says(promptly(|| pending.wait()).unwrap_err(), &[&job.describe(2)]);
+    });
+}

@@ -38,6 +38,9 @@ impl Engine {
 
     /// Looks into a wait that began at `since`. Gives the time to look again, or why to give up.
     pub fn inspect(&mut self, since: Instant) -> Result<Instant> {
+        // Messages that move must not hide a collective that does not.
+        let since =
+            if self.current.is_some() { *self.stalled_since.get_or_insert(since) } else { since };
         let is_timed =
             || self.current.is_some() || !self.messages.all_have(|options| options.untimed);
         self.watch.inspect(
