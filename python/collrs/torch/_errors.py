@@ -53,6 +53,13 @@ _CLASSES: dict[type, type[Error]] = {
 }
 # "rank 3", or a list such as "ranks 0, 2-5".
 _RANKS = re.compile(r"\b(?:(rank) (\d+)|(ranks) (\d+(?:(?:-|, )\d+)*))\b")
+_MOST_NAMED = 8
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    rest = len(ranks) - _MOST_NAMED
+    named = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMED])
+    return f"{named} and {rest} more" if rest > 0 else named
 
 
 class Label:

@@ -19,7 +19,7 @@ from .. import _core
 from .. import _errors as plain
 from .._communicator import Communicator
 from ._collectives import Collectives
-from ._errors import Label, UsageError
+from ._errors import Label, UsageError, name_ranks
 from ._messages import Messages
 from ._threads import threads
 from ._work import Work
@@ -78,8 +78,7 @@ class Member:
         """The error of a wait that ran out. The call goes on."""
         text = f"{what} timed out after {seconds} s"
         if absent:
-            ranks = ", ".join(str(self.label.ranks[rank]) for rank in absent)
-            text += f"; it waits for rank{'s' * (len(absent) > 1)} {ranks}"
+            text += f"; it waits for {name_ranks([self.label.ranks[rank] for rank in absent])}"
         return self.label.translate(plain.Timeout(text, None, (), absent))
 
     def revoke(self) -> None:

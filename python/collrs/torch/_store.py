@@ -18,7 +18,7 @@ import torch.distributed as dist
 from .. import _core
 from .._communicator import Communicator, unique_id
 from .._errors import Error, Fault, Timeout
-from ._errors import Label, StoreTimeout
+from ._errors import Label, StoreTimeout, name_ranks
 
 # Rank 0 looks at the store this often at first, and then less often. In seconds.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.05
@@ -121,6 +121,5 @@ class _Rendezvous:
                 if rank not in tokens or not self._store.check([f"{root}/{tokens[rank]}"]):
                     absent.append(rank)
         absent = absent or [0]
-        who = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
-        message = f"{who} did not join {self._name!r} within {self.limit} s"
+        message = f"{name_ranks(absent)} did not join {self._name!r} within {self.limit} s"
         return Timeout(message, Fault.TIMEOUT, absent_ranks=absent)
