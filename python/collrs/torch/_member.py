@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import math
 import multiprocessing.util
 import os
@@ -104,37 +105,37 @@ class Member:
         self.comm.abort()
         self._give_up()
 
-    def close(self, patience: float = _PATIENCE) -> None:
-        """Lets the sends and collectives that were started finish, in the background once
-        `patience` has run out. Receives are dropped."""
-        if not self.is_closing:
-            self.is_closing = True
-            if self._owed():
-                self.messages.announce_closing()
+    def close(self) -> None:
+        """Lets the sends and collectives that were started finish, in the background if they take
+        long. Receives are dropped."""
+        self.is_closing = True
         try:
-            if not self.finish(patience):
-                threads.soon(self.linger)
+            if self.owed():
+                self.messages.announce_closing()
+            if self.flush(_PATIENCE):
+                self._free()
+            else:
+                threads.soon(self._linger)
         except BaseException:
             self.abort()
             raise
 
-    def linger(self) -> None:
-        if not self.finish(self.limit or math.inf):
-            self.abort()
-
-    def finish(self, seconds: float) -> bool:
-        """Frees the communicator if all that this rank owes its peers is done within `seconds`."""
-        deadline = time.monotonic() + seconds
-        while owed := self._owed():
-            for work in owed:
-                if not work.has_ended and not work.join(min(_SLICE, seconds)):
-                    break
-            if time.monotonic() >= deadline and self._owed():
-                return False
+    def _linger(self) -> None:
+        self.flush(self.limit or math.inf)
         self._free()
+
+    def flush(self, seconds: float) -> bool:
+        """Whether all that this rank owes its peers is done within `seconds`."""
+        deadline = time.monotonic() + seconds
+        while owed := self.owed():
+            if time.monotonic() >= deadline:
+                return False
+            for work in owed:
+                if not work.has_ended and not work.join(_SLICE):
+                    break
         return True
 
-    def _owed(self) -> list[Work]:
+    def owed(self) -> list[Work]:
         if self.comm.closed:
             return []
         return [*self.collectives.unfinished(), *self.messages.sends()]
@@ -154,7 +155,7 @@ class Member:
 
 
 class _Exit:
-    """Closes the groups when the process ends, so that what it has started is delivered."""
+    """Delivers what the process has started, when it ends."""
 
     def __init__(self) -> None:
         self._reset()
@@ -171,7 +172,7 @@ class _Exit:
             # A worker of multiprocessing runs only its own exit handlers.
             if multiprocessing.parent_process():
                 multiprocessing.util.Finalize(None, self._end_worker, exitpriority=-100)
-            atexit.register(lambda: self._close_all(hasattr(sys, "last_value")))
+            atexit.register(lambda: self._flush_all(hasattr(sys, "last_value"), False))
 
     def _end_worker(self) -> None:
         has_failed = not isinstance(sys.exception(), SystemExit | None)
@@ -181,7 +182,7 @@ class _Exit:
         def close() -> None:
             for thread in others:
                 thread.join()
-            self._close_all(has_failed)
+            self._flush_all(has_failed, True)
 
         # The worker's other threads may go on using a group, and are joined after this.
         if others:
@@ -189,13 +190,20 @@ class _Exit:
         else:
             close()
 
-    def _close_all(self, has_failed: bool) -> None:
-        members = list(self._members)
+    def _flush_all(self, has_failed: bool, is_last: bool) -> None:
+        """Unless this `is_last`, the program's own exit handlers may still use the groups."""
+        members = [member for member in self._members if not member.comm.closed]
+        if any(member.owed() for member in members):
+            for member in members:
+                member.messages.announce_closing()
         for member in members:
-            member.close(0)
-        for member in members:
-            if not member.finish(_PATIENCE if has_failed else member.limit or math.inf):
+            if not member.flush(_PATIENCE if has_failed else member.limit or math.inf):
                 member.abort()
+            elif is_last:
+                member.close()
+            elif member.messages.unfinished:
+                # Python must not free tensors that the library may still use.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(member))
         threads.finish(_PATIENCE)
 
 

@@ -119,6 +119,7 @@ class Messages:
         self._own_sent: defaultdict[int, deque[bytes]] = defaultdict(deque)
         self._own_wanted: defaultdict[int, deque[Message]] = defaultdict(deque)
         self._closing_notices: dict[int, Message] = {}
+        self._has_announced = False
 
     def run(self, plan: Transfer) -> bool:
         """Makes a call that its caller waits for, unless there is other work to think of."""
@@ -281,10 +282,11 @@ class Messages:
         """For a rank that stays only to finish its own work. Without this, two such ranks would wait
         for each other's receives."""
         member, nothing = self.member, torch.empty(0, device="cpu")
-        for peer in {send.plan.peer for send in self.sends()}:
+        for peer in {send.plan.peer for send in self.sends()}.difference(self._closing_notices):
             self._closing_notices[peer] = Message(self, Transfer(False, nothing, peer, _CLOSING))
             self.submit(self._closing_notices[peer])
-        for peer in range(member.size):
+        peers, self._has_announced = range(0 if self._has_announced else member.size), True
+        for peer in peers:
             if peer != member.rank:
                 self.submit(Message(self, Transfer(True, nothing, peer, _CLOSING)))
 

@@ -350,15 +350,20 @@ class Endings(Case):
 
     @on_ranks(1, starts=False)
     def test_a_script_that_ends_delivers_its_send(self, rank: int) -> None:
+        """Its exit handler runs after ours, and can still use the group."""
         script = f"""if True:
-            import torch, torch.distributed as dist, collrs.torch
+            import atexit, torch, torch.distributed as dist
+            atexit.register(dist.barrier)
+            import collrs.torch
             dist.init_process_group("collrs", "file://{self.folder}/store", rank=1, world_size=2)
+            dist.irecv(torch.ones(1), 0)
             dist.isend(torch.ones({LARGE}), 0)
         """
         with subprocess.Popen([sys.executable, "-c", script]) as sender:
             self.start(world_size=2)
             time.sleep(1)
             dist.recv(out := full(0, LARGE), 1)
+            dist.barrier()
         same(out, 1)
         self.assertEqual(sender.returncode, 0)
 
