@@ -123,6 +123,11 @@ class ProcessGroup(Operations, dist.ProcessGroup):
             opts.rootRank = root
         return Operations.broadcast(self, _listed(tensors), opts)
 
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """As torch's, this needs no timeout. Lightning gives none."""
+        opts = _c10d.BarrierOptions() if timeout is None else timeout
+        Operations.monitored_barrier(self, opts, wait_all_ranks)
+
     barrier = _with_defaults(Operations.barrier, _c10d.BarrierOptions)
     allgather = _with_defaults(Operations.allgather, _c10d.AllgatherOptions)
     allgather_coalesced = _with_defaults(Operations.allgather_coalesced, _c10d.AllgatherOptions)
