@@ -5,7 +5,7 @@ import os
 import threading
 from array import array as Table
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, NoReturn, Self, TypedDict, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypedDict, TypeVar
 
 from . import _core, _objects
 from ._blobs import BlobCalls
@@ -13,7 +13,7 @@ from ._calls import Call
 from ._core import Span
 from ._errors import ArgumentError, Fault, UsageError
 from ._groups import Group, Starter
-from ._requests import finish_requests
+from ._requests import Request, Step, finish_requests
 
 T = TypeVar("T")
 
@@ -121,6 +121,12 @@ class Communicator(BlobCalls[None, int, memoryview, list[memoryview], dict[int, 
             super()._finish(call, send, recv, tables)
         else:
             _core.run(self._handle or self._open(), call)
+
+    def _request(self, steps: list[Step], pick: Callable[[list[object]], object]) -> Request[Any]:
+        return Request(self, steps, pick)
+
+    def _run_group(self, calls: list[Call]) -> None:
+        _core.run_group(self._open(), calls)
 
     @property
     def start(self) -> Starter:

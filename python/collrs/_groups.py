@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from . import _core
 from ._blobs import BlobCalls
 from ._calls import Call, Calls
 from ._core import Span
@@ -34,7 +33,7 @@ class Starter(
     def _submit(
         self, call: Call, kept: object, recv: Span, result: Callable[[], object] | None = None
     ) -> Request[Any]:
-        return Request(self._comm, [Step(call, kept, recv, result)], _ONLY)
+        return self._comm._request([Step(call, kept, recv, result)], _ONLY)
 
 
 class Group(Calls[None, None]):
@@ -56,13 +55,13 @@ class Group(Calls[None, None]):
     def run(self) -> list[int]:
         """Makes the calls collected so far, and gives the sender of each receive."""
         steps, self._steps = self._steps, []
-        _core.run_group(self._comm._open(), [step.call for step in steps])
+        self._comm._run_group([step.call for step in steps])
         return _senders([step.conclude() for step in steps])
 
     def start(self) -> Request[list[int]]:
         """`run`, in the background."""
         steps, self._steps = self._steps, []
-        return Request(self._comm, steps, _senders)
+        return self._comm._request(steps, _senders)
 
     def __enter__(self) -> Self:
         return self

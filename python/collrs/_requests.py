@@ -53,9 +53,12 @@ class Request(Generic[T_co]):
         self._is_done = False
         self._value: object = None
         self._error: Exception | None = None
+        self._begin()
+
+    def _begin(self) -> None:
         _in_flight.add(self)
         try:
-            self._handle = _core.start_group(comm._open(), [step.call for step in steps])
+            self._handle = _core.start_group(self._comm._open(), [s.call for s in self._steps])
         except Exception:
             _in_flight.discard(self)
             raise

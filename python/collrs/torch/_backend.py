@@ -16,6 +16,7 @@ from .._tensors import zeros
 from ._errors import ArgumentError, Error, Label
 from ._member import Member
 from ._operations import NAME, Operations
+from ._ordered import Ordered
 from ._shortcut import shortcut
 from ._store import join_group
 from ._tools import untraced
@@ -153,7 +154,10 @@ def _operations(group: "dist.ProcessGroup | None") -> Operations:
 
 def communicator(group: "dist.ProcessGroup | None" = None) -> Communicator:
     """The communicator behind a group, by default the world: for its statistics, say."""
-    return _operations(group)._member.comm
+    member = _operations(group)._member
+    if member.ordered is None or member.ordered._comm is not member.comm:
+        member.ordered = Ordered(member)
+    return member.ordered
 
 
 def recover(group: "dist.ProcessGroup | None" = None) -> tuple[int, ...]:

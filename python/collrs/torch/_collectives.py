@@ -7,6 +7,7 @@ one of `_threads`.
 import contextlib
 import threading
 from collections import deque
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,7 @@ from ._work import Work, callbacks
 if TYPE_CHECKING:
     from ._member import Member
 
-_UNSET = timedelta(milliseconds=-1)
+UNSET = timedelta(milliseconds=-1)
 _SHORTEST = timedelta(milliseconds=1)
 
 
@@ -32,6 +33,11 @@ def _is_in_backward() -> bool:
 
 @untraced
 class Collective(Work):
+    # Whether a future's callback made it.
+    is_nested = False
+    # The calls whose futures' callbacks must have run before it joins the queue.
+    hooks: Sequence["Collective"] = ()
+
     def __init__(self, queue: "Collectives", plan: Plan, timeout: timedelta) -> None:
         Work.__init__(self, plan)
         self._queue, self.limit = queue, timeout
@@ -51,7 +57,8 @@ class Collective(Work):
         threads.soon(self._queue.serve)
 
     def announced(self) -> None:
-        self._queue.promised.pop(self, None)
+        if self in self._queue.promised:
+            self._queue.fulfil(self)
 
 
 class Collectives:
@@ -64,10 +71,21 @@ class Collectives:
         self._running: Collective | None = None
         # Those whose futures are not set yet, each with whether it is a DDP hook's.
         self.promised: dict[Collective, bool] = {}
+        # Those that wait for a hook's callbacks. It is empty whenever `promised` is.
+        self._held: list[Collective] = []
+        self._holding = threading.RLock()
 
     def unfinished(self) -> list[Collective]:
-        queued, running = list(self.queued), self._running
-        return [running, *queued] if running else queued
+        """Oldest first. A call moves on meanwhile, so it may be listed twice, but is never missed."""
+        held, queued, running = self._held.copy(), list(self.queued), self._running
+        return [running, *queued, *held] if running else queued + held
+
+    def earlier(self) -> list[Collective]:
+        """The unfinished calls that one which this thread makes now would follow."""
+        if not callbacks.depth:
+            return self.unfinished()
+        with self._holding:
+            return [work for work in self.unfinished() if work not in self._held]
 
     def run(self, plan: Plan, timeout: timedelta) -> bool:
         """Runs a call at once, unless there is other work to think of."""
@@ -89,26 +107,54 @@ class Collectives:
             threads.later(self.serve)
 
     def submit(self, work: Collective) -> None:
-        if self.promised:
-            self._respect_futures(work.plan)
+        work.is_nested = callbacks.depth > 0
         if self.member.messages.unfinished:
             work.after = self.member.messages.before(work.plan)
+        if self.promised and self._holds(work):
+            return
         self.queued.append(work)
         threads.later(self.serve)
 
-    def _respect_futures(self, plan: Plan) -> None:
-        # A DDP hook such as PowerSGD's makes more collectives in its futures' callbacks. If the next
-        # bucket's could overtake those, ranks would make them in different orders.
-        while not callbacks.depth and _is_in_backward():
-            hooked = [work for work, is_hooked in self.promised.copy().items() if is_hooked]
-            if not hooked:
-                break
-            hooked[0].join(None)
-            self.promised.pop(hooked[0], None)
-        if plan.name == "barrier":
-            # After a barrier, the futures of earlier calls are done.
-            futures = [work.future for work in self.promised.copy()]
-            plan.after.append(lambda: _wait_for(futures))
+    def _holds(self, work: Collective) -> bool:
+        """Keeps a call out of the queue, if it must follow the callbacks of earlier ones.
+
+        A DDP hook such as PowerSGD's makes more collectives in its futures' callbacks. If the next
+        bucket's could overtake those, ranks would make them in different orders.
+        """
+        with self._holding:
+            promised = self.promised.copy()
+            if work.plan.name == "barrier":
+                # After a barrier, the futures of earlier calls are done.
+                later = self._held if work.is_nested else []
+                futures = [other.future for other in promised if other not in later]
+                work.plan.after.append(lambda: _wait_for(futures))
+            if work.is_nested:
+                return False
+            if _is_in_backward():
+                work.hooks = [other for other, is_hooked in promised.items() if is_hooked]
+            if not work.hooks and not self._held:
+                return False
+            self._held.append(work)
+            return True
+
+    def fulfil(self, done: Collective) -> None:
+        """Notes that a call's callbacks have run, and queues what was held for them."""
+        with self._holding:
+            pending = self.promised.copy()
+            pending.pop(done, None)
+            is_nesting = any(is_hooked and work.is_nested for work, is_hooked in pending.items())
+            ready = []
+            for work in self._held:
+                if work.hooks and (is_nesting or any(hook in pending for hook in work.hooks)):
+                    break
+                work.hooks = ()
+                ready.append(work)
+            # In one step, so that the first one's callbacks cannot get between them.
+            self.queued.extend(ready)
+            del self._held[: len(ready)]
+            self.promised.pop(done, None)
+        if ready:
+            threads.soon(self.serve)
 
     def serve(self) -> None:
         while work := self._run_oldest():
@@ -165,7 +211,7 @@ class Collectives:
 
     def _execute(self, plan: Plan, timeout: timedelta) -> None:
         comm = self.member.comm
-        if timeout <= _UNSET:
+        if timeout <= UNSET:
             return plan.run(comm)
         comm.set_timeout(max(timeout, _SHORTEST).total_seconds())
         try:

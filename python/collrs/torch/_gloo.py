@@ -6,6 +6,7 @@ gave. Registering collrs as "gloo" would not do: torch 2.13 and earlier ignore t
 versions it would take CUDA tensors away from Gloo.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -17,7 +18,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from . import register
-from ._backend import create
+from ._backend import CPU, _operations, create
+from ._errors import ArgumentError
 from ._operations import NAME
 
 GLOO = "gloo"
@@ -58,9 +60,30 @@ def make_group(original: Callable[..., Any], *arguments: Any, **options: Any) ->
         register()
     if is_whole_group and others:
         _pass_cuda_tensors_to_gloo(group, dist.PrefixStore("cuda/", store), request)
+    if others.get("cuda") == GLOO:
+        _operations(group)._gloo = group._get_backend(torch.device("cuda"))
+        _take_barriers()
     c10d._world.pg_map[group] = backend, store
     c10d._world.pg_backend_config[group] = str(config)
     return group, store
+
+
+@functools.cache
+def _take_barriers() -> None:
+    """Torch gives a barrier to the backend of one device. In a group that we share with Gloo, it must
+    cover the calls of both, which ours does."""
+    original = dist.ProcessGroup.barrier
+
+    @functools.wraps(original)
+    def barrier(self: Any, *arguments: Any, **options: Any) -> Any:
+        opts = arguments[0] if arguments else options.get("opts")
+        if isinstance(opts, dist.BarrierOptions):
+            with contextlib.suppress(ArgumentError):
+                if _operations(self)._gloo is not None:
+                    opts.device, opts.device_ids = CPU, []
+        return original(self, *arguments, **options)
+
+    dist.ProcessGroup.barrier = barrier
 
 
 def _every_rank_has_a_gpu(request: dict[str, Any]) -> bool:

@@ -13,6 +13,7 @@ import weakref
 from array import array as Table
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
@@ -24,6 +25,9 @@ from ._errors import Label, UsageError, name_ranks
 from ._messages import Messages
 from ._threads import threads
 from ._work import Work
+
+if TYPE_CHECKING:
+    from ._ordered import Ordered
 
 # How long a destroy waits for unfinished calls before it leaves them to the background, and how
 # long a process waits for them after an uncaught exception. In seconds.
@@ -58,6 +62,8 @@ class Member:
         self.sequence = Table("Q", [0])
         # Holds the list of the calls that are being coalesced, if any are.
         self.batches: list[list[Work]] = []
+        # What `communicator` has given the program.
+        self.ordered: Ordered | None = None
         self._lock = threading.Lock()
         self._adopt(comm or _Unformed(), rank, label)
         _exit.watch(self)
@@ -94,7 +100,7 @@ class Member:
         self._adopt(comm, comm.rank, label)
 
     def finish_collectives(self) -> None:
-        for work in self.collectives.unfinished():
+        for work in self.collectives.earlier():
             work.drive(None)
             while not work.has_ended:
                 work.join(_SLICE)
@@ -110,7 +116,7 @@ class Member:
         long. Receives are dropped."""
         self.is_closing = True
         try:
-            if self.owed():
+            if self.owes():
                 self.messages.announce_closing()
             if self.flush(_PATIENCE):
                 self._free()
@@ -127,23 +133,26 @@ class Member:
     def flush(self, seconds: float) -> bool:
         """Whether all that this rank owes its peers is done within `seconds`."""
         deadline = time.monotonic() + seconds
-        while owed := self.owed():
+        while self.owes():
             if time.monotonic() >= deadline:
                 return False
+            if not (owed := self._owed()):
+                time.sleep(0.001)
             for work in owed:
                 if not work.has_ended and not work.join(_SLICE):
                     break
         return True
 
-    def owed(self) -> list[Work]:
-        if self.comm.closed:
-            return []
+    def owes(self) -> bool:
+        return not self.comm.closed and bool(self._owed() or self.messages.running_sends())
+
+    def _owed(self) -> list[Work]:
         return [*self.collectives.unfinished(), *self.messages.sends()]
 
     def _free(self) -> None:
         with self._lock:
             # An abort with only our messages in flight fails no call that peers can still finish.
-            if self.messages.unfinished or self.collectives.unfinished():
+            if self.messages.unfinished or self.messages.running or self.collectives.unfinished():
                 self.comm.abort()
             else:
                 self.comm.close()
@@ -175,7 +184,11 @@ class _Exit:
             atexit.register(lambda: self._flush_all(hasattr(sys, "last_value"), False))
 
     def _end_worker(self) -> None:
-        has_failed = not isinstance(sys.exception(), SystemExit | None)
+        # `torch.multiprocessing.spawn` turns a worker's exception into an exit with status 1.
+        error = sys.exception()
+        has_failed = (
+            error.code not in (None, 0) if isinstance(error, SystemExit) else error is not None
+        )
         own = threading.current_thread()
         others = [other for other in threading.enumerate() if not other.daemon and other is not own]
 
@@ -193,7 +206,8 @@ class _Exit:
     def _flush_all(self, has_failed: bool, is_last: bool) -> None:
         """Unless this `is_last`, the program's own exit handlers may still use the groups."""
         members = [member for member in self._members if not member.comm.closed]
-        if any(member.owed() for member in members):
+        has_callers = is_last and any(member.messages.running for member in members)
+        if any(member.owes() for member in members):
             for member in members:
                 member.messages.announce_closing()
         for member in members:
@@ -205,6 +219,12 @@ class _Exit:
                 # Python must not free tensors that the library may still use.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(member))
         threads.finish(_PATIENCE)
+        if has_callers:
+            # Their calls have failed. They too must be out of torch before Python ends.
+            deadline = time.monotonic() + _PATIENCE
+            while any(each.messages.running for each in members) and time.monotonic() < deadline:
+                time.sleep(0.001)
+            time.sleep(5 * _SLICE)
 
 
 _exit = _Exit()

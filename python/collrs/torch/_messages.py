@@ -11,6 +11,7 @@ import threading
 import time
 from array import array as Table
 from collections import defaultdict, deque
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,7 +20,7 @@ from torch import Tensor
 from .. import _core
 from .. import _errors as plain
 from .._calls import RECV_BYTES, SEND_BYTES, Call
-from ._errors import ArgumentError
+from ._errors import ArgumentError, UsageError
 from ._plan import Plan
 from ._threads import threads
 from ._tools import untraced
@@ -31,8 +32,9 @@ if TYPE_CHECKING:
 ANY = -1
 # The flags of `collrsSendFlags` and `collrsRecvFlags`.
 _UP_TO, _INDEPENDENT, _NO_TIMEOUT = 1, 2, 4
-# The tag of the empty message that says that a rank will make no more receives.
-_CLOSING = 2**31 - 1
+# The tag of the empty message that says that a rank will make no more receives. The library has
+# no tag that torch lacks, so this is one that no program would choose.
+_CLOSING = 2_061_847_393
 # How often a wait lets signal handlers run, in seconds.
 _SLICE = 0.05
 
@@ -44,8 +46,9 @@ class Transfer(Plan):
 
     def __init__(self, is_send: bool, tensor: Tensor, peer: int, tag: int) -> None:
         name = "send" if is_send else "recvAnySource" if peer == ANY else "recv"
-        if tag < 0:
-            raise ArgumentError(f"{name}: the tag is {tag}, which is negative")
+        if tag < 0 or tag == _CLOSING:
+            why = "negative" if tag < 0 else "kept for the backend's own use"
+            raise ArgumentError(f"{name}: the tag is {tag}, which is {why}")
         super().__init__(name, [tensor])
         self.is_send, self.peer, self.tag = is_send, peer, tag
         self.source = Table("i", [peer])
@@ -72,11 +75,21 @@ class Message(Work):
     plan: Transfer
     # The library's request, while it has one.
     request = 0
+    # Whether it is a `dist.send` or `dist.recv`, whose caller gets no `Work`.
+    is_synchronous = False
 
     def __init__(self, messages: "Messages", plan: Transfer) -> None:
         Work.__init__(self, plan)
         self._messages = messages
         self.storage = plan.results[0].untyped_storage().data_ptr()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            return Work.wait(self, timeout)
+        except BaseException as error:
+            if self.is_synchronous and error is not self.error:
+                self._messages.abandon(self, error)
+            raise
 
     def drive(self, seconds: float | None) -> None:
         deadline = math.inf if seconds is None else time.monotonic() + seconds
@@ -110,6 +123,8 @@ class Messages:
         self._lock = threading.RLock()
         # These are ordered sets. The library may be using the tensors of the unfinished.
         self.unfinished: dict[Message, None] = {}
+        # The calls that threads are making in `run`.
+        self.running: dict[Transfer, None] = {}
         self._by_storage: dict[tuple[int, bool], dict[Message, None]] = {}
         self._unwatched: dict[Message, None] = {}
         # Receives whose bytes must still be copied to their tensors.
@@ -128,9 +143,15 @@ class Messages:
             return False
         plan.calls.append(plan.call(0))
         try:
+            self.running[plan] = None
+            # A thread that began to close the group before now may not have seen this call.
+            if member.is_closing:
+                raise UsageError("the group was destroyed")
             plan.run(member.comm)
         except plain.Error as error:
             raise member.label.translate(error) from None
+        finally:
+            self.running.pop(plan, None)
         return True
 
     def before(self, plan: Plan) -> list[Work]:
@@ -147,8 +168,25 @@ class Messages:
             self._by_storage.setdefault((message.storage, plan.is_send), {})[message] = None
             if self._may_start(message, self._held):
                 self._start(message)
+                # A message to this rank itself can end a receive.
+                if self._held:
+                    self._release()
             else:
                 self._held.append(message)
+
+    def abandon(self, message: Message, cause: BaseException) -> None:
+        """Fails the group for a synchronous call that has raised, as `run` does. Left posted, it
+        would use a tensor that its caller has taken back, and take the next call's message."""
+        self.member.revoke()
+        text = f"{message.plan.name} was ended by {cause!r}"
+        with self._lock:
+            if not message.has_ended and not message.request:
+                for waiting in (self._held, self._own_wanted[message.plan.tag]):
+                    if message in waiting:
+                        waiting.remove(message)
+                self._end(message, self.member.label.translate(UsageError(text)))
+                self._release()
+        message.drive(None)
 
     def catch_up(self) -> None:
         """Writes the outputs that have come, and starts what need be held back no longer."""
@@ -271,24 +309,35 @@ class Messages:
         return [
             message
             for message in self.unfinished.copy()
-            if message.plan.is_send and not self._is_hopeless(message)
+            if message.plan.is_send and not self._is_hopeless(message.plan)
         ]
 
-    def _is_hopeless(self, send: Message) -> bool:
-        notice = self._closing_notices.get(send.plan.peer)
-        return send.plan.tag == _CLOSING or bool(notice and notice.is_completed())
+    def running_sends(self) -> list[Transfer]:
+        """The same, of the calls in `run`."""
+        return [
+            plan for plan in self.running.copy() if plan.is_send and not self._is_hopeless(plan)
+        ]
+
+    def _is_hopeless(self, send: Transfer) -> bool:
+        notice = self._closing_notices.get(send.peer)
+        return send.tag == _CLOSING or bool(notice and notice.is_completed())
 
     def announce_closing(self) -> None:
         """For a rank that stays only to finish its own work. Without this, two such ranks would wait
         for each other's receives."""
-        member, nothing = self.member, torch.empty(0, device="cpu")
-        for peer in {send.plan.peer for send in self.sends()}.difference(self._closing_notices):
-            self._closing_notices[peer] = Message(self, Transfer(False, nothing, peer, _CLOSING))
+        member, sends = self.member, [send.plan for send in self.sends()] + self.running_sends()
+        for peer in {send.peer for send in sends}.difference(self._closing_notices):
+            self._closing_notices[peer] = self._notice(False, peer)
             self.submit(self._closing_notices[peer])
         peers, self._has_announced = range(0 if self._has_announced else member.size), True
         for peer in peers:
             if peer != member.rank:
-                self.submit(Message(self, Transfer(True, nothing, peer, _CLOSING)))
+                self.submit(self._notice(True, peer))
+
+    def _notice(self, is_send: bool, peer: int) -> Message:
+        plan = Transfer(is_send, torch.empty(0, device="cpu"), peer, 0)
+        plan.tag = _CLOSING
+        return Message(self, plan)
 
     def give_up(self, error: BaseException) -> None:
         """Ends every message, once the communicator has stopped."""

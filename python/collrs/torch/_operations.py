@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
+from .. import _errors as plain
 from . import _plans as plans
 from ._collectives import Collective
 from ._errors import ArgumentError, UsageError
@@ -18,6 +20,7 @@ from ._membership import Membership
 from ._messages import ANY, Message, Transfer
 from ._operands import only
 from ._plan import Plan
+from ._sparse import SparseSum
 from ._tools import begin_event, untraced
 from ._work import Combined
 
@@ -54,6 +57,8 @@ class Operations:
     # Whether torch's dispatcher is the caller. It resolves conjugate and negative views, and takes
     # `finished_work` for a call that has ended.
     _is_dispatched = True
+    # In Gloo's place, the Gloo that has the group's CUDA tensors. A barrier covers its calls too.
+    _gloo: Any = None
 
     def _attach(self, member: Member) -> None:
         self._member, self._membership = member, Membership(member)
@@ -61,6 +66,13 @@ class Operations:
 
     def _refusal(self) -> Exception:
         return self._member.label.translate(UsageError("the group was destroyed"))
+
+    def _planned(self, opts: Any, make: Callable[..., Plan], *operands: object) -> Any:
+        try:
+            plan = make(*operands)
+        except plain.Error as error:
+            raise self._member.label.translate(error) from None
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
     def _collective(self, plan: Plan, is_async: bool, timeout: timedelta) -> Any:
         member = self._member
@@ -78,19 +90,27 @@ class Operations:
             member.batches[0].append(work)
         elif not is_async:
             work.wait()
+        elif type(plan) is SparseSum:
+            # Its tensor gets new memory, which no later call could know to wait for.
+            work.join(None)
         return work
 
     def _message(self, is_send: bool, tensors: Tensors, peer: int, tag: int) -> Any:
         member = self._member
         if member.is_closing:
             raise self._refusal()
-        plan = Transfer(is_send, only("send" if is_send else "recv", tensors), peer, tag)
+        try:
+            plan = Transfer(is_send, only("send" if is_send else "recv", tensors), peer, tag)
+        except plain.Error as error:
+            raise member.label.translate(error) from None
         is_watched, messages = profiler._is_profiler_enabled, member.messages
-        if not (is_watched or member.batches) and _is_waited_for() and messages.run(plan):
+        is_synchronous = _is_waited_for()
+        if is_synchronous and not (is_watched or member.batches) and messages.run(plan):
             if peer != ANY and self._is_dispatched and self._finished:
                 return self._finished
             return Combined((), tensors, None if is_send else plan.source[0])
         work = Message(messages, plan)
+        work.is_synchronous = is_synchronous
         if is_watched:
             work.event = begin_event(f"{member.backend}:{plan.name}", tensors)
         messages.submit(work)
@@ -100,7 +120,8 @@ class Operations:
 
     def _peer(self, peer: int) -> int:
         if not 0 <= peer < self._member.size:
-            raise ArgumentError(f"peer {peer} is out of range for {self._member.size} ranks")
+            text = f"peer {peer} is out of range for {self._member.size} ranks"
+            raise self._member.label.translate(ArgumentError(text))
         return peer
 
     def start_coalescing(self) -> None:
@@ -113,75 +134,64 @@ class Operations:
         return Combined(batch, [tensor for work in batch for tensor in work.results])
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Any:
-        plan = plans.all_reduce(tensors, opts.reduceOp)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        return self._planned(opts, plans.all_reduce, tensors, opts.reduceOp)
 
     allreduce_sparse = allreduce
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Any:
-        plan = plans.all_reduce_coalesced(tensors, opts.reduceOp)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        return self._planned(opts, plans.all_reduce_coalesced, tensors, opts.reduceOp)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Any:
-        plan = plans.broadcast(self._member.place, tensors, opts.rootRank, opts.rootTensor)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        operands = self._member.place, tensors, opts.rootRank, opts.rootTensor
+        return self._planned(opts, plans.broadcast, *operands)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Any:
-        plan = plans.reduce(self._member.place, tensors, opts.reduceOp, opts.rootRank)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        operands = self._member.place, tensors, opts.reduceOp, opts.rootRank
+        return self._planned(opts, plans.reduce, *operands)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
-        plan = plans.all_gather(self._member.place, outputs, inputs)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        return self._planned(opts, plans.all_gather, self._member.place, outputs, inputs)
 
     def allgather_coalesced(self, lists: list[Tensors], inputs: Tensors, opts: Any) -> Any:
-        plan = plans.all_gather_coalesced(self._member.place, lists, inputs)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        return self._planned(opts, plans.all_gather_coalesced, self._member.place, lists, inputs)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
-        plan = plans.all_gather_single(self._member.place, [output], [tensor])
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        return self._planned(opts, plans.all_gather_single, self._member.place, [output], [tensor])
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
-        plan = plans.all_gather_single(self._member.place, outputs, inputs)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        return self._planned(opts, plans.all_gather_single, self._member.place, outputs, inputs)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
-        place, tensor, root = self._member.place, only("gather", inputs), opts.rootRank
-        blocks = plans.roots_list("gather", place, outputs, tensor, root)
-        plan = plans.gather(place, blocks, tensor, root)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        return self._planned(opts, plans.gather, self._member.place, outputs, inputs, opts.rootRank)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
-        plan = plans.gather(self._member.place, [output], tensor, opts.rootRank)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        operands = self._member.place, [output], tensor, opts.rootRank
+        return self._planned(opts, plans.gather_single, *operands)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
-        output, root = only("scatter", outputs), opts.rootRank
-        blocks = plans.roots_list("scatter", self._member.place, inputs, output, root)
-        return self._collective(plans.scatter(output, blocks, root), opts.asyncOp, opts.timeout)
+        operands = self._member.place, outputs, inputs, opts.rootRank
+        return self._planned(opts, plans.scatter, *operands)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
-        plan = plans.reduce_scatter(self._member.place, outputs, inputs, opts.reduceOp)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        operands = self._member.place, outputs, inputs, opts.reduceOp
+        return self._planned(opts, plans.reduce_scatter, *operands)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
-        plan = plans.reduce_scatter_single(self._member.place, [output], [tensor], opts.reduceOp)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        operands = self._member.place, [output], [tensor], opts.reduceOp
+        return self._planned(opts, plans.reduce_scatter_single, *operands)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
-        plan = plans.reduce_scatter_single(self._member.place, outputs, inputs, opts.reduceOp)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        operands = self._member.place, outputs, inputs, opts.reduceOp
+        return self._planned(opts, plans.reduce_scatter_single, *operands)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, received: list[int], sent: list[int], opts: Any
     ) -> Any:
-        plan = plans.all_to_all_single(self._member.place, output, tensor, received, sent)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        operands = self._member.place, output, tensor, received, sent
+        return self._planned(opts, plans.all_to_all_single, *operands)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
-        plan = plans.all_to_all(self._member.place, outputs, inputs)
-        return self._collective(plan, opts.asyncOp, opts.timeout)
+        return self._planned(opts, plans.all_to_all, self._member.place, outputs, inputs)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Any:
         return self._message(True, tensors, self._peer(peer), tag)
@@ -193,7 +203,10 @@ class Operations:
         return self._message(False, tensors, ANY, tag)
 
     def barrier(self, opts: Any) -> Any:
-        return self._collective(plans.barrier(), opts.asyncOp, opts.timeout)
+        plan = plans.barrier()
+        if self._gloo is not None:
+            plan.after.append(self._gloo.barrier(opts).wait)
+        return self._collective(plan, opts.asyncOp, opts.timeout)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every rank that waits names all that are absent."""
@@ -231,4 +244,4 @@ class Operations:
 
     def shutdown(self) -> None:
         self._member.close()
-        self._member.store = None
+        self._member.store = self._gloo = None

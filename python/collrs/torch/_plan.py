@@ -82,8 +82,7 @@ class Plan:
             else:
                 if is_written:
                     check_writable(tensor)
-                part = buffer[offset : offset + size].view(tensor.dtype).view(tensor.shape)
-                copy, ends = assign, (part, tensor)
+                copy, ends = _copier(buffer[offset : offset + size], tensor)
             if is_read:
                 self.before.append(partial(copy, *ends))
             if is_written:
@@ -100,6 +99,21 @@ class Plan:
 
 def _mover(size: int) -> Callable[[int, int], object]:
     return lambda target, source: ctypes.memmove(target, source, size)
+
+
+def _copier(part: Tensor, tensor: Tensor) -> tuple[Callable[..., object], tuple[Tensor, Tensor]]:
+    """What copies between a strided tensor and its bytes in a buffer, and the two ends for it."""
+    if part.storage_offset() % tensor.element_size() == 0:
+        return assign, (part.view(tensor.dtype).view(tensor.shape), tensor)
+    # Torch has no view of misaligned bytes, so they go by way of a tensor that is aligned.
+    between = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    raw = between.view(-1).view(torch.uint8)
+
+    def copy(target: Tensor, source: Tensor) -> None:
+        assign(raw if source is part else between, source)
+        assign(target, raw if target is part else between)
+
+    return copy, (part, tensor)
 
 
 def is_plain(tensor: Tensor) -> bool:

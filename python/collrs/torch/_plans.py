@@ -157,7 +157,7 @@ def all_gather_single(place: Place, outputs: Tensors, inputs: Tensors) -> Plan:
     return plan
 
 
-def roots_list(
+def _roots_list(
     call: str, place: Place, lists: list[list[Tensor]], own: Tensor, root: int
 ) -> Tensors:
     """The checked list of a gather or a scatter. Only the root has one."""
@@ -170,7 +170,12 @@ def roots_list(
     return blocks
 
 
-def gather(place: Place, blocks: Tensors, tensor: Tensor, root: int) -> Plan:
+def gather(place: Place, lists: list[list[Tensor]], inputs: Tensors, root: int) -> Plan:
+    tensor = only("gather", inputs)
+    return gather_single(place, _roots_list("gather", place, lists, tensor, root), tensor, root)
+
+
+def gather_single(place: Place, blocks: Tensors, tensor: Tensor, root: int) -> Plan:
     plan = Plan("gather", blocks)
     if place[0] == check_root("gather", root, place[1]):
         check_types("gather", tensor, blocks)
@@ -183,7 +188,9 @@ def gather(place: Place, blocks: Tensors, tensor: Tensor, root: int) -> Plan:
     return plan
 
 
-def scatter(output: Tensor, blocks: Tensors, root: int) -> Plan:
+def scatter(place: Place, outputs: Tensors, lists: list[list[Tensor]], root: int) -> Plan:
+    output = only("scatter", outputs)
+    blocks = _roots_list("scatter", place, lists, output, root)
     plan = Plan("scatter", [output])
     check_types("scatter", output, blocks)
     send, recv = plan.pair(blocks, [output], root)

@@ -93,6 +93,19 @@ class AsGloo(unittest.TestCase):
         self.train(group)
         dist.destroy_process_group(group)
 
+    def test_a_barrier_covers_the_calls_of_both_backends(self) -> None:
+        with gpus(1):
+            group = dist.new_group(backend="gloo")
+        for device in (CPU, torch.device("cuda", 0)):
+            options = dist.BarrierOptions()
+            options.device = device
+            ours, theirs = torch.ones(1 << 20), torch.ones(1 << 22)
+            group._get_backend(CUDA).allreduce([theirs])
+            dist.all_reduce(ours, group=group, async_op=True)
+            group.barrier(opts=options).wait()
+            self.assertEqual((theirs.min().item(), ours.min().item()), (SIZE, SIZE))
+        dist.destroy_process_group(group)
+
     def test_ranks_agree_if_one_has_no_gpu(self) -> None:
         with gpus(RANK):
             group = dist.new_group(backend="gloo")

@@ -1,6 +1,8 @@
 """Programs that work on Gloo. Those marked so run on Gloo too, which proves that."""
 
+import contextlib
 import copy
+import multiprocessing
 import os
 import pickle
 import signal
@@ -103,6 +105,64 @@ class Order(Case):
             (dist.send if rank == sender else dist.recv)(full(1, LARGE), 1 - rank)
         dist.all_reduce(full(1)) if rank else work.wait()
 
+    @on_ranks()
+    def test_calls_on_the_communicator_follow_earlier_collectives(self, rank: int) -> None:
+        comm = collrs.torch.communicator()
+
+        def grouped(values: torch.Tensor) -> object:
+            group = comm.group()
+            group.all_reduce(values)
+            return group
+
+        calls = (
+            comm.all_reduce,
+            lambda values: comm.start.all_reduce(values).wait(),
+            lambda values: grouped(values).run(),
+            lambda values: grouped(values).start().wait(),
+            lambda values: values.fill_(sum(comm.all_gather_object(100))),
+            lambda values: comm.split(0).all_reduce(values),
+        )
+        for call in calls:
+            work = dist.all_reduce(first := column(1), async_op=True)
+            if rank:
+                work.wait()
+            call(second := full(100))
+            work.wait()
+            same([first, second], [full(2), full(200)])
+
+    @on_ranks()
+    def test_the_communicator_blocks_only_in_its_collectives(self, rank: int) -> None:
+        comm, called = collrs.torch.communicator(), threading.Event()
+        if rank:
+            comm.recv(full(0), 0)
+        dist.all_reduce(values := column(1), async_op=True)
+        request = comm.start.all_reduce(other := full(10))
+        request.add_done_callback(lambda _: called.set())
+        last = dist.all_reduce(other, async_op=True)
+        if not rank:
+            self.assertFalse(request.done())
+            self.assertIsNone(comm.diagnose().fault)
+            comm.stats()
+            comm.send(full(1), 1)
+        last.wait()
+        self.assertTrue(called.wait(30))
+        same([values, other], [full(2), full(40)])
+
+    @on_ranks()
+    def test_a_sparse_sum_has_ended_when_it_returns(self, rank: int) -> None:
+        time.sleep(0.2 * rank)
+        dist.all_reduce(values := torch.eye(3).to_sparse(), async_op=True)
+        same(values.to_dense(), 2 * torch.eye(3))
+
+    @on_ranks()
+    def test_a_message_to_this_rank_releases_what_it_held(self, rank: int) -> None:
+        dist.irecv(values := full(0), rank)
+        sending = dist.isend(values, 1 - rank)
+        dist.isend(full(rank + 1), rank)
+        sending.wait(timedelta(seconds=10))
+        dist.recv(out := full(0), 1 - rank)
+        same(out, 2 - rank)
+
     @on_ranks(gloo=True)
     def test_threads_share_a_group(self, rank: int) -> None:
         def exchange(tag: int) -> None:
@@ -164,6 +224,21 @@ class Callbacks(Case):
         if not rank:
             self.signal("chained")
         same(total.wait(), 6)
+
+    @on_ranks(gloo=True)
+    def test_asynchronous_calls_do_not_block_in_backward(self, rank: int) -> None:
+        def hook(gradient: torch.Tensor) -> None:
+            if rank:
+                dist.recv(full(0), 0)
+            futures.extend(dist.all_reduce(full(n), async_op=True).get_future() for n in (1, 2))
+            if not rank:
+                dist.send(full(1), 1)
+
+        futures, weights = [], full(1).requires_grad_()
+        weights.register_hook(hook)
+        weights.sum().backward()
+        dist.all_reduce(after := full(3))
+        same([*(future.wait()[0] for future in futures), after], [full(2), full(4), full(6)])
 
     @on_ranks()
     def test_power_sgd_on_several_buckets(self, rank: int) -> None:
@@ -250,6 +325,22 @@ class Timeouts(Case):
             work.wait(timedelta(seconds=30))
         same(flags, [full(1), full(1)])
 
+    @on_ranks(gloo=True)
+    def test_a_recv_that_timed_out_takes_no_message(self, rank: int) -> None:
+        group = dist.new_group(timeout=timedelta(seconds=3))
+        if rank:
+            self.await_signal("late")
+            with contextlib.suppress(RuntimeError):
+                dist.send(full(1), 0, group), dist.send(full(2), 0, group)
+            return self.signal("sent")
+        listener = dist.irecv(full(0), 1, group, tag=9)
+        self.assertRaises(RuntimeError, dist.recv, first := full(0), 1, group)
+        self.signal("late")
+        self.await_signal("sent")
+        self.assertRaises(RuntimeError, dist.recv, full(0), 1, group)
+        same(first, 0)
+        del listener
+
     @on_ranks()
     def test_a_collective_has_one_beside_a_receive(self, rank: int) -> None:
         if rank:
@@ -321,6 +412,69 @@ class Endings(Case):
         dist.isend(full(1, LARGE), (rank + 1) % 3)
         dist.barrier()
 
+    @on_ranks(starts=False)
+    def test_a_worker_that_exits_with_an_error_holds_up_no_one(self, rank: int) -> None:
+        def crash() -> None:
+            self.start(1800)
+            dist.isend(full(1, LARGE), 1)
+            # This is how the workers of `torch.multiprocessing.spawn` end after an exception.
+            sys.exit(1)
+
+        if rank:
+            self.start(1800)
+            return self.assertRaises(dist.DistNetworkError, dist.barrier)
+        worker = multiprocessing.get_context("fork").Process(target=crash, daemon=True)
+        worker.start()
+        worker.join(40)
+        worker.kill()
+        self.assertEqual(worker.exitcode, 1)
+
+    @on_ranks(3)
+    def test_ending_while_another_thread_is_in_a_call(self, rank: int) -> None:
+        def attempt(call: object, *arguments: object) -> None:
+            with contextlib.suppress(RuntimeError):
+                call(*arguments)
+
+        def start(*call: object) -> threading.Thread:
+            thread = threading.Thread(target=attempt, args=call, daemon=True)
+            thread.start()
+            time.sleep(0.3)
+            return thread
+
+        group = dist.new_group(timeout=timedelta(seconds=1800))
+        dist.group.WORLD._get_backend(CPU).set_timeout(timedelta(seconds=1800))
+        if rank == 0:
+            threads = (
+                start(dist.recv, full(0), 1, group),
+                start(dist.send, full(5, LARGE), 2, group),
+            )
+            self.signal("destroying")
+            dist.destroy_process_group(group)
+            for thread in threads:
+                thread.join()
+            start(dist.recv, full(0), 1)
+            return
+        if rank == 2:
+            self.await_signal("destroying")
+            time.sleep(0.3)
+            dist.recv(out := full(0, LARGE), 0, group)
+            same(out, 5)
+        self.await_exit(0)
+        for each in (group, None):
+            (dist.send if rank == 1 else dist.recv)(full(1, LARGE), 3 - rank, each)
+
+    @on_ranks()
+    def test_the_greatest_tag_is_like_any_other(self, rank: int) -> None:
+        if rank:
+            work = dist.irecv(full(0), 0, tag=2**31 - 1)
+            self.signal("posted")
+            time.sleep(0.5)
+            self.assertFalse(work.is_completed())
+            dist.recv(full(0, LARGE), 0, tag=2**31 - 2)
+            return self.assertRaises(dist.DistNetworkError, work.wait)
+        self.await_signal("posted")
+        dist.isend(full(1, LARGE), 1, tag=2**31 - 2)
+
     @on_ranks(4)
     def test_what_was_started_is_delivered(self, rank: int) -> None:
         """The senders return, destroy the group and end at once, and exit from another thread."""
@@ -352,10 +506,12 @@ class Endings(Case):
     def test_a_script_that_ends_delivers_its_send(self, rank: int) -> None:
         """Its exit handler runs after ours, and can still use the group."""
         script = f"""if True:
-            import atexit, torch, torch.distributed as dist
+            import atexit, threading, time, torch, torch.distributed as dist
             atexit.register(dist.barrier)
             import collrs.torch
             dist.init_process_group("collrs", "file://{self.folder}/store", rank=1, world_size=2)
+            threading.Thread(target=dist.recv, args=(torch.ones(1), 0), daemon=True).start()
+            time.sleep(0.2)
             dist.irecv(torch.ones(1), 0)
             dist.isend(torch.ones({LARGE}), 0)
         """
@@ -504,6 +660,14 @@ class Leniencies(Case):
         dist.all_to_all_single(own(values), own(full(rank)))
         same(values, [0, 0, 1, 1])
 
+    @on_ranks()
+    def test_strided_tensors_behind_an_odd_number_of_bytes(self, rank: int) -> None:
+        def pair(value: int) -> list[torch.Tensor]:
+            return [full(value, 3).byte(), column(value)]
+
+        dist.group.WORLD.allgather_coalesced(lists := [pair(0), pair(0)], pair(rank + 1)).wait()
+        same(lists, [pair(1), pair(2)])
+
     @on_ranks(gloo=True)
     def test_several_tensors_in_a_call(self, rank: int) -> None:
         group = dist.group.WORLD
@@ -551,6 +715,13 @@ class Errors(Case):
             self.assertNotRegex(str(error), "rank [02]")
             return error
 
+        for pattern, call, *arguments in (
+            ("has 1 tensors", dist.all_gather, [full(0)], full(1), groups[0]),
+            ("BAND", dist.all_reduce, full(1), dist.ReduceOp.BAND, groups[0]),
+            ("out of range", groups[0].send, [full(1)], 7, 0),
+            ("negative", groups[0].recv, [full(1)], 0, -1),
+        ):
+            check(collrs.ArgumentError, pattern, call, *arguments)
         error = check(
             collrs.MismatchError, "rank 3", dist.all_reduce, full(1, rank), group=groups[0]
         )
