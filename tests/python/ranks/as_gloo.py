@@ -54,6 +54,7 @@ class AsGloo(unittest.TestCase):
     def test_what_torch_does_for_gloo_alone(self) -> None:
         group = dist.new_group(backend="gloo")
         dist.monitored_barrier(group)
+        group.monitored_barrier()
         self.train(group)
 
     def test_the_profiler_has_gloos_name(self) -> None:
