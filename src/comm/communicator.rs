@@ -382,6 +382,7 @@ impl Communicator {
         }
         // A graph that uses it goes on working, so the rank may have more calls to make.
         if device.as_ref().is_some_and(|device| device.finalize(executor)) {
+            executor.finish_requests();
             return Ok(());
         }
         executor.finalize();

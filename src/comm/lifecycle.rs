@@ -6,7 +6,7 @@ use super::id::UniqueId;
 use super::recovery::SplitChoices;
 use crate::config;
 use crate::control::{self, Lookout, Membership, Patience, Rendezvous};
-use crate::cuda::Context;
+use crate::cuda::{Context, await_other_gpus};
 use crate::error::{Error, Result};
 use crate::exec::Work;
 use crate::launcher;
@@ -144,15 +144,21 @@ impl Communicator {
             (gather_choices(&parent.state, own)?, parent.completed())
         };
         vet(&choices)?;
-        let color @ 0.. = own[0] else { return Ok(false) };
-        let Formed { executor, size, .. } = parent.state.formed()?;
-        let mut ranks: Vec<usize> = (0..*size).filter(|&rank| choices[rank][0] == color).collect();
-        ranks.sort_by_key(|&rank| choices[rank][1]);
-        let lookout = Lookout { parent: executor.member(), ranks: &ranks, call };
-        let child = self
-            .meet_as_child(&parent.state, lookout, &occasion)
-            .map_err(|error| error.context("split"))?;
-        self.form_child(child, format!("{}/{color}", executor.name()), &parent.state).map(|()| true)
+        let Formed { executor, size, settings, .. } = parent.state.formed()?;
+        let join = |color| {
+            let mut ranks = Vec::from_iter((0..*size).filter(|&rank| choices[rank][0] == color));
+            ranks.sort_by_key(|&rank| choices[rank][1]);
+            let lookout = Lookout { parent: executor.member(), ranks: &ranks, call };
+            let child = self
+                .meet_as_child(&parent.state, lookout, &occasion)
+                .map_err(|error| error.context("split"))?;
+            self.form_child(child, format!("{}/{color}", executor.name()), &parent.state)
+        };
+        let joined = if own[0] < 0 { Ok(false) } else { join(own[0]).map(|()| true) };
+        // Ranks of other colours pin memory too.
+        let is_aborted = || self.state.aborted.load(Relaxed);
+        await_other_gpus(executor, &occasion, settings.init_timeout, is_aborted);
+        joined
     }
 
     pub(super) fn form_child(&self, child: Membership, name: String, parent: &State) -> Result<()> {

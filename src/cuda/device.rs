@@ -4,20 +4,22 @@ use super::bridge::{Bridge, Last};
 use super::context::Context;
 use super::direct::Direct;
 use super::hold::Hold;
+use super::live;
 use super::local::Local;
 use super::order::Order;
 use super::pinning::{self, Idle};
+use super::siblings::await_other_gpus;
 use super::stream::Event;
+use super::supply::{Memory, Supply};
 use crate::config::Settings;
 use crate::error::{Error, Result};
-use crate::exec::{Executor, Transfer, Work};
+use crate::exec::Executor;
 use crate::os::fork::PerProcess;
 use crate::os::sync::Mutex;
-use crate::types::DataType;
 use crate::wire::Member;
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::ops::Deref;
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,6 +41,8 @@ pub struct Device {
     /// Joins the streams of a group. Whoever enqueues a batch holds the lock.
     pub(super) joint: Mutex<Event>,
     pub(super) context: Arc<Context>,
+    /// For a later init, of any communicator in the context.
+    pub(super) reserve: Mutex<Option<Memory>>,
     aborted: AtomicBool,
     retired: AtomicBool,
 }
@@ -74,15 +78,17 @@ impl Path {
         executor: &Executor,
         settings: &Settings,
         holds: bool,
+        supply: &mut Supply,
     ) -> Result<Self> {
         let (members, modern) = (&executor.member().roster.members, context.driver.check_age());
         let seat = |member: &Member| (member.address.name, member.gpu);
         if members.len() > 1 && members.iter().all(|member| seat(member) == seat(&members[0])) {
-            let local = modern.and_then(|()| Local::new(context, executor, settings, holds));
+            let local =
+                modern.and_then(|()| Local::new(context, executor, settings, holds, supply));
             return Ok(local.map_or_else(Self::Refused, Self::Local));
         }
         let usable = modern.and_then(|()| Bridge::check(context));
-        let direct = Direct::new(context, executor, settings, usable.clone())?;
+        let direct = Direct::new(context, executor, settings, usable.clone(), supply)?;
         if let Err(error) = usable {
             return Ok(Self::Refused(error));
         }
@@ -93,7 +99,7 @@ impl Path {
             ))));
         }
         let releaser = direct.as_ref().map(Direct::releaser);
-        let bridge = Bridge::new(context, executor, settings, holds, releaser)?;
+        let bridge = Bridge::new(context, executor, settings, holds, releaser, supply.memory()?)?;
         Ok(match direct {
             Some(direct) => Self::Direct(bridge, Box::new(direct)),
             None => Self::Bridge(bridge),
@@ -107,7 +113,7 @@ impl Path {
         }
     }
 
-    fn hold(&self) -> Option<&Hold> {
+    pub fn hold(&self) -> Option<&Hold> {
         match self {
             Self::Local(local) => Some(&local.hold),
             other => other.bridge().map(Bridge::hold),
@@ -127,41 +133,6 @@ impl Path {
     }
 }
 
-/// Waits for the ranks that are on this process's other GPUs. Until they have pinned their memory,
-/// a call of this rank would hold them up, and wait for them in its turn.
-fn await_other_gpus(executor: &Executor, settings: &Settings) {
-    let roster = &executor.member().roster;
-    let (members, own) = (&roster.members, &roster.members[roster.rank]);
-    let is_here = |member: &Member| member.address.name == own.address.name && member.gpu.is_some();
-    let here = Vec::from_iter((0..members.len()).filter(|rank| is_here(&members[*rank])));
-    if here.iter().all(|rank| members[*rank].gpu == own.gpu) {
-        return;
-    }
-    // By messages, since a collective would take one of the caller's numbers.
-    let pass = |work: fn(Transfer) -> Work, peers: &[usize]| {
-        peers.iter().try_for_each(|peer| {
-            let (mut byte, dtype, peer, source) = (0, Some(DataType::U8), Some(*peer), null_mut());
-            let data = &raw mut byte;
-            let transfer =
-                Transfer { data, bytes: 1, dtype, peer, tag: 0, source, gate: None, options: None };
-            // SAFETY: the byte outlives the call.
-            unsafe { executor.run(work(transfer)) }
-        })
-    };
-    let timeout = executor.timeout();
-    executor.set_timeout(settings.init_timeout);
-    executor.ledger().switch(false);
-    // The communicator exists on all ranks by now. If it has failed, its first call says so.
-    let _ = match here.split_at(1) {
-        ([first], rest) if *first == roster.rank => {
-            pass(Work::Receive, rest).and_then(|()| pass(Work::Send, rest))
-        }
-        (first, _) => pass(Work::Send, first).and_then(|()| pass(Work::Receive, first)),
-    };
-    executor.ledger().switch(true);
-    executor.set_timeout(timeout);
-}
-
 impl Attachment {
     /// Ends a communicator's init. All its ranks do this together. If it `holds`, a fault does not
     /// let its streams go on.
@@ -171,18 +142,23 @@ impl Attachment {
         settings: &Settings,
         holds: bool,
     ) -> Result<Self> {
-        free_retired();
-        let device = Device {
-            path: Path::choose(context, executor, settings, holds)?,
+        let mut supply = Supply::new(context, settings);
+        if supply.is_idle() {
+            free_retired();
+        }
+        let device = Arc::new(Device {
+            path: Path::choose(context, executor, settings, holds, &mut supply)?,
+            reserve: Mutex::new(holds.then(move || supply.into_reserve()).flatten()),
             order: Arc::new(Order::new(context)?),
             joint: Mutex::new(Event::new(context)?),
             context: context.clone(),
             aborted: AtomicBool::new(false),
             retired: AtomicBool::new(false),
-        };
+        });
         pinning::register(&device.order);
-        await_other_gpus(executor, settings);
-        Ok(Self(Some(Arc::new(device))))
+        live::add(&device);
+        await_other_gpus(executor, &[], settings.init_timeout, || false);
+        Ok(Self(Some(device)))
     }
 
     /// Ends the communicator, whose other parts are `rest`. They stay for as long as a graph needs
@@ -209,21 +185,33 @@ impl Device {
         executor.check_failure()
     }
 
-    /// Waits for the calls that are on streams, unless a fault holds them. If graphs go on using
-    /// the executor, `last` is run after them; otherwise it comes back.
+    /// Waits for the calls that are on streams, unless a fault holds some. If graphs go on using
+    /// the executor, or calls that may be behind another communicator's hold, `last` is run after
+    /// them; otherwise it comes back.
     fn wind_down(&self, mut last: Last) -> Result<(), Last> {
         let is_held = || self.path.hold().is_some_and(Hold::is_holding);
-        let check = || match self.aborted.load(Relaxed) || is_held() {
-            true => Err(Error::usage("the streams are not waited for")),
-            false => Ok(()),
+        let has_stopped = || self.aborted.load(Relaxed) || is_held();
+        let is_behind = Cell::new(false);
+        let check = || {
+            is_behind.set(live::is_any_held());
+            match has_stopped() || is_behind.get() {
+                true => Err(Error::usage("the streams are not waited for")),
+                false => Ok(()),
+            }
         };
         // An abort makes no CUDA call. Another thread can hold the driver's lock while it waits for
         // a stream, which only the abort of a second communicator would free. A context that has
         // failed runs nothing more.
-        if check().and_then(|()| self.order.settle(check)).is_ok()
+        if !has_stopped()
+            && (self.order.settle(check).is_ok() || is_behind.get() && !has_stopped())
             && let Some(bridge) = self.path.bridge()
         {
-            let Err(back) = bridge.outlive_graphs(last) else { return Ok(()) };
+            let deferred = if is_behind.get() {
+                bridge.finish_with(last)
+            } else {
+                bridge.outlive_graphs(last)
+            };
+            let Err(back) = deferred else { return Ok(()) };
             last = back;
         }
         self.path.withdraw();
@@ -232,7 +220,7 @@ impl Device {
         Err(last)
     }
 
-    /// Waits for the calls that are on streams. True if graphs go on using `executor`, which is
+    /// Waits for the calls that are on streams. True if graphs or calls go on using `executor`, which is
     /// then finalized after them.
     pub fn finalize(&self, executor: &Executor) -> bool {
         let executor = executor.share();
@@ -288,6 +276,7 @@ impl Drop for Attachment {
     fn drop(&mut self) {
         self.retire(());
         let (context, aborted) = (self.context.clone(), self.aborted.load(Relaxed));
+        self.0.iter().for_each(live::remove);
         // Only the list may own it now, so that it is freed nowhere but in `free_retired`.
         RETIRED.get().lock().extend(self.0.take());
         if !aborted && let Some(_idle) = Idle::within(Duration::ZERO, &context) {

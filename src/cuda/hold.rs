@@ -14,8 +14,9 @@ pub type Release = Box<dyn Fn() + Send + Sync>;
 #[derive(Default)]
 struct State {
     holds: bool,
-    /// The shrinks in progress. Their inits can wait for all of the context's work.
-    shrinks: usize,
+    /// The shrinks of this communicator, and the inits that wait for its streams, in progress.
+    suspensions: usize,
+    is_logged: bool,
     failed: bool,
 }
 
@@ -26,7 +27,7 @@ pub struct Hold {
 
 impl State {
     fn would_hold(&self) -> bool {
-        self.holds && self.shrinks == 0
+        self.holds && self.suspensions == 0
     }
 }
 
@@ -45,17 +46,21 @@ impl Hold {
 
     /// A call on a stream has failed. The first is logged, before any stream goes on.
     pub fn fail(&self, error: &Error) {
-        self.change(|state| {
-            let consequence = match state.would_hold() {
-                true => {
-                    "holds its CUDA streams until an abort, destroy, revoke, shrink or recovery"
-                }
-                false => "lets its CUDA streams go on, with garbage in the outputs",
-            };
-            if !std::mem::replace(&mut state.failed, true) {
-                emit!(Warn, "a communicator has failed, and {consequence}: {error}");
-            }
-        });
+        let consequence = match self.would_hold() {
+            true => "holds its CUDA streams until an abort, destroy, revoke, shrink or recovery",
+            false => "lets its CUDA streams go on, with garbage in the outputs",
+        };
+        // The program's logger may abort the communicator, so it does not run under the lock.
+        let is_first = !std::mem::replace(&mut self.state.lock().is_logged, true);
+        if is_first {
+            emit!(Warn, "a communicator has failed, and {consequence}: {error}");
+        }
+        self.change(|state| state.failed = true);
+    }
+
+    /// Whether a fault would hold the streams.
+    pub fn would_hold(&self) -> bool {
+        self.state.lock().would_hold()
     }
 
     /// No fault holds the streams from now on, not even an earlier one.
@@ -65,12 +70,12 @@ impl Hold {
 
     /// As [`end`](Self::end), but a later fault holds them again after [`resume`](Self::resume).
     pub fn suspend(&self) {
-        self.change(|state| state.shrinks += 1);
+        self.change(|state| state.suspensions += 1);
     }
 
     pub fn resume(&self, has_failed: bool) {
         self.change(|state| {
-            state.shrinks -= 1;
+            state.suspensions -= 1;
             state.holds &= !(has_failed || state.failed);
         });
     }

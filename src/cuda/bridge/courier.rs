@@ -89,7 +89,10 @@ impl Courier {
         let (thread, deserted) = {
             let book = &mut *self.book.lock();
             book.closing = true;
-            (book.thread.take(), book.executor.take().filter(|_| book.is_busy))
+            // The program's logger may end the communicator from the thread itself.
+            let is_other =
+                |thread: &mut JoinHandle<()>| thread.thread().id() != std::thread::current().id();
+            (book.thread.take_if(is_other), book.executor.take().filter(|_| book.is_busy))
         };
         self.posted.notify_one();
         if let Some(executor) = deserted {
@@ -102,7 +105,7 @@ impl Courier {
     }
 
     /// Waits for a ring, and gives its number. It sleeps soundly only while there can be none.
-    fn next_ring(&self) -> Option<u32> {
+    fn next_ring(&self, executor: &Executor) -> Option<u32> {
         let (mut book, mut backoff) = (self.book.lock(), Backoff::default());
         // A stream that no longer waits may be past its buffers already.
         while !book.closing && !self.flags.done().is_aborted() {
@@ -119,6 +122,11 @@ impl Courier {
             } else if let Some(nap) = backoff.nap() {
                 self.posted.wait_for(&mut book, nap);
                 book.jobs.retain(|_, (_, graph)| !graph.as_ref().is_some_and(Life::is_over));
+                if !book.last.is_empty()
+                    && MutexGuard::unlocked(&mut book, || self.gives_up(executor))
+                {
+                    break;
+                }
             } else {
                 MutexGuard::unlocked(&mut book, std::thread::yield_now);
             }
@@ -127,6 +135,23 @@ impl Courier {
             }
         }
         None
+    }
+
+    /// Stops serving a communicator that the program has ended, if no call on it can succeed any
+    /// more. The program cannot take part in a recovery, which waits until this rank has left.
+    fn gives_up(&self, executor: &Executor) -> bool {
+        let stops_every_call = executor.member().news().stops_every_call();
+        let Some(error) = executor.status().err().filter(|_| stops_every_call) else {
+            return false;
+        };
+        let has_calls = self.book.lock().jobs.values().any(|(_, graph)| graph.is_none());
+        // A graph spoils nothing until it is replayed, and is logged then.
+        if has_calls || self.hold.would_hold() {
+            self.hold.fail(&error);
+        } else {
+            self.hold.release();
+        }
+        true
     }
 
     fn answer(&self, number: u32, executor: &Executor) -> Result<()> {
@@ -146,7 +171,7 @@ impl Courier {
     }
 
     fn serve(&self, executor: Executor) {
-        while let Some(number) = self.next_ring() {
+        while let Some(number) = self.next_ring(&executor) {
             let outcome = catch_unwind(AssertUnwindSafe(|| self.answer(number, &executor)));
             if let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) {
                 // The error must show before the stream goes on.

@@ -27,10 +27,10 @@ use super::hold::{Hold, Release};
 use super::memory::{Memory, Registered};
 use super::order::{Life, Order};
 use super::stream::{Event, OwnStream, Reach, Stream};
+use super::supply;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{Executor, Work};
-use crate::os::memory::Mapping;
 use crate::os::sync::Mutex;
 use cargo::{Cargo, Mirror};
 use courier::Courier;
@@ -51,9 +51,6 @@ const LEAST_CHUNK_BYTES: usize = 512 << 10;
 /// program destroyed just before the communicator.
 const GRAPH_NOTICE: Duration = Duration::from_millis(20);
 
-/// Whole pages, whatever their size.
-const FLAGS_BYTES: usize = 64 << 10;
-
 /// A part of a batch.
 pub enum Errand {
     /// Work whose device buffers get stand-ins. It is not a chain.
@@ -66,10 +63,6 @@ pub enum Errand {
 struct Flags(Registered);
 
 impl Flags {
-    fn new(context: &Arc<Context>) -> Result<Self> {
-        Registered::new(context, Mapping::private(FLAGS_BYTES)?).map(Self)
-    }
-
     fn all(&self) -> &[Flag; 5] {
         // SAFETY: the page is aligned and starts as zeros, and a flag is all atomics.
         unsafe { &*self.0.mapping.base().cast() }
@@ -154,8 +147,9 @@ impl Bridge {
         settings: &Settings,
         holds: bool,
         others: Option<Release>,
+        memory: supply::Memory,
     ) -> Result<Self> {
-        let flags = Arc::new(Flags::new(context)?);
+        let flags = Arc::new(Flags(memory.flags));
         let replays = Replays::new(flags.clone(), executor.name());
         let (own_flags, own_replays) = (flags.clone(), replays.clone());
         let release = move || {
@@ -167,11 +161,7 @@ impl Bridge {
             context: context.clone(),
             courier: Courier::new(flags, Hold::new(holds, Box::new(release))),
             replays,
-            pool: Mutex::new(Pool::new(
-                context,
-                settings.staging_size,
-                settings.cuda_pinned_limit,
-            )?),
+            pool: Mutex::new(Pool::new(context, memory.slab, settings.cuda_pinned_limit)),
             least_chunk: settings.chunk_size.unwrap_or(LEAST_CHUNK_BYTES),
             side: OwnStream::new(context)?,
             fork: Event::new(context)?,
@@ -291,11 +281,17 @@ impl Bridge {
         let (began, mut backoff) = (Instant::now(), Backoff::default());
         while self.replays.has_graphs() {
             if began.elapsed() >= GRAPH_NOTICE {
-                return self.courier.finish_with(last);
+                return self.finish_with(last);
             }
             backoff.pause();
         }
         Err(last)
+    }
+
+    /// Goes on serving all calls and graphs, and runs `last` after them. Gives it back if it has
+    /// stopped serving.
+    pub fn finish_with(&self, last: Last) -> Result<(), Last> {
+        self.courier.finish_with(last)
     }
 
     /// Whether a thread still uses it. Only a caller's thread may free it, as that calls CUDA.

@@ -67,9 +67,9 @@ impl Drop for Lendable {
 }
 
 impl Pool {
-    pub fn new(context: &Arc<Context>, bytes: usize, limit: usize) -> Result<Self> {
-        let slabs: Vec<Box<dyn Region>> = vec![Box::new(Pinned::new(context, bytes.min(limit))?)];
-        Ok(Self { context: context.clone(), slabs, limit, overflow: None, respite: None })
+    pub fn new(context: &Arc<Context>, slab: Pinned, limit: usize) -> Self {
+        let slabs: Vec<Box<dyn Region>> = vec![Box::new(slab)];
+        Self { context: context.clone(), slabs, limit, overflow: None, respite: None }
     }
 
     pub fn size(&self) -> usize {

@@ -19,9 +19,11 @@ use super::bridge::Errand;
 use super::context::Context;
 use super::hold::Release;
 use super::kernels::{Kernels, MOST_OPERANDS};
+use super::live;
 use super::memory::Allocation;
 use super::shadow::{Outline, Part};
 use super::stream::Stream;
+use super::supply::Supply;
 use crate::algorithms::{self, Forced};
 use crate::config::{self, Settings};
 use crate::cost::{Machine, Query};
@@ -117,6 +119,7 @@ impl Direct {
         executor: &Executor,
         settings: &Settings,
         usable: Result<()>,
+        supply: &mut Supply,
     ) -> Result<Option<Self>> {
         let roster = &executor.member().roster;
         let (rank, ranks, depth) = (roster.rank, roster.members.len(), settings.pipeline_depth);
@@ -130,7 +133,12 @@ impl Direct {
         }
         let slot_bytes = (settings.cuda_staging_size / depth).max(ranks * LEAST_SLOT_BYTES);
         let slot_bytes = slot_bytes / SLOT_ALIGNMENT * SLOT_ALIGNMENT;
+        supply.admit_calls();
         let own = usable.and_then(|()| {
+            if live::is_any_held() {
+                return Err(Error::usage("its setup would wait for a stream that a fault holds"));
+            }
+            supply.before_waiting();
             let scratch = Allocation::new(context, depth * (slot_bytes + SLOT_ALIGNMENT))?;
             Ok((Kernels::new(context, settings)?, scratch))
         });

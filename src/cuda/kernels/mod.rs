@@ -87,6 +87,11 @@ pub struct Kernels {
 }
 
 impl Kernels {
+    /// If not, to make them can wait for all the context's work.
+    pub fn are_loaded(context: &Context) -> bool {
+        Module::is_loaded(context)
+    }
+
     pub fn new(context: &Arc<Context>, settings: &Settings) -> Result<Self> {
         use CUdevice_attribute::*;
         let multiprocessors = context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;

@@ -37,6 +37,15 @@ impl Module {
         module.map(Arc::new).inspect(|module| loaded.push(Arc::downgrade(module)))
     }
 
+    pub fn is_loaded(context: &Context) -> bool {
+        LOADED
+            .get()
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .any(|module| module.context.is_same(context))
+    }
+
     fn load(context: &Arc<Context>) -> Result<Self> {
         let (driver, _entered) = (context.driver, context.enter()?);
         // SAFETY: the text ends with a NUL, and `fetch` gives a place for the answer.

@@ -19,15 +19,15 @@ use super::context::Context;
 use super::flag::{Flag, Signal};
 use super::hold::Hold;
 use super::kernels::{Kernels, MOST_OPERANDS};
-use super::memory::Registered;
+use super::memory::{Pinned, Registered};
 use super::shadow::Outline;
 use super::stream::Stream;
+use super::supply::Supply;
 use crate::algorithms;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::exec::{Executor, Operation, Work};
 use crate::os::fork::PerProcess;
-use crate::os::memory::{Mapping, page_size};
 use crate::os::sync::Mutex;
 use crate::stats::Message;
 use meeting::{Meeting, Outcome, Posting};
@@ -46,6 +46,7 @@ pub struct Local {
     pub hold: Hold,
     /// The flag that a stream is held at, if a fault holds the streams.
     barrier: Option<Arc<Registered>>,
+    _slab: Option<Pinned>,
 }
 
 fn flag_in(memory: &Registered) -> &Flag {
@@ -59,6 +60,7 @@ impl Local {
         executor: &Executor,
         settings: &Settings,
         holds: bool,
+        supply: &mut Supply,
     ) -> Result<Self> {
         let member = executor.member();
         let (rank, ranks) = (member.roster.rank, member.roster.members.len());
@@ -67,10 +69,13 @@ impl Local {
                 "{ranks} ranks share one CUDA context; at most {MOST_OPERANDS} can"
             )));
         }
+        if !Kernels::are_loaded(context) {
+            supply.before_waiting();
+        }
         let fresh = Arc::new(Meeting::new(context, Kernels::new(context, settings)?, ranks));
         let holds = holds && Bridge::check(context).is_ok();
-        let page = || Registered::new(context, Mapping::private(page_size())?).map(Arc::new);
-        let barrier = holds.then(page).transpose()?;
+        let (flags, slab) = holds.then(|| supply.flags()).transpose()?.unzip();
+        let (barrier, _slab) = (flags.map(Arc::new), slab.flatten());
         let own = barrier.clone();
         let hold =
             Hold::new(holds, Box::new(move || own.iter().for_each(|it| flag_in(it).abort())));
@@ -78,7 +83,7 @@ impl Local {
         meetings.retain(|_, meeting| meeting.strong_count() > 0);
         let meeting = meetings.get(&member.context).and_then(Weak::upgrade).unwrap_or(fresh);
         meetings.insert(member.context, Arc::downgrade(&meeting));
-        Ok(Self { meeting, rank, warn_interval: settings.warn_interval, hold, barrier })
+        Ok(Self { meeting, rank, warn_interval: settings.warn_interval, hold, barrier, _slab })
     }
 
     /// Says of each work whether kernels do it. The executor does the others as they are.

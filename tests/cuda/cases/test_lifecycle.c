@@ -127,3 +127,49 @@ TEST(bridge_partly_shared_context) {
   OK(collrsGroupEnd());
   CHECK(values[1] == 7 && values[2] == 7);
 }
+
+static CUgraphExec capture_a_call(struct member *own) {
+  int32_t *data = new_series(10, 0);
+  CU(cuStreamBeginCapture_v2(own->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  OK(collrsBcast(data, 10, collrsInt32, 0, own->comm, own->stream));
+  return end_capture(own->stream);
+}
+
+static void finalize_with_a_request(struct team *team) {
+  struct member *own = &team->own;
+  CUgraphExec graph = capture_a_call(own);
+  int32_t value = 7 * own->rank;
+  collrsRequest_t request;
+  assemble();
+  if (own->rank == 1) sleep_ms(300);
+  OK(collrsGroupStart());
+  OK(collrsBcast(&value, 1, collrsInt32, 1, own->comm, NULL));
+  OK(collrsGroupEndAsync(&request));
+  OK(collrsCommFinalize(own->comm));
+  CHECK(value == 7);
+  OK(collrsRequestFree(request));
+  CU(cuGraphExecDestroy(graph));
+}
+
+TEAM_TEST(bridge, finalize_with_a_request, 2)
+
+/* Rank 2 has no handle left to vote with, so it must leave although its graph lives. */
+static void recover_past_an_idle_graph(struct team *team) {
+  struct member *own = &team->own;
+  CUgraphExec graph = capture_a_call(own);
+  if (own->rank == 2) OK(collrsCommDestroy(own->comm)), own->comm = NULL;
+  assemble();
+  if (own->rank != 2) {
+    collrsComm_t next;
+    int size;
+    OK(collrsCommRecover(own->comm, &next, NULL, NULL, NULL));
+    OK(collrsCommCount(next, &size));
+    CHECK(size == 2);
+    expect_maximum(next, own->stream);
+    OK(collrsCommDestroy(next));
+  }
+  assemble();
+  CU(cuGraphExecDestroy(graph));
+}
+
+TEAM_TEST(bridge, recover_past_an_idle_graph, 3)

@@ -88,6 +88,28 @@ TEST(per_gpu_inits_and_destroys) {
   run_teams(per_gpu, (const int[]){3, 2, 4, 0}, short_lives);
 }
 
+/* Rank 0 has no colour, or one of its own, and uses the parent the moment that its split returns. */
+static void uneven_splits(struct team *team) {
+  struct member *own = &team->own;
+  int32_t *data = new_series(10, own->rank);
+  assemble();
+  for (int round = 0; round < 4; round++) {
+    collrsComm_t child;
+    int color = own->rank ? 1 : round % 2 ? 0 : COLLRS_SPLIT_NOCOLOR;
+    OK(collrsCommSplit(own->comm, color, 0, &child, NULL));
+    OK(collrsAllReduce(data, data, 10, collrsInt32, collrsMax, own->comm, own->stream));
+    FINISH(own->stream);
+    OK(collrsCommDestroy(child));
+  }
+  expect_series(data, 10, team->size - 1);
+  assemble();
+}
+
+TEST(per_gpu_uneven_splits) {
+  small_pool();
+  run_teams(per_gpu, (const int[]){3, 2, 0}, uneven_splits);
+}
+
 /* The ranks take two communicators in opposite orders, which works while their streams have a
  * hardware queue each. The pool grows later, once nothing waits. */
 static void crossed_communicators(struct team *team) {

@@ -1,0 +1,49 @@
+//! Waits for the ranks that are on this process's other GPUs. Until they have pinned their memory,
+//! a call of this rank would hold them up, and wait for them in its turn.
+
+use super::backoff::Backoff;
+use crate::exec::Executor;
+use crate::os::fork::PerProcess;
+use crate::os::sync::Mutex;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+/// A communicator, by the number that its ranks share, and an occasion.
+type Key = (u64, Vec<u8>);
+
+/// How many ranks have yet to come to each meeting that has begun.
+static ABSENT: PerProcess<Mutex<HashMap<Key, usize>>> = PerProcess::new();
+
+/// Returns when all of `executor`'s ranks in this process have come with the same `occasion`. It
+/// gives up if the communicator fails, which its next call reports, or after `limit`.
+pub fn await_other_gpus(
+    executor: &Executor,
+    occasion: &[u8],
+    limit: Option<Duration>,
+    is_aborted: impl Fn() -> bool,
+) {
+    let roster = &executor.member().roster;
+    let own = &roster.members[roster.rank];
+    let here = roster.members.iter().filter(|member| member.address.name == own.address.name);
+    let gpus = Vec::from_iter(here.filter_map(|member| member.gpu));
+    if own.gpu.is_none_or(|own| gpus.iter().all(|gpu| *gpu == own)) {
+        return;
+    }
+    let key = (executor.member().context, occasion.to_vec());
+    {
+        let mut meetings = ABSENT.get().lock();
+        let absent = meetings.entry(key.clone()).or_insert(gpus.len());
+        *absent -= 1;
+        if *absent == 0 {
+            meetings.remove(&key);
+        }
+    }
+    let (began, mut backoff) = (Instant::now(), Backoff::default());
+    while ABSENT.get().lock().contains_key(&key) {
+        let is_late = limit.is_some_and(|limit| began.elapsed() >= limit);
+        if is_late || is_aborted() || executor.status().is_err() {
+            return;
+        }
+        backoff.pause();
+    }
+}
