@@ -174,3 +174,15 @@ fn names_what_is_wrong_with_a_file() {
     assert_has(&stats(&folder, "zipped").stderr, &["zipped is not UTF-8 text"]);
     assert_has(&stats(&folder, "absent").stderr, &["cannot read absent: No such file"]);
 }
+
+#[test]
+fn a_file_past_the_limit_is_refused() {
+    let folder = folder("stats-too-large");
+    fs::File::create(folder.join("huge.json")).unwrap().set_len(1 << 40).unwrap();
+    for words in ["stats huge.json", "stats /dev/zero", "report huge.json --out page.html"] {
+        let end = Running::start(collrs(words).current_dir(&folder)).finish();
+        assert_ne!(end.code, Some(0), "{words}");
+        assert_has(&end.stderr, &["it has more than 256 MiB"]);
+    }
+    fs::remove_file(folder.join("huge.json")).unwrap();
+}

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 /// stats.%r.json.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The files; - is standard input.
+    /// The files, of up to 256 MiB each; - is standard input.
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
 

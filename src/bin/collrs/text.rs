@@ -1,9 +1,14 @@
 //! Text that several subcommands read or write.
 
 use crate::Outcome;
+use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitCode;
+
+/// The largest file that is read.
+const MOST_BYTES: u64 = 256 << 20;
 
 /// Such as "1 rank" or "2 ranks".
 pub fn counted(count: usize, noun: &str) -> String {
@@ -19,11 +24,18 @@ pub fn decode(name: &str, bytes: &[u8]) -> Result<String, String> {
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {
-    if path != Path::new("-") {
-        return std::fs::read(path);
+    let too_large = || io::Error::other(format!("it has more than {} MiB", MOST_BYTES >> 20));
+    let file = match path == Path::new("-") {
+        true => File::from(io::stdin().as_fd().try_clone_to_owned()?),
+        false => File::open(path)?,
+    };
+    if file.metadata()?.len() > MOST_BYTES {
+        return Err(too_large());
     }
+    // A pipe or a device has no length.
     let mut bytes = Vec::new();
-    io::stdin().read_to_end(&mut bytes).map(|_| bytes)
+    let length = file.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
+    if length as u64 > MOST_BYTES { Err(too_large()) } else { Ok(bytes) }
 }
 
 /// A file's text, or for `-` that of standard input.
