@@ -5,7 +5,7 @@ use crate::config::{self, Lookup, Settings, Variable};
 use crate::control::interfaces;
 use crate::cuda::Driver;
 use crate::error::{Error, Result};
-use crate::launcher::{self, Meeting};
+use crate::launcher::{self, BootstrapAddress};
 use crate::os::{host, net};
 use crate::transport::shm::Segment;
 use std::net::IpAddr;
@@ -109,16 +109,16 @@ pub struct Launch {
     /// The number of ranks.
     pub size: usize,
     /// Rank 0's host and ports, unless the ranks meet at a Unix socket.
-    pub meeting: Option<(String, Vec<u16>)>,
+    pub bootstrap: Option<(String, Vec<u16>)>,
 }
 
 /// The job that an init from the environment would join.
 pub fn launch(lookup: Lookup) -> Result<Option<Launch>> {
     let Some(found) = launcher::detect(lookup)? else { return Ok(None) };
     crate::control::check_size(found.size)?;
-    let meeting = match found.meeting {
-        Meeting::Local => None,
-        Meeting::Tcp { host, ports } => Some((host, ports)),
+    let bootstrap = match found.bootstrap {
+        BootstrapAddress::Local => None,
+        BootstrapAddress::Tcp { host, ports } => Some((host, ports)),
     };
-    Ok(Some(Launch { launcher: found.launcher, rank: found.rank, size: found.size, meeting }))
+    Ok(Some(Launch { launcher: found.launcher, rank: found.rank, size: found.size, bootstrap }))
 }

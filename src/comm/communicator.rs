@@ -14,7 +14,7 @@ use crate::cuda::{Attachment, Context, HostPages};
 use crate::error::{Error, Fault, Result};
 use crate::exec::{Executor, LastCalls, Setup, Stop, Work};
 use crate::logging;
-use crate::os::fork::Birth;
+use crate::os::fork::ForkCount;
 use crate::os::sync::Mutex;
 use crate::transport::Links;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -72,7 +72,7 @@ pub(super) struct State {
     pub settings: Settings,
     /// Where its device buffers are, if it takes any.
     pub context: Option<Arc<Context>>,
-    birth: Birth,
+    fork_count: ForkCount,
     formed: OnceLock<Formed>,
     pub aborted: AtomicBool,
     /// The executors, its own or its children's, that an init is still using. An abort stops them.
@@ -120,7 +120,7 @@ impl State {
     #[inline]
     pub fn formed(&self) -> Result<&Formed> {
         match self.formed.get() {
-            Some(formed) if !self.birth.is_inherited() => Ok(formed),
+            Some(formed) if !self.fork_count.is_inherited() => Ok(formed),
             _ => Err(self.why_unusable()),
         }
     }
@@ -142,7 +142,7 @@ impl State {
 
     #[cold]
     fn why_unusable(&self) -> Error {
-        if self.birth.is_inherited() {
+        if self.fork_count.is_inherited() {
             Error::usage(
                 "this process is a fork of the one that made the communicator, and cannot use it",
             )
@@ -195,7 +195,7 @@ impl Communicator {
             config,
             settings,
             context,
-            birth: Birth::now(),
+            fork_count: ForkCount::now(),
             formed: OnceLock::new(),
             aborted: AtomicBool::new(false),
             forming: Mutex::default(),
@@ -217,7 +217,7 @@ impl Communicator {
         parent: Option<&State>,
     ) -> Result<()> {
         let state = &*self.state;
-        let (rank, size) = (member.roster.rank, member.roster.members.len());
+        let (rank, size) = (member.rank_table.rank, member.rank_table.members.len());
         let name = state.config.name.clone().unwrap_or(default_name);
         let timeout =
             state.config.timeout.or(state.settings.timeout).filter(|timeout| !timeout.is_zero());
@@ -283,8 +283,10 @@ impl Communicator {
         let Formed { executor, settings, device, .. } = self.state.formed()?;
         let cuda = device.as_ref().map_or(0, |device| device.staging_bytes());
         let member = executor.member();
-        let budget = member.roster.tuned(settings)?.settings.staging_size;
-        Ok(Links::staging_bytes(&member.segment, &member.roster.seats, budget) + budget + cuda)
+        let budget = member.rank_table.tuned(settings)?.settings.staging_size;
+        Ok(Links::staging_bytes(&member.segment, &member.rank_table.local_ranks, budget)
+            + budget
+            + cuda)
     }
 
     /// This rank's number, from 0.
@@ -331,7 +333,10 @@ impl Communicator {
     ) -> Option<Result<()>> {
         let state = &*self.state;
         let formed = state.formed.get()?;
-        if formed.device.is_some() || state.finalized.load(Relaxed) || state.birth.is_inherited() {
+        if formed.device.is_some()
+            || state.finalized.load(Relaxed)
+            || state.fork_count.is_inherited()
+        {
             return None;
         }
         let repeat = call.as_repeat(formed)?;
@@ -369,7 +374,7 @@ impl Communicator {
             return Ok(());
         }
         let executor = &self.state.formed()?.executor;
-        let stops_every_call = executor.member().news().stops_every_call();
+        let stops_every_call = executor.member().events().stops_every_call();
         if stops_every_call { executor.status() } else { executor.check_failure() }
     }
 
@@ -398,7 +403,7 @@ impl Communicator {
     /// Makes this rank's calls fail, those that other threads are blocked in too. It needs no peer.
     /// When it returns, no host buffer is read or written any more, and streams can drain.
     pub fn abort(&self) {
-        if self.state.birth.is_inherited() {
+        if self.state.fork_count.is_inherited() {
             return;
         }
         self.state.aborted.store(true, Relaxed);
@@ -419,7 +424,7 @@ impl Communicator {
 impl Drop for State {
     fn drop(&mut self) {
         // A forked child has neither the threads nor the memory that these refer to.
-        if self.birth.is_inherited() {
+        if self.fork_count.is_inherited() {
             std::mem::forget((self.formed.take(), std::mem::take(self.offers.get_mut())));
             std::mem::forget((std::mem::take(self.lineage.get_mut()), self.context.take()));
         }

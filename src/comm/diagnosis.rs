@@ -36,7 +36,7 @@ impl Communicator {
     }
 
     pub(super) fn exit_policy(&self) -> ExitPolicy {
-        let on_need = |formed: &Formed| formed.executor.member().news().fails_on_need;
+        let on_need = |formed: &Formed| formed.executor.member().events().fails_on_need;
         if self.state.formed().is_ok_and(on_need) {
             ExitPolicy::FailsDependents
         } else {
@@ -59,7 +59,8 @@ impl Communicator {
     /// Leaves out the ranks that a collective or a message is still waiting for.
     pub(crate) fn diagnose_at_once(&self) -> Result<Diagnosis> {
         let executor = &self.state.formed()?.executor;
-        let mut failed = Vec::from_iter(executor.member().news().dead().iter().map(|dead| dead.0));
+        let mut failed =
+            Vec::from_iter(executor.member().events().dead().iter().map(|dead| dead.0));
         let mut absent = executor.member().absent_from_agreement();
         let error = self.status().err();
         match &error {

@@ -5,7 +5,7 @@ use super::communicator::{Communicator, Formed};
 use super::id::UniqueId;
 use super::recovery::{commit, topic};
 use crate::config::Settings;
-use crate::control::{self, Agreement, Lookout, Offer, Patience};
+use crate::control::{self, Agreement, Deadline, Offer, Watchdog};
 use crate::error::{Error, Result};
 use crate::wire::ID_BYTES;
 use std::sync::atomic::Ordering::Relaxed;
@@ -72,13 +72,13 @@ impl Communicator {
         let (member, settings) = (formed.executor.member(), &self.state.settings);
         let (ranks, call) = (&Vec::from_iter(0..formed.size), member.board().completed());
         let aborted = || self.state.aborted.load(Relaxed) || parent.state.aborted.load(Relaxed);
-        let patience = Patience::new(settings, &aborted)
+        let deadline = Deadline::new(settings, &aborted)
             .on(self.gpu())
             .within(formed.executor.timeout())
-            .watching(Lookout { parent: member, ranks, call });
-        let child = control::init_by_id(&id.0, formed.rank, size, &patience);
+            .watching(Watchdog { parent: member, ranks, call });
+        let child = control::init_by_id(&id.0, formed.rank, size, &deadline);
         let agreement = Agreement { member, ranks, topic: topic("grow", &call.to_le_bytes()) };
-        self.with_patience(&parent.state, "grow", |patience| commit(&agreement, child, &patience))
+        self.with_deadline(&parent.state, "grow", |deadline| commit(&agreement, child, &deadline))
     }
 }
 

@@ -5,7 +5,7 @@ use super::communicator::{Communicator, Config, Formed, State};
 use super::id::UniqueId;
 use super::recovery::SplitChoices;
 use crate::config;
-use crate::control::{self, Lookout, Membership, Patience, Rendezvous};
+use crate::control::{self, Deadline, Membership, Rendezvous, Watchdog};
 use crate::cuda::{Context, await_other_gpus};
 use crate::error::{Error, Result};
 use crate::exec::Work;
@@ -99,14 +99,14 @@ impl Communicator {
         self.state.context.as_ref().map(|context| context.identity())
     }
 
-    fn meet(&self, init: impl FnOnce(&Patience) -> Result<Membership>) -> Result<()> {
+    fn meet(&self, init: impl FnOnce(&Deadline) -> Result<Membership>) -> Result<()> {
         let aborted = || self.state.aborted.load(Relaxed);
-        let member = init(&Patience::new(&self.state.settings, &aborted).on(self.gpu()))?;
+        let member = init(&Deadline::new(&self.state.settings, &aborted).on(self.gpu()))?;
         self.form(member, WORLD.into(), &self.state.settings, None)
     }
 
     pub(crate) fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<()> {
-        self.meet(|patience| control::init_by_id(&id.0, rank, size, patience))
+        self.meet(|deadline| control::init_by_id(&id.0, rank, size, deadline))
     }
 
     pub(crate) fn join_env(&self) -> Result<()> {
@@ -119,8 +119,9 @@ impl Communicator {
                     launch.size,
                     launch.launcher
                 );
-                let known = Rendezvous::Known { job: launch.job, key: None, place: launch.meeting };
-                self.meet(|patience| control::init(&known, launch.rank, launch.size, patience))
+                let known =
+                    Rendezvous::Known { job: launch.job, key: None, place: launch.bootstrap };
+                self.meet(|deadline| control::init(&known, launch.rank, launch.size, deadline))
             }
             _ => self.join_alone(),
         }
@@ -148,9 +149,9 @@ impl Communicator {
         let join = |color| {
             let mut ranks = Vec::from_iter((0..*size).filter(|&rank| choices[rank][0] == color));
             ranks.sort_by_key(|&rank| choices[rank][1]);
-            let lookout = Lookout { parent: executor.member(), ranks: &ranks, call };
+            let watchdog = Watchdog { parent: executor.member(), ranks: &ranks, call };
             let child = self
-                .meet_as_child(&parent.state, lookout, &occasion)
+                .meet_as_child(&parent.state, watchdog, &occasion)
                 .map_err(|error| error.context("split"))?;
             self.form_child(child, format!("{}/{color}", executor.name()), &parent.state)
         };
@@ -172,19 +173,19 @@ impl Communicator {
     pub(super) fn meet_as_child(
         &self,
         parent: &State,
-        lookout: Lookout,
+        watchdog: Watchdog,
         occasion: &[u8],
     ) -> Result<Membership> {
         let Formed { executor, settings, .. } = parent.formed()?;
-        let Lookout { parent: member, ranks, .. } = lookout;
+        let Watchdog { parent: member, ranks, .. } = watchdog;
         let context =
             wire::digest(&[&member.context.to_le_bytes(), occasion, &wire::encode(&ranks)]);
         let aborted = || self.state.aborted.load(Relaxed) || parent.aborted.load(Relaxed);
-        let patience = Patience::new(settings, &aborted)
+        let deadline = Deadline::new(settings, &aborted)
             .on(self.gpu())
             .within(executor.timeout())
-            .watching(lookout);
-        control::derive(member, ranks, u64::from_le_bytes(context), &patience)
+            .watching(watchdog);
+        control::derive(member, ranks, u64::from_le_bytes(context), &deadline)
     }
 }
 

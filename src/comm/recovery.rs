@@ -1,11 +1,11 @@
 //! Going on after a fault: revoke, and the shrinks with and without a list.
 //!
-//! A meeting can end well for some ranks and badly for others, if its host dies while it tells
+//! A bootstrap can end well for some ranks and badly for others, if its host dies while it tells
 //! them. So the ranks then *commit*: they agree on whether all that are left have the child. That
 //! leaves all of them with it or none, and they know on which communicator to meet next.
 
 use super::communicator::{Communicator, Formed, State};
-use crate::control::{Agreement, Lookout, Membership, Patience, list};
+use crate::control::{Agreement, Deadline, Membership, Watchdog, list};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::exec::Stop;
 use crate::os::sync::MutexGuard;
@@ -81,9 +81,9 @@ pub(super) fn topic(what: &str, occasion: &[u8]) -> u64 {
 pub(super) fn commit(
     agreement: &Agreement,
     child: Result<Membership>,
-    patience: &Patience,
+    deadline: &Deadline,
 ) -> Result<Membership> {
-    let committed = child.and_then(|child| agreement.vote(0, patience)?.map(|_| child));
+    let committed = child.and_then(|child| agreement.vote(0, deadline)?.map(|_| child));
     committed.inspect_err(|error| agreement.veto(&for_peers(error)))
 }
 
@@ -95,7 +95,7 @@ fn for_peers(error: &Error) -> Error {
     }
 }
 
-/// Turns the child's rank numbers in a meeting's error into the parent's.
+/// Turns the child's rank numbers in a bootstrap's error into the parent's.
 fn renumbered(error: Error, ranks: &[usize]) -> Error {
     let old: Vec<usize> = error.ranks().iter().filter_map(|new| ranks.get(*new).copied()).collect();
     match error.fault() {
@@ -200,12 +200,12 @@ impl Communicator {
         let (member, name) = (formed.executor.member(), formed.executor.name());
         let agreement = Agreement { member, ranks, topic: topic("commit", &occasion) };
         let child = lineage.pursue(member, &intent, || {
-            let lookout = Lookout { parent: member, ranks, call: 0 };
-            let child = self.meet_as_child(&parent.state, lookout, &occasion);
+            let watchdog = Watchdog { parent: member, ranks, call: 0 };
+            let child = self.meet_as_child(&parent.state, watchdog, &occasion);
             child.map_err(|error| renumbered(error, ranks))
         });
         let child = self
-            .with_patience(&parent.state, "shrink", |patience| commit(&agreement, child, &patience))
+            .with_deadline(&parent.state, "shrink", |deadline| commit(&agreement, child, &deadline))
             .map_err(|error| error.context(format!("shrink of {name:?}")))?;
         member.shrunk(intent);
         self.form_child(child, name.into(), &parent.state)
@@ -236,7 +236,7 @@ impl Communicator {
         let occasion = wire::encode(&("recover", lineage.round));
         let vote = |ranks: &[usize], what: &str, vote: u64| {
             let agreement = Agreement { member, ranks, topic: topic(what, &occasion) };
-            self.with_patience(parent, "recovery", |patience| agreement.vote(vote, &patience))
+            self.with_deadline(parent, "recovery", |deadline| agreement.vote(vote, &deadline))
         };
         let (child, recovery) = match lineage.uncommitted.take() {
             Some((child, recovery)) => (Ok(child), recovery),
@@ -256,8 +256,8 @@ impl Communicator {
                 {
                     return Err(error);
                 }
-                let lookout = Lookout { parent: member, ranks: &recovery.members, call: 0 };
-                let child = self.meet_as_child(parent, lookout, &occasion);
+                let watchdog = Watchdog { parent: member, ranks: &recovery.members, call: 0 };
+                let child = self.meet_as_child(parent, watchdog, &occasion);
                 (child.map_err(|error| renumbered(error, &recovery.members)), recovery)
             }
         };
@@ -269,9 +269,9 @@ impl Communicator {
                     return Ok(Some((child, recovery)));
                 }
                 Ok(Err(veto)) => veto,
-                Err(impatience) => {
+                Err(expired) => {
                     lineage.uncommitted = Some((child, recovery));
-                    return Err(impatience);
+                    return Err(expired);
                 }
             },
             Err(error) => {
@@ -295,7 +295,7 @@ impl Communicator {
         let (member, ranks) = (formed.executor.member(), Vec::from_iter(0..formed.size));
         let vote = |what: &str, value: i64| {
             let agreement = Agreement { member, ranks: &ranks, topic: topic(what, &occasion) };
-            self.with_patience(parent, "split", |patience| agreement.vote(value as u64, &patience))?
+            self.with_deadline(parent, "split", |deadline| agreement.vote(value as u64, &deadline))?
         };
         let (intent, first) =
             (lineage.next_intent(Vec::new()), member.board().completed() | TO_SPLIT);
@@ -316,15 +316,15 @@ impl Communicator {
     }
 
     /// Runs a wait for other ranks of `parent`, which only an abort or its timeout cuts short.
-    pub(super) fn with_patience<T>(
+    pub(super) fn with_deadline<T>(
         &self,
         parent: &State,
         purpose: &'static str,
-        wait: impl FnOnce(Patience) -> Result<T>,
+        wait: impl FnOnce(Deadline) -> Result<T>,
     ) -> Result<T> {
         let Formed { executor, settings, .. } = parent.formed()?;
         let aborted = || self.state.aborted.load(Relaxed) || parent.aborted.load(Relaxed);
-        wait(Patience::new(settings, &aborted).for_ever(purpose).within(executor.timeout()))
+        wait(Deadline::new(settings, &aborted).for_ever(purpose).within(executor.timeout()))
     }
 }
 

@@ -4,7 +4,7 @@ use super::communicator::State;
 use super::{Call, Communicator, Group};
 use crate::error::{Error, Result};
 use crate::exec::{Completion, Executor};
-use crate::os::fork::Birth;
+use crate::os::fork::ForkCount;
 use crate::os::sync::Mutex;
 use std::collections::VecDeque;
 use std::marker::PhantomData;
@@ -16,7 +16,7 @@ use std::time::Duration;
 #[derive(Clone)]
 pub struct Request {
     completion: Arc<Completion>,
-    birth: Birth,
+    fork_count: ForkCount,
 }
 
 impl Request {
@@ -27,11 +27,11 @@ impl Request {
     pub(crate) unsafe fn start(mut group: Group<'_>) -> Result<Self> {
         // SAFETY: promised by the caller.
         let completion = unsafe { Executor::start_all(group.take_work()?) }?;
-        Ok(Self { completion, birth: Birth::now() })
+        Ok(Self { completion, fork_count: ForkCount::now() })
     }
 
     fn completion(&self) -> Result<&Completion> {
-        if self.birth.is_inherited() {
+        if self.fork_count.is_inherited() {
             return Err(Error::usage("this process is a fork of the one that made the request"));
         }
         Ok(&self.completion)

@@ -48,12 +48,12 @@ impl Recorder {
         if settings.stats.is_none() && settings.trace.is_none() {
             return Ok(None);
         }
-        let roster = &executor.member().roster;
+        let rank_table = &executor.member().rank_table;
         let origin = Origin {
             communicator: executor.name().into(),
             id: format!("{:016x}", executor.member().context),
-            rank: roster.rank,
-            size: roster.members.len(),
+            rank: rank_table.rank,
+            size: rank_table.members.len(),
             host: settings.hostid.clone().unwrap_or_else(os::host::name),
             pid: std::process::id(),
             started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,

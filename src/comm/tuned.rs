@@ -2,7 +2,7 @@
 
 use super::communicator::{Communicator, Formed};
 use crate::config::{self, Settings};
-use crate::control::{self, Membership, Patience};
+use crate::control::{self, Deadline, Membership};
 use crate::cost::Machine;
 use crate::error::Result;
 use crate::exec;
@@ -17,14 +17,14 @@ pub(super) fn apply(member: &Membership, name: &str, settings: &Settings) -> Res
     /// Whether this process has had a communicator of several ranks under a tuning.
     static SEEN: AtomicBool = AtomicBool::new(false);
 
-    let (roster, tuned) = (&member.roster, member.roster.tuned(settings)?);
-    let Some(file) = settings.tuning.as_ref().filter(|_| roster.members.len() > 1) else {
+    let (rank_table, tuned) = (&member.rank_table, member.rank_table.tuned(settings)?);
+    let Some(file) = settings.tuning.as_ref().filter(|_| rank_table.members.len() > 1) else {
         return Ok(tuned);
     };
-    let (shape, path) = (Shape::of(&roster.members, settings), &file.name);
+    let (shape, path) = (Shape::of(&rank_table.members, settings), &file.name);
     // Later communicators are mostly parts of the first, and few tunings have those.
     match (tuned.rules.is_some(), SEEN.swap(true, Relaxed)) {
-        _ if roster.rank > 0 => {}
+        _ if rank_table.rank > 0 => {}
         (true, _) => emit!(Info, "{name} is tuned by {path}, as {shape}"),
         (false, true) => emit!(Info, "{name} is not tuned: {path} has no entry for {shape}"),
         (false, false) => emit!(
@@ -39,7 +39,7 @@ pub(super) fn apply(member: &Membership, name: &str, settings: &Settings) -> Res
 impl Communicator {
     pub(crate) fn shape(&self) -> Result<Shape> {
         let Formed { executor, settings, .. } = self.state.formed()?;
-        Ok(Shape::of(&executor.member().roster.members, settings))
+        Ok(Shape::of(&executor.member().rank_table.members, settings))
     }
 
     pub(crate) fn machine(&self) -> Result<Machine> {
@@ -60,7 +60,7 @@ impl Communicator {
             member,
             &ranks,
             context,
-            &Patience::new(settings, &|| false).on(twin.gpu()),
+            &Deadline::new(settings, &|| false).on(twin.gpu()),
         )?;
         twin.form(child, name.into(), settings, None)?;
         Ok(twin)

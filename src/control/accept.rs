@@ -12,7 +12,7 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 /// Connections that have proved nothing yet. One more pushes one out; a rank then dials again.
-const MOST_VISITORS: usize = 128;
+const MOST_PENDING_CONNECTIONS: usize = 128;
 const VISIT_LIMIT: Duration = Duration::from_secs(10);
 /// How long a listener rests after the process ran out of descriptors.
 const REST: Duration = Duration::from_millis(100);
@@ -23,7 +23,7 @@ pub struct Listener {
     resting_until: Option<Instant>,
 }
 
-pub struct Visitor {
+pub struct PendingConnection {
     socket: Socket,
     unix: bool,
     input: Vec<u8>,
@@ -100,8 +100,8 @@ impl Node {
     }
 
     pub(super) fn serve_listener(&mut self, token: Token) {
-        // A few at a time, so that visitors get to answer before they are pushed out.
-        for _ in 0..MOST_VISITORS / 8 {
+        // A few at a time, so that pending connections get to answer before they are pushed out.
+        for _ in 0..MOST_PENDING_CONNECTIONS / 8 {
             let Some(listener) = self.listeners.get_mut(&token) else { return };
             let unix = listener.unix;
             let error = match net::accept(&listener.socket) {
@@ -135,44 +135,51 @@ impl Node {
         self.set_alarm(until);
     }
 
-    /// Drops the oldest visitor that has not even named a job.
+    /// Drops the oldest pending connection that has not even named a job.
     fn evict_stranger(&mut self) -> bool {
-        let silent = self.visitors.iter().find(|(_, visitor)| visitor.challenged.is_none());
-        silent.map(|(token, _)| *token).and_then(|token| self.visitors.remove(&token)).is_some()
+        let silent = self
+            .pending_connections
+            .iter()
+            .find(|(_, pending_connection)| pending_connection.challenged.is_none());
+        silent
+            .map(|(token, _)| *token)
+            .and_then(|token| self.pending_connections.remove(&token))
+            .is_some()
     }
 
     fn admit(&mut self, socket: Socket, unix: bool) {
-        if self.visitors.len() >= MOST_VISITORS && !self.evict_stranger() {
-            self.visitors.pop_first();
+        if self.pending_connections.len() >= MOST_PENDING_CONNECTIONS && !self.evict_stranger() {
+            self.pending_connections.pop_first();
         }
         let (token, deadline) = (self.token(), Instant::now() + VISIT_LIMIT);
         if (unix || net::tune_tcp(&socket).is_ok())
             && self.poller.watch(&socket, token, EventFlags::IN).is_ok()
         {
-            self.visitors.insert(
+            self.pending_connections.insert(
                 token,
-                Visitor { socket, unix, input: Vec::new(), challenged: None, deadline },
+                PendingConnection { socket, unix, input: Vec::new(), challenged: None, deadline },
             );
             self.set_alarm(deadline);
-            self.serve_visitor(token);
+            self.serve_pending_connection(token);
         }
     }
 
-    pub(super) fn serve_visitor(&mut self, token: Token) {
-        let Some(mut visitor) = self.visitors.remove(&token) else { return };
-        match self.question(&mut visitor) {
-            Ok(None) => drop(self.visitors.insert(token, visitor)),
-            Ok(Some(hello)) => self.welcome(visitor, &hello),
+    pub(super) fn serve_pending_connection(&mut self, token: Token) {
+        let Some(mut pending_connection) = self.pending_connections.remove(&token) else { return };
+        match self.question(&mut pending_connection) {
+            Ok(None) => drop(self.pending_connections.insert(token, pending_connection)),
+            Ok(Some(hello)) => self.welcome(pending_connection, &hello),
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
             Err(error) => emit!(Debug, "refused a connection: {error}"),
         }
     }
 
-    /// Takes the handshake one step on. Gives the visitor's hello once it has proved the key.
-    fn question(&self, visitor: &mut Visitor) -> io::Result<Option<Hello>> {
+    /// Takes the handshake one step on. Gives the pending connection's hello once it has proved the
+    /// key.
+    fn question(&self, pending_connection: &mut PendingConnection) -> io::Result<Option<Hello>> {
         let refused = |refusal: Refusal| io::Error::other(refusal.to_string());
-        let Visitor { socket, input, .. } = visitor;
-        if let Some((hello, challenge)) = &visitor.challenged {
+        let PendingConnection { socket, input, .. } = pending_connection;
+        if let Some((hello, challenge)) = &pending_connection.challenged {
             if !read_record(socket, input, size_of::<Proof>())? {
                 return Ok(None);
             }
@@ -187,7 +194,7 @@ impl Node {
             let Some(hello) = hello else { return Ok(None) };
             let job = self.jobs.get(&hello.job).filter(|job| {
                 hello.listener.map_or(job.admits, |name| name == self.address.name)
-                    && (job.has_secret || !visitor.unix || net::is_same_user(socket))
+                    && (job.has_secret || !pending_connection.unix || net::is_same_user(socket))
             });
             Ok(Some((hello, job.ok_or(Refusal::OtherJob)?.key)))
         });
@@ -198,7 +205,7 @@ impl Node {
                 let challenge = Challenge::new(&key, &hello, self.address.name, nonce);
                 write_record(socket, &challenge.encode())?;
                 input.clear();
-                visitor.challenged = Some((hello, challenge));
+                pending_connection.challenged = Some((hello, challenge));
             }
             Err(refusal) => {
                 if refusal != Refusal::NotCollrs {
@@ -210,7 +217,11 @@ impl Node {
         Ok(None)
     }
 
-    fn welcome(&mut self, Visitor { socket, unix, .. }: Visitor, hello: &Hello) {
+    fn welcome(
+        &mut self,
+        PendingConnection { socket, unix, .. }: PendingConnection,
+        hello: &Hello,
+    ) {
         let say = |socket: &Socket, verdict: Verdict| {
             write_record(socket, &[verdict as u8]).unwrap_or(false)
         };
@@ -226,7 +237,7 @@ impl Node {
                     .get(&hello.job)
                     .and_then(|job| job.ranks.get(&(context, to as usize)))
                 {
-                    Some(presence) => presence.offer_socket(from as usize, lane, socket, say),
+                    Some(rank_state) => rank_state.offer_socket(from as usize, lane, socket, say),
                     None => _ = say(&socket, Verdict::Absent),
                 }
                 self.watch_sockets(drain::READING);
@@ -235,15 +246,20 @@ impl Node {
     }
 
     pub(super) fn time_listeners(&mut self, now: Instant) {
-        self.visitors.retain(|_, visitor| visitor.deadline > now);
+        self.pending_connections.retain(|_, pending_connection| pending_connection.deadline > now);
         for (token, listener) in &mut self.listeners {
             if listener.resting_until.take_if(|until| *until <= now).is_some() {
                 let _ = self.poller.watch(&listener.socket, *token, EventFlags::IN);
             }
         }
         let resting = self.listeners.values().filter_map(|listener| listener.resting_until);
-        if let Some(next) =
-            resting.chain(self.visitors.values().map(|visitor| visitor.deadline)).min()
+        if let Some(next) = resting
+            .chain(
+                self.pending_connections
+                    .values()
+                    .map(|pending_connection| pending_connection.deadline),
+            )
+            .min()
         {
             self.set_alarm(next);
         }

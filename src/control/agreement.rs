@@ -9,11 +9,11 @@
 //!
 //! This rests on never taking a rank for gone that is only late: nothing here has a time limit.
 
+use super::client::Deadline;
 use super::membership::Membership;
 use super::node::{self, Node};
-use super::presence::Presence;
-use super::roster::list;
-use super::seat::Patience;
+use super::rank_state::RankState;
+use super::rank_table::list;
 use crate::error::{Error, Result};
 use crate::wire::{Departure, Message, Name, Stance, Votes};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -56,15 +56,15 @@ pub struct Agreement<'a> {
 }
 
 impl Agreement<'_> {
-    /// Votes, and waits for the decision. The outer error means that this rank's patience ended
+    /// Votes, and waits for the decision. The outer error means that this rank's deadline passed
     /// first: its vote stands, and another call goes on waiting. The inner one is a rank's veto.
-    pub fn vote(&self, vote: u64, patience: &Patience) -> Result<Result<Votes>> {
-        let own = self.member.roster.rank;
+    pub fn vote(&self, vote: u64, deadline: &Deadline) -> Result<Result<Votes>> {
+        let own = self.member.rank_table.rank;
         let Some(job) = self.member.job() else { return Ok(Ok(vec![(own, vote)])) };
-        let (mut pause, mut next_look) = (FIRST_PAUSE, patience.next_look());
+        let (mut pause, mut next_look) = (FIRST_PAUSE, deadline.next_look());
         let mut next_question = Instant::now() + pause;
         loop {
-            patience.check(own)?;
+            deadline.check(own)?;
             let now = Instant::now();
             let is_due = now >= next_question;
             if is_due {
@@ -83,11 +83,11 @@ impl Agreement<'_> {
             }
             if now >= next_look {
                 let absent = self.with_ballot(|ballot| ballot.absent.clone());
-                patience.look(&self.name(&absent), absent)?;
-                next_look = patience.next_look();
+                deadline.look(&self.name(&absent), absent)?;
+                next_look = deadline.next_look();
             }
             node::wait(next_question.min(next_look), |_| {
-                (self.member.version() != seen || patience.check(own).is_err()).then_some(())
+                (self.member.version() != seen || deadline.check(own).is_err()).then_some(())
             });
         }
     }
@@ -102,20 +102,25 @@ impl Agreement<'_> {
 
     fn name(&self, ranks: &[usize]) -> String {
         match ranks {
-            [rank] => self.member.roster.describe(*rank),
+            [rank] => self.member.rank_table.describe(*rank),
             _ => list(ranks),
         }
     }
 
     fn with_ballot<T>(&self, action: impl FnOnce(&mut Ballot) -> T) -> T {
-        action(self.member.news().ballots.entry(self.topic).or_default())
+        action(self.member.events().ballots.entry(self.topic).or_default())
     }
 
     fn say(&self, node: &mut Node, job: Name, to: usize, stance: Stance) {
-        let Presence { context, roster, .. } = &***self.member;
-        let message =
-            Message::Agree { context: *context, topic: self.topic, from: roster.rank, to, stance };
-        node.send(job, roster.members[to].address.name, message, None);
+        let RankState { context, rank_table, .. } = &***self.member;
+        let message = Message::Agree {
+            context: *context,
+            topic: self.topic,
+            from: rank_table.rank,
+            to,
+            stance,
+        };
+        node.send(job, rank_table.members[to].address.name, message, None);
     }
 
     fn decide(&self, node: &mut Node, job: Name, decision: &Result<Votes>) {
@@ -126,7 +131,7 @@ impl Agreement<'_> {
 
     /// Does what can be done now. With `ask`, it also asks after the ranks that it waits for.
     fn advance(&self, node: &mut Node, job: Name, vote: u64, ask: bool) -> Option<Result<Votes>> {
-        let own = self.member.roster.rank;
+        let own = self.member.rank_table.rank;
         let is_here =
             |rank: &usize| *rank == own || self.member.departure_of(node, job, *rank).is_none();
         let present: Vec<usize> = self.ranks.iter().copied().filter(is_here).collect();
@@ -158,7 +163,7 @@ impl Agreement<'_> {
         } else if ask {
             for rank in awaited {
                 // A connection can end unnoticed while it opens or closes; the next dial tells.
-                node.connect(job, self.member.roster.members[rank].address.name);
+                node.connect(job, self.member.rank_table.members[rank].address.name);
                 if self.with_ballot(|ballot| ballot.unanswered.insert(rank)) {
                     self.say(node, job, rank, Stance::Ask(self.member.failure()));
                 }
@@ -168,42 +173,46 @@ impl Agreement<'_> {
     }
 }
 
-impl Presence {
+impl RankState {
     /// How `rank` went away, if anything in this process knows that it did.
     pub(super) fn departure_of(&self, node: &Node, job: Name, rank: usize) -> Option<Departure> {
-        let heard = self.news().gone.iter().find(|gone| gone.0 == rank).map(|gone| gone.1.clone());
-        let process = || node.jobs[&job].peers.get(&self.roster.members[rank].address.name);
+        let heard =
+            self.events().gone.iter().find(|gone| gone.0 == rank).map(|gone| gone.1.clone());
+        let process = || node.jobs[&job].peers.get(&self.rank_table.members[rank].address.name);
         heard.or_else(|| self.board_of(rank)?.departure()).or_else(|| process()?.gone.clone())
     }
 
     /// The ranks that hold up an agreement in which this one has voted.
     pub fn absent_from_agreement(&self) -> Vec<usize> {
-        let news = self.news();
-        let absent = news.ballots.values().flat_map(|ballot| ballot.absent.iter().copied());
+        let events = self.events();
+        let absent = events.ballots.values().flat_map(|ballot| ballot.absent.iter().copied());
         absent.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// Takes what rank `from` says, and gives the answer if one is due.
     fn hear(&self, topic: u64, from: usize, stance: Stance) -> Option<Stance> {
-        let size = self.roster.members.len();
+        let size = self.rank_table.members.len();
         match &stance {
-            Stance::Gone(how) => {
-                self.reported(self.roster.members[from].address.name, from, None, Some(how.clone()))
-            }
+            Stance::Gone(how) => self.reported(
+                self.rank_table.members[from].address.name,
+                from,
+                None,
+                Some(how.clone()),
+            ),
             // The notice of a failure may not have got here, if the ranks on its way died.
             Stance::Ask(Some((from_call, error))) => drop(self.failed(*from_call, error)),
             Stance::Decided(Ok(votes)) if votes.iter().any(|vote| vote.0 >= size) => return None,
             _ => {}
         }
-        let mut news = self.news();
-        let ballot = news.ballots.entry(topic).or_default();
+        let mut events = self.events();
+        let ballot = events.ballots.entry(topic).or_default();
         match (stance, &ballot.decision) {
             (Stance::Ask(_) | Stance::Vote(_), Some(decision)) => {
                 return Some(Stance::Decided(decision.clone()));
             }
             (_, Some(_)) | (Stance::Gone(_), _) => {}
             (Stance::Ask(_), None) => {
-                let coordinates = ballot.voted_to == Some(self.roster.rank);
+                let coordinates = ballot.voted_to == Some(self.rank_table.rank);
                 let absent = if coordinates { &ballot.absent[..] } else { &[] };
                 return Some(Stance::Undecided(absent.to_vec()));
             }
@@ -224,17 +233,18 @@ impl Presence {
 impl Node {
     pub(super) fn hear_stance(&mut self, job: Name, sender: Name, message: Message) {
         let Message::Agree { context, topic, from, to, stance } = message else { return };
-        let presence = self.job(job).ranks.get(&(context, to)).cloned();
+        let rank_state = self.job(job).ranks.get(&(context, to)).cloned();
         // A rank that has left says so even if it has a decision, for others may have gone on
         // without that.
-        let departure = presence.as_ref().map_or(Some(Departure::Left), |p| p.board().departure());
-        let answer = match (departure, presence) {
+        let departure =
+            rank_state.as_ref().map_or(Some(Departure::Left), |p| p.board().departure());
+        let answer = match (departure, rank_state) {
             (Some(how), _) => {
                 matches!(stance, Stance::Ask(_) | Stance::Vote(_)).then_some(Stance::Gone(how))
             }
-            (None, Some(presence)) if from < presence.roster.members.len() => {
-                let answer = presence.hear(topic, from, stance);
-                presence.alert();
+            (None, Some(rank_state)) if from < rank_state.rank_table.members.len() => {
+                let answer = rank_state.hear(topic, from, stance);
+                rank_state.alert();
                 self.changed = true;
                 answer
             }
@@ -254,14 +264,14 @@ mod tests {
     use crate::control::{init_by_id, invite_here};
     use std::thread;
 
-    fn patiently<T>(wait: impl FnOnce(&Patience) -> T) -> T {
+    fn patiently<T>(wait: impl FnOnce(&Deadline) -> T) -> T {
         let settings = Settings::read(&|_| None).unwrap();
-        wait(&Patience::new(&settings, &|| false).within(Some(Duration::from_secs(30))))
+        wait(&Deadline::new(&settings, &|| false).within(Some(Duration::from_secs(30))))
     }
 
     fn four_ranks() -> Vec<Membership> {
         let invitation = invite_here().unwrap();
-        let join = |rank| patiently(|patience| init_by_id(&invitation, rank, 4, patience).unwrap());
+        let join = |rank| patiently(|deadline| init_by_id(&invitation, rank, 4, deadline).unwrap());
         thread::scope(|scope| {
             let threads = [0, 1, 2, 3].map(|rank| scope.spawn(move || join(rank)));
             threads.map(|thread| thread.join().unwrap()).into()
@@ -284,9 +294,9 @@ mod tests {
             });
             drop(members.remove(0));
             thread::scope(|scope| {
-                for member in members.iter().filter(|member| member.roster.rank != informed) {
+                for member in members.iter().filter(|member| member.rank_table.rank != informed) {
                     scope.spawn(|| {
-                        let got = patiently(|patience| agreement(member).vote(0, patience));
+                        let got = patiently(|deadline| agreement(member).vote(0, deadline));
                         assert_eq!(got, Ok(Ok(decision.clone())));
                     });
                 }
@@ -301,9 +311,9 @@ mod tests {
             let members = four_ranks();
             agreement(&members[objector]).veto(&error);
             thread::scope(|scope| {
-                for member in members.iter().filter(|member| member.roster.rank != objector) {
+                for member in members.iter().filter(|member| member.rank_table.rank != objector) {
                     scope.spawn(|| {
-                        let got = patiently(|patience| agreement(member).vote(0, patience));
+                        let got = patiently(|deadline| agreement(member).vote(0, deadline));
                         assert_eq!(got, Ok(Err(error.clone())));
                     });
                 }

@@ -1,13 +1,13 @@
 //! An init: ranks that know nothing of each other learn who is where.
 
+use super::client::{BootstrapClient, Deadline};
 use super::form::{complete, gathered};
 use super::interfaces;
 use super::membership::Membership;
 use super::node::{self, socket_name};
-use super::presence::Presence;
+use super::rank_state::RankState;
+use super::rank_table::RankTable;
 use super::rendezvous::{Rendezvous, warn_of_no_secret};
-use super::roster::Roster;
-use super::seat::{Patience, Seat};
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Fault, Result};
 use crate::os::{self, host, net};
@@ -39,9 +39,9 @@ pub struct Introduction {
 pub fn solitary() -> Result<Membership> {
     let member =
         Member { host: host::name(), pid: std::process::id(), cores: 1, ..Member::default() };
-    Ok(Membership::solitary(Presence::new(
+    Ok(Membership::solitary(RankState::new(
         0,
-        Roster::new(vec![member], 0, Transport::Auto),
+        RankTable::new(vec![member], 0, Transport::Auto),
         Segment::solitary()?,
     )))
 }
@@ -57,9 +57,9 @@ pub fn init(
     rendezvous: &Rendezvous,
     rank: usize,
     size: usize,
-    patience: &Patience,
+    deadline: &Deadline,
 ) -> Result<Membership> {
-    init_noting(rendezvous, rank, size, patience, &mut false)
+    init_noting(rendezvous, rank, size, deadline, &mut false)
 }
 
 /// [`init`], which sets `all_came` once it has found every rank.
@@ -67,25 +67,25 @@ pub(super) fn init_noting(
     rendezvous: &Rendezvous,
     rank: usize,
     size: usize,
-    patience: &Patience,
+    deadline: &Deadline,
     all_came: &mut bool,
 ) -> Result<Membership> {
     check_size(size)?;
     if rank >= size {
         return Err(Error::argument(format!("rank is {rank}; expected 0 to {}", size - 1)));
     }
-    let seat = rendezvous.attend(rank, size, patience).map_err(|error| error.context("init"))?;
-    gathered(seat, |seat| {
-        let introduced = introduce(seat);
-        *all_came = seat.homes.len() == size;
+    let client = rendezvous.attend(rank, size, deadline).map_err(|error| error.context("init"))?;
+    gathered(client, |client| {
+        let introduced = introduce(client);
+        *all_came = client.homes.len() == size;
         let (members, context) = introduced?;
-        complete(seat, members, context)
+        complete(client, members, context)
     })
     .map_err(|error| error.context("init"))
 }
 
-fn introduce(seat: &mut Seat) -> Result<(Vec<Member>, u64)> {
-    let settings = seat.patience.settings;
+fn introduce(client: &mut BootstrapClient) -> Result<(Vec<Member>, u64)> {
+    let settings = client.deadline.settings;
     let process = node::with(|node| node.address.name);
     // Checked only now, so that every rank hears of a file that one of them cannot use.
     let own = tuning::load(settings).and_then(|_| os::random()).map(|nonce| Introduction {
@@ -98,15 +98,15 @@ fn introduce(seat: &mut Seat) -> Result<(Vec<Member>, u64)> {
         core_mask: host::core_mask(),
         core_quota: host::core_quota(),
         settings: wire::digest(&[&wire::encode(&settings.shared())]),
-        gpu: seat.patience.gpu,
+        gpu: client.deadline.gpu,
     });
-    let ranks = seat.exchange(own, false)?;
-    seat.homes = ranks.iter().map(|rank| rank.process).collect();
+    let ranks = client.exchange(own, false)?;
+    client.homes = ranks.iter().map(|rank| rank.process).collect();
     if ranks.iter().any(|rank| rank.settings != ranks[0].settings) {
-        return Err(disagreement(&seat.exchange(Ok(settings.shared()), false)?));
+        return Err(disagreement(&client.exchange(Ok(settings.shared()), false)?));
     }
 
-    let networks = seat.exchange(find_network(&seat.homes, process), false)?;
+    let networks = client.exchange(find_network(&client.homes, process), false)?;
     let mut members = locate(&ranks, &networks);
     let remote = members.iter().position(|member| member.group != 0);
     if let (Transport::Shm, Some(remote)) = (settings.transport, remote) {
@@ -115,7 +115,7 @@ fn introduce(seat: &mut Seat) -> Result<(Vec<Member>, u64)> {
         return Err(Error::usage(text).with_fault(Fault::Mismatch, vec![0, remote]));
     }
     if remote.is_some() || settings.transport == Transport::Tcp {
-        let offers = seat.exchange(listen(seat, &members, settings), false)?;
+        let offers = client.exchange(listen(client, &members, settings), false)?;
         for (member, (address, link_speed)) in members.iter_mut().zip(offers) {
             (member.address, member.link_speed) = (address, link_speed);
         }
@@ -186,13 +186,17 @@ pub fn locate(ranks: &[Introduction], networks: &[usize]) -> Vec<Member> {
 }
 
 /// Opens the TCP listeners that this rank needs, and no others.
-fn listen(seat: &Seat, members: &[Member], settings: &Settings) -> Result<(Address, Option<u64>)> {
-    let own = &members[seat.rank];
+fn listen(
+    client: &BootstrapClient,
+    members: &[Member],
+    settings: &Settings,
+) -> Result<(Address, Option<u64>)> {
+    let own = &members[client.rank];
     let apart = |other: &Member| other.group != own.group || settings.transport == Transport::Tcp;
     let near = members
         .iter()
         .enumerate()
-        .any(|(rank, other)| rank != seat.rank && other.network == own.network && apart(other));
+        .any(|(rank, other)| rank != client.rank && other.network == own.network && apart(other));
     let far = members.iter().any(|other| other.network != own.network);
     let offered = if far { interfaces::offered_under(settings)? } else { Vec::new() };
     let address = node::with(|node| -> Result<_> {
@@ -201,9 +205,12 @@ fn listen(seat: &Seat, members: &[Member], settings: &Settings) -> Result<(Addre
         }
         if far {
             node.listen_tcp(false, settings.port_range.as_ref())?;
-            node.job(seat.job.tag).far_reaching = true;
+            node.job(client.job.tag).far_reaching = true;
             // Rank 0 has said so already.
-            if !node.job(seat.job.tag).has_secret && seat.rank != 0 && seat.rank == own.network {
+            if !node.job(client.job.tag).has_secret
+                && client.rank != 0
+                && client.rank == own.network
+            {
                 warn_of_no_secret();
             }
         }

@@ -6,13 +6,13 @@
 //! id or all ranks are in this one.
 
 use super::bootstrap;
+use super::client::Deadline;
 use super::job::JobHandle;
 use super::membership::Membership;
 use super::node;
 use super::rendezvous::{Rendezvous, tag_of, uninvite};
-use super::seat::Patience;
 use crate::error::{ErrorKind, Fault, Result};
-use crate::launcher::{self, Meeting};
+use crate::launcher::{self, BootstrapAddress};
 use crate::os::{fork::PerProcess, sync::Mutex};
 use crate::wire::{Invitation, Name};
 use std::collections::HashSet;
@@ -32,17 +32,17 @@ pub fn init(
     address: &str,
     rank: usize,
     size: usize,
-    patience: &Patience,
+    deadline: &Deadline,
 ) -> Result<Membership> {
     let place = launcher::parse_comm_id(address)?;
     let ports = match &place {
-        Meeting::Tcp { ports, .. } => format!("{ports:?}"),
-        Meeting::Local => String::new(),
+        BootstrapAddress::Tcp { ports, .. } => format!("{ports:?}"),
+        BootstrapAddress::Local => String::new(),
     };
     let open_to_all = Rendezvous::Known { job: ports, key: None, place: place.clone() };
     let tag = tag_of(&invitation.key);
     if UNSHARED.get().lock().contains(&tag) {
-        return bootstrap::init(&open_to_all, rank, size, patience);
+        return bootstrap::init(&open_to_all, rank, size, deadline);
     }
 
     let job = JobHandle::open(tag, invitation.key, true)?;
@@ -58,7 +58,7 @@ pub fn init(
         Some(is_shared)
     });
     if let Some(is_shared) = undecided {
-        let met = meet_unless_shared(&open_to_all, rank, size, patience, &is_shared);
+        let met = meet_unless_shared(&open_to_all, rank, size, deadline, &is_shared);
         node::with(|node| node.job(job.tag).own_holders -= 1);
         if let Some(member) = met? {
             UNSHARED.get().lock().insert(tag);
@@ -67,13 +67,13 @@ pub fn init(
         }
     }
 
-    bootstrap::init(&Rendezvous::at_maker(invitation), rank, size, patience).or_else(|error| {
+    bootstrap::init(&Rendezvous::at_maker(invitation), rank, size, deadline).or_else(|error| {
         // The maker is no rank and has gone, or the id has served before. Rank 0 stands in for it.
         if !matches!(error.fault(), Some(Fault::Died | Fault::Left)) || !error.ranks().is_empty() {
             return Err(error);
         }
         let (job, key) = (format!("{:032x}", u128::from_be_bytes(tag)), Some(invitation.key));
-        bootstrap::init(&Rendezvous::Known { job, key, place }, rank, size, patience)
+        bootstrap::init(&Rendezvous::Known { job, key, place }, rank, size, deadline)
     })
 }
 
@@ -85,11 +85,11 @@ fn meet_unless_shared(
     rendezvous: &Rendezvous,
     rank: usize,
     size: usize,
-    patience: &Patience,
+    deadline: &Deadline,
     is_shared: &AtomicBool,
 ) -> Result<Option<Membership>> {
-    let tentative = patience.clone().unless(is_shared);
-    let (mut pause, mut next_look, mut failing_since) = (FIRST_PAUSE, patience.next_look(), None);
+    let tentative = deadline.clone().unless(is_shared);
+    let (mut pause, mut next_look, mut failing_since) = (FIRST_PAUSE, deadline.next_look(), None);
     while !is_shared.load(Relaxed) {
         let mut all_came = false;
         let error = match bootstrap::init_noting(rendezvous, rank, size, &tentative, &mut all_came)
@@ -111,11 +111,11 @@ fn meet_unless_shared(
         if now >= next_look {
             let what =
                 format!("ranks with its id, or one of their own at COLLRS_COMM_ID ({error})");
-            patience.look(&what, Vec::new()).map_err(|error| error.context("init"))?;
-            next_look = patience.next_look();
+            deadline.look(&what, Vec::new()).map_err(|error| error.context("init"))?;
+            next_look = deadline.next_look();
         }
         node::wait(now + pause, |_| tentative.check(rank).err());
-        patience.check(rank)?;
+        deadline.check(rank)?;
         pause = LONGEST_PAUSE.min(2 * pause);
     }
     Ok(None)

@@ -278,7 +278,7 @@ impl Dial {
 }
 
 impl Node {
-    /// Starts to connect to `listener`, or to whoever holds the job's first meeting. The end comes
+    /// Starts to connect to `listener`, or to whoever holds the job's first bootstrap. The end comes
     /// through [`dialed`](Self::dialed), perhaps before this returns.
     pub fn dial(
         &mut self,

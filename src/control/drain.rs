@@ -5,7 +5,7 @@
 //! data lies unread. While nothing arrives, it sleeps.
 
 use super::node::{Node, Token};
-use super::presence::Presence;
+use super::rank_state::RankState;
 use crate::transport::{Backlog, DataSocket};
 use crate::wire::Name;
 use rustix::event::epoll::EventFlags;
@@ -18,15 +18,16 @@ pub const DRAINING: Duration = Duration::from_millis(2);
 pub const READING: Duration = Duration::from_millis(250);
 const UNREAD: Duration = Duration::from_secs(2);
 
-impl Presence {
+impl RankState {
     /// Gives the state of the socket that needs the next look soonest.
     fn look_at_sockets(&self, node: &mut Node, job: Name, token: Token) -> Backlog {
         let sockets: Vec<(usize, bool, Arc<DataSocket>)> = {
-            let news = &mut *self.news();
-            news.connections
+            let events = &mut *self.events();
+            events
+                .connections
                 .retain(|(_, socket)| socket.upgrade().is_some_and(|it| !it.has_ended()));
-            let is_gone = |peer| news.gone.iter().any(|gone| gone.0 == peer);
-            let open = news.connections.iter();
+            let is_gone = |peer| events.gone.iter().any(|gone| gone.0 == peer);
+            let open = events.connections.iter();
             open.filter_map(|(peer, socket)| Some((*peer, is_gone(*peer), socket.upgrade()?)))
                 .collect()
         };
@@ -42,7 +43,8 @@ impl Presence {
         }
         for socket in empty.iter().filter(|_| overall <= Backlog::Unread) {
             must_wake = true;
-            // If this fails, a later arrival is noticed only with the news that its sender has gone.
+            // If this fails, a later arrival is noticed only with the notice that its sender has
+            // gone.
             let _ = node.poller.watch(&***socket, token, EventFlags::IN | EventFlags::ONESHOT);
         }
         // The executor may be asleep on a socket that is now empty, or on an entry that was replaced.

@@ -1,13 +1,13 @@
 //! Makes a communicator of ranks that know where the others are: shares each host's memory, and
 //! connects each process to the few others that it watches.
 
-use super::meeting::FIRST_MEETING;
+use super::client::{BootstrapClient, Deadline};
 use super::membership::Membership;
 use super::neighbours::Neighbours;
 use super::node;
-use super::presence::Presence;
-use super::roster::Roster;
-use super::seat::{Patience, Seat};
+use super::rank_state::RankState;
+use super::rank_table::RankTable;
+use super::server::INIT_BOOTSTRAP;
 use crate::error::Result;
 use crate::logging::emit;
 use crate::transport::shm::Segment;
@@ -22,31 +22,38 @@ pub fn derive(
     parent: &Membership,
     ranks: &[usize],
     context: u64,
-    patience: &Patience,
+    deadline: &Deadline,
 ) -> Result<Membership> {
     let Some(job) = parent.job().filter(|_| ranks.len() > 1) else { return super::solitary() };
-    let roster = &parent.roster;
-    let mut members: Vec<Member> = ranks.iter().map(|&rank| roster.members[rank].clone()).collect();
-    let rank = ranks.iter().position(|&rank| rank == roster.rank).expect("only members call");
-    let mut seat =
-        Seat::new(job.clone(), members[0].address.name, context | 1, rank, ranks.len(), patience);
-    seat.homes = members.iter().map(|member| member.address.name).collect();
-    gathered(seat, |seat| {
-        // Memory may be sent only to ranks that are seated.
-        let gpus = seat.exchange(Ok(patience.gpu), false)?;
+    let rank_table = &parent.rank_table;
+    let mut members: Vec<Member> =
+        ranks.iter().map(|&rank| rank_table.members[rank].clone()).collect();
+    let rank = ranks.iter().position(|&rank| rank == rank_table.rank).expect("only members call");
+    let mut client = BootstrapClient::new(
+        job.clone(),
+        members[0].address.name,
+        context | 1,
+        rank,
+        ranks.len(),
+        deadline,
+    );
+    client.homes = members.iter().map(|member| member.address.name).collect();
+    gathered(client, |client| {
+        // Memory may be sent only to ranks that have joined the bootstrap.
+        let gpus = client.exchange(Ok(deadline.gpu), false)?;
         members.iter_mut().zip(gpus).for_each(|(member, gpu)| member.gpu = gpu);
-        complete(seat, members, context)
+        complete(client, members, context)
     })
 }
 
-/// Runs a meeting. If this rank fails, so does every other, with its reason.
+/// Runs a bootstrap. If this rank fails, so does every other, with its reason.
 pub(super) fn gathered(
-    mut seat: Seat,
-    body: impl FnOnce(&mut Seat) -> Result<Membership>,
+    mut client: BootstrapClient,
+    body: impl FnOnce(&mut BootstrapClient) -> Result<Membership>,
 ) -> Result<Membership> {
-    let formed = body(&mut seat).inspect_err(|error| seat.withdraw(error))?;
-    let is_init = seat.meeting == FIRST_MEETING;
-    drop(seat);
+    let formed = body(&mut client).inspect_err(|error| client.withdraw(error))?;
+    let is_init = client.bootstrap == INIT_BOOTSTRAP;
+    drop(client);
     // The host would otherwise keep a socket for every process.
     if is_init && formed.job().is_some() {
         node::with(|node| node.retire_spares(Duration::ZERO));
@@ -54,14 +61,18 @@ pub(super) fn gathered(
     Ok(formed)
 }
 
-pub(super) fn complete(seat: &mut Seat, members: Vec<Member>, context: u64) -> Result<Membership> {
-    let roster = Roster::new(members, seat.rank, seat.patience.settings.transport);
-    let watched = Neighbours::new(&roster.members, roster.own()).dialed;
-    let tag = seat.job.tag;
+pub(super) fn complete(
+    client: &mut BootstrapClient,
+    members: Vec<Member>,
+    context: u64,
+) -> Result<Membership> {
+    let rank_table = RankTable::new(members, client.rank, client.deadline.settings.transport);
+    let watched = Neighbours::new(&rank_table.members, rank_table.own()).dialed;
+    let tag = client.job.tag;
     node::with(|node| {
-        for member in &roster.members {
+        for member in &rank_table.members {
             let peer = node.peer(tag, member.address.name);
-            peer.near = Some(member.network == roster.own().network);
+            peer.near = Some(member.network == rank_table.own().network);
             // A split passes on what the job's init learnt; the address that worked stays first.
             if (peer.address.name, peer.address.port, peer.address.loopback)
                 != (member.address.name, member.address.port, member.address.loopback)
@@ -75,42 +86,47 @@ pub(super) fn complete(seat: &mut Seat, members: Vec<Member>, context: u64) -> R
         }
         watched.iter().for_each(|name| node.connect(tag, *name));
     });
-    let segment = share_memory(seat, &roster, context)?;
+    let segment = share_memory(client, &rank_table, context)?;
     for name in watched {
-        seat.wait(|node| {
-            node.connect(tag, name);
-            node.channel_to(tag, name).map(|_| Ok(())).or_else(|| seat.gone(node, name).map(Err))
-        })?
-        .map_err(|guess| seat.hear_the_host_out(guess))?;
+        client
+            .wait(|node| {
+                node.connect(tag, name);
+                node.channel_to(tag, name)
+                    .map(|_| Ok(()))
+                    .or_else(|| client.gone(node, name).map(Err))
+            })?
+            .map_err(|guess| client.hear_the_host_out(guess))?;
     }
-    let membership = Membership::enter(seat.job.clone(), Presence::new(context, roster, segment));
-    seat.exchange(Ok(()), true)?;
-    let roster = &membership.roster;
-    let sharing = roster.seats.iter().flatten().count() - 1;
+    let membership =
+        Membership::enter(client.job.clone(), RankState::new(context, rank_table, segment));
+    client.exchange(Ok(()), true)?;
+    let rank_table = &membership.rank_table;
+    let sharing = rank_table.local_ranks.iter().flatten().count() - 1;
     emit!(
         Info,
         "rank {} of {} joined communicator {context:016x}: {sharing} peers over shared memory, {} over TCP",
-        roster.rank,
-        seat.size,
-        seat.size - 1 - sharing
+        rank_table.rank,
+        client.size,
+        client.size - 1 - sharing
     );
     Ok(membership)
 }
 
 /// The lowest rank of a host makes the memory, and passes it over the others' Unix sockets.
-fn share_memory(seat: &Seat, roster: &Roster, context: u64) -> Result<Segment> {
-    let sharers: Vec<usize> = (0..seat.size).filter(|&rank| roster.seats[rank].is_some()).collect();
-    let budget = roster.tuned(seat.patience.settings)?.settings.staging_size;
+fn share_memory(client: &BootstrapClient, rank_table: &RankTable, context: u64) -> Result<Segment> {
+    let sharers: Vec<usize> =
+        (0..client.size).filter(|&rank| rank_table.local_ranks[rank].is_some()).collect();
+    let budget = rank_table.tuned(client.deadline.settings)?.settings.staging_size;
     let proof = context ^ sharers[0] as u64;
     if sharers.len() == 1 {
         return Segment::solitary();
     }
-    let tag = seat.job.tag;
-    if sharers[0] == seat.rank {
+    let tag = client.job.tag;
+    if sharers[0] == client.rank {
         let (mapping, file) = Segment::create(sharers.len(), budget, proof)?;
-        let (file, message) = (Arc::new(file), Message::Memory { meeting: seat.meeting });
+        let (file, message) = (Arc::new(file), Message::Memory { bootstrap: client.bootstrap });
         node::with(|node| {
-            for name in sharers.iter().map(|&rank| seat.homes[rank]).collect::<BTreeSet<_>>() {
+            for name in sharers.iter().map(|&rank| client.homes[rank]).collect::<BTreeSet<_>>() {
                 if name == node.address.name {
                     node.deliver(tag, message.clone(), Some(Ok(mapping.clone())));
                 } else {
@@ -119,6 +135,6 @@ fn share_memory(seat: &Seat, roster: &Roster, context: u64) -> Result<Segment> {
             }
         });
     }
-    let mapping = seat.wait(|node| seat.mail(node).memory.take())?;
+    let mapping = client.wait(|node| client.mail(node).memory.take())?;
     Segment::attach(mapping?, sharers.len(), budget, proof)
 }

@@ -1,14 +1,14 @@
 //! A job at one node: its peers, what is sent to them, and what is done with what they send.
 
 use super::channel::File;
+use super::client::Mail;
 use super::dial::{Connection, Endpoint, Failure};
 use super::drain;
-use super::meeting::{FIRST_MEETING, Meeting};
 use super::node::{self, Node, Token};
-use super::presence::Presence;
-use super::seat::Mail;
+use super::rank_state::RankState;
+use super::server::{BootstrapServer, INIT_BOOTSTRAP};
 use crate::error::{Error, Fault, Result};
-use crate::os::{fork::Birth, memory::Mapping};
+use crate::os::{fork::ForkCount, memory::Mapping};
 use crate::wire::{Address, Departure, Hello, Key, Message, Name, Purpose, Verdict};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -34,27 +34,27 @@ pub struct Job {
     /// Whether any of its processes is known to listen beyond its host.
     pub far_reaching: bool,
     users: usize,
-    /// Whether ranks may come here for the job's first meeting, and the listeners kept for that.
+    /// Whether ranks may come here for the job's first bootstrap, and the listeners kept for that.
     pub admits: bool,
     pub doors: Vec<Token>,
     /// For an id made here: whether its ranks meet here, and how many of this process wait to hear.
     pub is_shared: Arc<AtomicBool>,
     pub own_holders: usize,
     pub peers: HashMap<Name, Peer>,
-    /// The meetings that this node hosts.
-    pub meetings: HashMap<u64, Meeting>,
-    /// What has come for this node's seats at meetings.
+    /// The bootstraps that this node hosts.
+    pub servers: HashMap<u64, BootstrapServer>,
+    /// What has come for this node's clients at bootstraps.
     pub mail: HashMap<Token, Mail>,
-    /// The ends of dials to the first meeting's unknown host.
+    /// The ends of dials to an init's bootstrap server, whose name is unknown.
     pub found: HashMap<Token, Result<Name, Failure>>,
     /// This node's ranks, by communicator and rank.
-    pub ranks: HashMap<(u64, usize), Arc<Presence>>,
+    pub ranks: HashMap<(u64, usize), Arc<RankState>>,
 }
 
 /// Keeps a job, and so the node, alive.
 pub struct JobHandle {
     pub tag: Name,
-    birth: Birth,
+    fork_count: ForkCount,
 }
 
 impl JobHandle {
@@ -65,7 +65,7 @@ impl JobHandle {
                 return Err(Error::argument("COLLRS_SECRET changed while this job is running"));
             }
             job.users += 1;
-            Ok(Self { tag, birth: Birth::now() })
+            Ok(Self { tag, fork_count: ForkCount::now() })
         })
     }
 
@@ -78,7 +78,7 @@ impl JobHandle {
     }
 
     pub fn is_inherited(&self) -> bool {
-        self.birth.is_inherited()
+        self.fork_count.is_inherited()
     }
 }
 
@@ -125,7 +125,7 @@ impl Node {
             is_shared: Arc::default(),
             own_holders: 0,
             peers: HashMap::new(),
-            meetings: HashMap::new(),
+            servers: HashMap::new(),
             mail: HashMap::new(),
             found: HashMap::new(),
             ranks: HashMap::new(),
@@ -142,8 +142,9 @@ impl Node {
     }
 
     pub(super) fn close_if_done(&mut self, tag: Name) {
-        let busy =
-            |job: &Job| job.users > 0 || job.admits || job.meetings.values().any(Meeting::is_open);
+        let busy = |job: &Job| {
+            job.users > 0 || job.admits || job.servers.values().any(BootstrapServer::is_open)
+        };
         if self.jobs.get(&tag).is_none_or(busy) {
             return;
         }
@@ -227,15 +228,15 @@ impl Node {
         }
     }
 
-    /// True if this is news. A dial that found nothing is a guess, which a witness overrides.
+    /// True if this is new. A dial that found nothing is a guess, which a witness overrides.
     fn mark_gone(&mut self, job: Name, name: Name, how: Departure) -> bool {
         let peer = self.peer(job, name);
         if !matches!(peer.gone, None | Some(Departure::Missing(_))) {
             return false;
         }
         (peer.gone, peer.backlog) = (Some(how.clone()), None);
-        self.job(job).ranks.values().for_each(|presence| presence.process_gone(name, &how));
-        self.leave_meetings(job, name, &how);
+        self.job(job).ranks.values().for_each(|rank_state| rank_state.process_gone(name, &how));
+        self.leave_bootstraps(job, name, &how);
         self.watch_sockets(drain::DRAINING);
         self.changed = true;
         true
@@ -258,19 +259,19 @@ impl Node {
                     }
                     _ => {}
                 }
-                let Some(presence) = self.job(job).ranks.get(&(context, from as usize)) else {
+                let Some(rank_state) = self.job(job).ranks.get(&(context, from as usize)) else {
                     return;
                 };
                 let socket = match end {
                     Ok(Connection { verdict: Verdict::Accepted, socket, .. }) => Ok(socket),
                     Ok(Connection { verdict: Verdict::Crossed, .. }) => return,
                     Ok(Connection { verdict: Verdict::Absent, .. }) => Err("it has left".into()),
-                    Err(Failure::Local(error)) => return presence.cannot_go_on(error),
+                    Err(Failure::Local(error)) => return rank_state.cannot_go_on(error),
                     Err(
                         Failure::Missing(why) | Failure::Unreachable(why) | Failure::Refused(why),
                     ) => Err(why),
                 };
-                presence.give_socket(to as usize, lane, socket);
+                rank_state.give_socket(to as usize, lane, socket);
                 self.watch_sockets(drain::READING);
             }
             (Purpose::Control, None, end) => {
@@ -310,18 +311,18 @@ impl Node {
     /// connection was only one for asking after a peer.
     pub(super) fn fail_for_want_of(&mut self, error: &Error, control_only: bool) {
         for job in self.jobs.values_mut() {
-            // The ranks of an init that is still being joined here hear through its meeting.
-            let hears_later = |mail: &&mut Mail| job.admits && mail.meeting == FIRST_MEETING;
+            // The ranks of an init that is still being joined here hear through its bootstrap.
+            let hears_later = |mail: &&mut Mail| job.admits && mail.bootstrap == INIT_BOOTSTRAP;
             for mail in job.mail.values_mut().filter(|mail| !hears_later(mail)) {
                 mail.trouble = Some(error.clone());
             }
-            for presence in
-                job.ranks.values().filter(|presence| !control_only && presence.uses_tcp())
+            for rank_state in
+                job.ranks.values().filter(|rank_state| !control_only && rank_state.uses_tcp())
             {
-                presence.cannot_go_on(error.clone());
+                rank_state.cannot_go_on(error.clone());
             }
         }
-        self.fail_hosted_meetings(error);
+        self.fail_hosted_bootstraps(error);
         self.changed = true;
     }
 
@@ -346,18 +347,19 @@ impl Node {
         memory: Option<Result<Arc<Mapping>>>,
     ) {
         let Some(here) = self.jobs.get_mut(&job) else { return };
-        let ranks_of =
-            |context: u64| here.ranks.values().filter(move |presence| presence.context == context);
+        let ranks_of = |context: u64| {
+            here.ranks.values().filter(move |rank_state| rank_state.context == context)
+        };
         match message {
             Message::Probe { context, rank } => {
-                let is_ours = |presence: &&Arc<Presence>| presence.roster.rank == rank;
+                let is_ours = |rank_state: &&Arc<RankState>| rank_state.rank_table.rank == rank;
                 let departure = ranks_of(context)
                     .find(is_ours)
-                    .map_or(Some(Departure::Left), |presence| presence.board().departure());
+                    .map_or(Some(Departure::Left), |rank_state| rank_state.board().departure());
                 // A rank that is stopped is asked after at another that shares its memory.
                 let board = ranks_of(context)
-                    .filter(|presence| rank < presence.roster.members.len())
-                    .find_map(|presence| presence.board_of(rank));
+                    .filter(|rank_state| rank < rank_state.rank_table.members.len())
+                    .find_map(|rank_state| rank_state.board_of(rank));
                 let status = Message::Status {
                     context,
                     rank,
@@ -366,15 +368,15 @@ impl Node {
                 };
                 // The asker may have missed the notice, if its neighbours had left.
                 if let Some((from_call, error)) =
-                    ranks_of(context).find_map(|presence| presence.failure())
+                    ranks_of(context).find_map(|rank_state| rank_state.failure())
                 {
                     self.send(job, from, Message::Failed { context, from_call, error }, None);
                 }
                 self.send(job, from, status, None);
             }
             Message::Status { context, rank, report, departure } => {
-                ranks_of(context).for_each(|presence| {
-                    presence.reported(from, rank, report.clone(), departure.clone())
+                ranks_of(context).for_each(|rank_state| {
+                    rank_state.reported(from, rank, report.clone(), departure.clone())
                 });
                 if departure.is_some() {
                     self.watch_sockets(drain::DRAINING);
@@ -382,25 +384,27 @@ impl Node {
                 self.changed = true;
             }
             Message::Failed { context, from_call, ref error } => {
-                if ranks_of(context).filter(|presence| presence.failed(from_call, error)).count()
+                if ranks_of(context)
+                    .filter(|rank_state| rank_state.failed(from_call, error))
+                    .count()
                     > 0
                 {
                     self.pass_on(job, &message, from);
                 }
             }
             Message::Revoked { context } => {
-                if ranks_of(context).filter(|presence| presence.revoked()).count() > 0 {
+                if ranks_of(context).filter(|rank_state| rank_state.revoked()).count() > 0 {
                     self.pass_on(job, &message, from);
                 }
             }
             Message::Claim { context, from, to, claim } => {
-                if let Some(presence) = here.ranks.get(&(context, to)).cloned() {
-                    presence.hear_claim(self, job, from, claim);
+                if let Some(rank_state) = here.ranks.get(&(context, to)).cloned() {
+                    rank_state.hear_claim(self, job, from, claim);
                 }
             }
             Message::Conflict { context, to, conflict } => {
-                if let Some(presence) = here.ranks.get(&(context, to)).cloned() {
-                    presence.spread(self, job, conflict);
+                if let Some(rank_state) = here.ranks.get(&(context, to)).cloned() {
+                    rank_state.spread(self, job, conflict);
                 }
             }
             Message::Vanished { process, ref how } => {
@@ -409,7 +413,7 @@ impl Node {
                 }
             }
             Message::Contribute { .. } | Message::Withdraw { .. } | Message::AskAbsent { .. } => {
-                self.host_meeting(job, from, message);
+                self.host_bootstrap(job, from, message);
             }
             Message::Outcome { .. }
             | Message::Absent { .. }
@@ -418,10 +422,10 @@ impl Node {
                 self.deliver(job, message, memory);
             }
             Message::Slab { context, from, to, slab, .. } => {
-                if let (Some(presence), Some(Ok(mapping))) =
+                if let (Some(rank_state), Some(Ok(mapping))) =
                     (here.ranks.get(&(context, to)), memory)
                 {
-                    presence.give_slab(from, slab, mapping);
+                    rank_state.give_slab(from, slab, mapping);
                 }
             }
             Message::Agree { .. } => self.hear_stance(job, from, message),

@@ -3,10 +3,10 @@
 use super::job::JobHandle;
 use super::neighbours::SPARE_LIFE;
 use super::node::{self, Poller, Token};
-use super::presence::Presence;
+use super::rank_state::RankState;
 use crate::error::Error;
 use crate::os::{heap, memory, net::Socket};
-use crate::transport::{Errand, LinkId};
+use crate::transport::{LinkId, LinkRequest};
 use crate::wire::{Departure, Message, Purpose};
 use rustix::event::epoll::EventFlags;
 use std::collections::BTreeSet;
@@ -23,47 +23,47 @@ struct Registration {
     token: Token,
 }
 
-/// A presence that the control thread knows of, until this is dropped.
+/// A rank state that the control thread knows of, until this is dropped.
 pub struct Membership {
-    presence: Arc<Presence>,
+    rank_state: Arc<RankState>,
     /// A rank with no peers has none.
     registration: Option<Registration>,
 }
 
 impl Deref for Membership {
-    type Target = Arc<Presence>;
+    type Target = Arc<RankState>;
 
     #[inline]
-    fn deref(&self) -> &Arc<Presence> {
-        &self.presence
+    fn deref(&self) -> &Arc<RankState> {
+        &self.rank_state
     }
 }
 
 impl Membership {
-    pub(super) fn solitary(presence: Presence) -> Self {
-        Self { presence: Arc::new(presence), registration: None }
+    pub(super) fn solitary(rank_state: RankState) -> Self {
+        Self { rank_state: Arc::new(rank_state), registration: None }
     }
 
-    pub(super) fn enter(job: JobHandle, presence: Presence) -> Self {
-        if presence.roster.members.len() == 1 {
-            return Self::solitary(presence);
+    pub(super) fn enter(job: JobHandle, rank_state: RankState) -> Self {
+        if rank_state.rank_table.members.len() == 1 {
+            return Self::solitary(rank_state);
         }
-        let presence = Arc::new(presence);
+        let rank_state = Arc::new(rank_state);
         let (poller, token) = node::with(|node| {
             let token = node.token();
-            node.sleepers.insert(token, (job.tag, presence.clone()));
+            node.sleepers.insert(token, (job.tag, rank_state.clone()));
             let here = node.job(job.tag);
-            here.ranks.insert((presence.context, presence.roster.rank), presence.clone());
+            here.ranks.insert((rank_state.context, rank_state.rank_table.rank), rank_state.clone());
             for (name, peer) in &here.peers {
                 peer.gone
                     .iter()
                     .filter(|how| **how == Departure::Died)
-                    .for_each(|how| presence.process_gone(*name, how));
+                    .for_each(|how| rank_state.process_gone(*name, how));
             }
-            presence.neighbours.dialed.iter().for_each(|name| node.keep_in_touch(job.tag, *name));
+            rank_state.neighbours.dialed.iter().for_each(|name| node.keep_in_touch(job.tag, *name));
             (node.poller.clone(), token)
         });
-        Self { presence, registration: Some(Registration { job, poller, token }) }
+        Self { rank_state, registration: Some(Registration { job, poller, token }) }
     }
 
     /// Whether the job listens beyond its host with no secret.
@@ -78,7 +78,7 @@ impl Membership {
     fn send(&self, rank: usize, message: Message) {
         if let Some(job) = self.job() {
             node::with(|node| {
-                node.send(job.tag, self.roster.members[rank].address.name, message, None)
+                node.send(job.tag, self.rank_table.members[rank].address.name, message, None)
             });
         }
     }
@@ -88,7 +88,7 @@ impl Membership {
     pub fn announce_failure(&self, from_call: u64, error: Error) {
         match self.job() {
             Some(_) => self.send(
-                self.roster.rank,
+                self.rank_table.rank,
                 Message::Failed { context: self.context, from_call, error },
             ),
             None => drop(self.failed(from_call, &error)),
@@ -97,13 +97,13 @@ impl Membership {
 
     /// Tells every rank that this one has revoked the communicator.
     pub fn announce_revoke(&self) {
-        self.send(self.roster.rank, Message::Revoked { context: self.context });
+        self.send(self.rank_table.rank, Message::Revoked { context: self.context });
     }
 
     /// Gives this rank's report to the adjacent ranks that share no memory with it, and gets theirs.
     /// Their control threads answer, whatever the ranks are doing.
     pub fn swap_reports(&self) {
-        let mut ranks = self.roster.adjacent();
+        let mut ranks = self.rank_table.adjacent();
         ranks.retain(|rank| self.board_of(*rank).is_none());
         let Some(job) = self.job().filter(|_| !ranks.is_empty()) else { return };
         node::with(|node| self.report_to(node, job.tag, ranks.clone()));
@@ -126,7 +126,7 @@ impl Membership {
 
     /// Asks where a silent rank of another host stands, at a rank there that sees its board.
     pub fn probe_beside(&self, rank: usize, is_silent: impl Fn(usize) -> bool) {
-        let members = &self.roster.members;
+        let members = &self.rank_table.members;
         let beside =
             |other: &usize| members[*other].group == members[rank].group && !is_silent(*other);
         if let Some(other) = (rank + 1..members.len()).chain(0..rank).find(beside) {
@@ -135,36 +135,36 @@ impl Membership {
     }
 
     #[cold]
-    pub fn run_errand(&self, errand: Errand) {
-        match errand {
-            Errand::Dial(link) => self.dial(link),
-            Errand::Offer { peer, slab } => self.offer(peer, slab),
+    pub fn run_link_request(&self, request: LinkRequest) {
+        match request {
+            LinkRequest::Dial(link) => self.dial(link),
+            LinkRequest::Offer { peer, slab } => self.offer(peer, slab),
         }
     }
 
-    /// Sends a slab to a peer on this host, who gets its mapping as news.
+    /// Sends a slab to a peer on this host, who gets its mapping as an event.
     fn offer(&self, to: usize, slab: usize) {
         let Some((job, file)) = self.job().zip(heap::file(slab)) else { return };
         let Some(inode) = memory::inode(&*file) else { return };
-        let (context, from) = (self.context, self.roster.rank);
+        let (context, from) = (self.context, self.rank_table.rank);
         let message = Message::Slab { context, from, to, slab, inode };
-        let name = self.roster.members[to].address.name;
+        let name = self.rank_table.members[to].address.name;
         node::with(|node| node.send(job.tag, name, message, Some(file)));
     }
 
-    /// Has the control thread connect a TCP link. The socket comes as news.
+    /// Has the control thread connect a TCP link. The socket comes as an event.
     fn dial(&self, link: LinkId) {
         let Some(job) = self.job() else { return };
         let (peer, lane) = (link.peer(), link.lane());
         let purpose = Purpose::Data {
             context: self.context,
-            from: self.roster.rank as u32,
+            from: self.rank_table.rank as u32,
             to: peer as u32,
             lane,
         };
-        let name = self.roster.members[peer].address.name;
+        let name = self.rank_table.members[peer].address.name;
         node::with(|node| {
-            if !*self.news().links.entry((peer, lane)).or_insert(false) {
+            if !*self.events().links.entry((peer, lane)).or_insert(false) {
                 let endpoints = node.peer(job.tag, name).endpoints(purpose);
                 node.dial(job.tag, Some(name), purpose, endpoints);
             }
@@ -190,13 +190,14 @@ impl Drop for Membership {
         {
             self.board().depart(false);
             node::with(|node| {
-                // A peer that has unread data of this rank keeps a channel open for this news.
-                let mut linked: BTreeSet<_> = self.news().links.keys().map(|link| link.0).collect();
-                let name = |rank: &usize| self.roster.members[*rank].address.name;
+                // A peer that has unread data of this rank keeps a channel open for this notice.
+                let mut linked: BTreeSet<_> =
+                    self.events().links.keys().map(|link| link.0).collect();
+                let name = |rank: &usize| self.rank_table.members[*rank].address.name;
                 linked.retain(|rank| node.channel_to(job.tag, name(rank)).is_some());
                 self.report_to(node, job.tag, linked);
                 node.sleepers.remove(token);
-                node.job(job.tag).ranks.remove(&(self.context, self.roster.rank));
+                node.job(job.tag).ranks.remove(&(self.context, self.rank_table.rank));
                 node.set_alarm(Instant::now() + SPARE_LIFE);
             });
         }

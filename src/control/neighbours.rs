@@ -5,11 +5,11 @@ use crate::wire::{Member, Name};
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-/// A channel that was dialed for a question or a meeting is kept this long, for the next one.
+/// A channel that was dialed for a question or a bootstrap is kept this long, for the next one.
 pub const SPARE_LIFE: Duration = Duration::from_secs(3);
 
-/// A communicator's processes stand in a circle. News reaches all in a logarithmic number of hops,
-/// around any few that are gone.
+/// A communicator's processes stand in a circle. A notice reaches all in a logarithmic number of
+/// hops, around any few that are gone.
 pub struct Neighbours {
     /// The processes 1, 2, 4, ... places after this one, and `next_here`. This one dials them.
     pub dialed: BTreeSet<Name>,

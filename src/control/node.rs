@@ -3,13 +3,13 @@
 //! One lock guards everything, and nothing blocks while holding it. A caller acts on the state
 //! itself; the thread only answers sockets and timers. Both exist only while some job does.
 
-use super::accept::{Listener, Visitor};
+use super::accept::{Listener, PendingConnection};
 use super::channel::Channel;
 use super::dial::Dial;
 use super::drain;
 use super::job::Job;
 use super::neighbours::SPARE_LIFE;
-use super::presence::Presence;
+use super::rank_state::RankState;
 use crate::error::{Error, Result};
 use crate::logging::emit;
 use crate::os::sync::{Condvar, Mutex, MutexGuard};
@@ -71,11 +71,11 @@ pub struct Node {
     pub jobs: HashMap<Name, Job>,
     pub listeners: HashMap<Token, Listener>,
     /// Oldest first.
-    pub visitors: BTreeMap<Token, Visitor>,
+    pub pending_connections: BTreeMap<Token, PendingConnection>,
     pub dials: HashMap<Token, Dial>,
     pub channels: HashMap<Token, Channel>,
     /// Ranks that sleep until a data socket is ready, each after its job.
-    pub sleepers: HashMap<Token, (Name, Arc<Presence>)>,
+    pub sleepers: HashMap<Token, (Name, Arc<RankState>)>,
     /// Messages from this node to itself, by job.
     pub own_mail: VecDeque<(Name, Message)>,
     /// Jobs that may have nothing left to do.
@@ -180,8 +180,8 @@ extern "C" fn say_goodbye() {
     node.exiting = true;
     let ranks =
         node.jobs.iter().flat_map(|(tag, job)| job.ranks.values().map(|rank| (*tag, rank.clone())));
-    for (job, presence) in ranks.collect::<Vec<_>>() {
-        presence.report_to(node, job, presence.roster.adjacent());
+    for (job, rank_state) in ranks.collect::<Vec<_>>() {
+        rank_state.report_to(node, job, rank_state.rank_table.adjacent());
     }
     for (token, channel) in &mut node.channels {
         channel.push(&Message::Goodbye, None, &node.poller, *token);
@@ -228,7 +228,7 @@ impl Node {
             poller: poller.clone(),
             jobs: HashMap::new(),
             listeners: HashMap::new(),
-            visitors: BTreeMap::new(),
+            pending_connections: BTreeMap::new(),
             dials: HashMap::new(),
             channels: HashMap::new(),
             sleepers: HashMap::new(),
@@ -267,8 +267,8 @@ impl Node {
                 self.watch_sockets(drain::READING);
             } else if self.channels.contains_key(&token) {
                 self.serve_channel(token);
-            } else if self.visitors.contains_key(&token) {
-                self.serve_visitor(token);
+            } else if self.pending_connections.contains_key(&token) {
+                self.serve_pending_connection(token);
             } else if self.dials.contains_key(&token) {
                 self.serve_dial(token);
             } else {
@@ -284,7 +284,7 @@ impl Node {
                 .into_iter()
                 .for_each(|token| self.serve_dial(token));
             self.time_listeners(now);
-            self.time_meetings(now);
+            self.time_bootstraps(now);
             self.time_sockets(now);
             self.retire_spares(SPARE_LIFE);
         }

@@ -1,17 +1,17 @@
 //! Where an init's ranks meet, and how they get there.
 
 use super::accept::first_free;
+use super::client::{BootstrapClient, Deadline};
 use super::dial::{Dial, Endpoint, Failure};
 use super::interfaces;
 use super::job::JobHandle;
-use super::meeting::FIRST_MEETING;
 use super::membership::Membership;
 use super::node::{self, Node, socket_name};
-use super::seat::{Patience, Seat};
+use super::server::INIT_BOOTSTRAP;
 use super::{bootstrap, comm_id};
 use crate::config::Settings;
 use crate::error::{Error, Result};
-use crate::launcher::{self, Meeting};
+use crate::launcher::{self, BootstrapAddress};
 use crate::logging::emit;
 use crate::os::{self, net};
 use crate::wire::{self, Address, Invitation, Key, Name, Purpose, Venue};
@@ -27,7 +27,7 @@ pub enum Rendezvous {
     /// In the process that made a unique id.
     Process { key: Key, address: Address },
     /// In rank 0, at a place that every rank can work out. With no `key`, `COLLRS_SECRET` makes one.
-    Known { job: String, key: Option<Key>, place: Meeting },
+    Known { job: String, key: Option<Key>, place: BootstrapAddress },
 }
 
 pub(super) fn tag_of(key: &Key) -> Name {
@@ -79,11 +79,11 @@ pub fn init_by_id(
     invitation: &Invitation,
     rank: usize,
     size: usize,
-    patience: &Patience,
+    deadline: &Deadline,
 ) -> Result<Membership> {
-    match patience.settings.comm_id.as_ref().filter(|_| invitation.venue.has_comm_id) {
-        Some(address) => comm_id::init(invitation, address, rank, size, patience),
-        None => bootstrap::init(&Rendezvous::at_maker(invitation), rank, size, patience),
+    match deadline.settings.comm_id.as_ref().filter(|_| invitation.venue.has_comm_id) {
+        Some(address) => comm_id::init(invitation, address, rank, size, deadline),
+        None => bootstrap::init(&Rendezvous::at_maker(invitation), rank, size, deadline),
     }
 }
 
@@ -93,13 +93,13 @@ impl Rendezvous {
         Self::Process { key: *key, address: Address { name, loopback: None, port, addresses } }
     }
 
-    /// Finds the meeting's host, and takes a seat there.
+    /// Finds the bootstrap server, and joins it.
     pub(super) fn attend<'a>(
         &self,
         rank: usize,
         size: usize,
-        patience: &'a Patience,
-    ) -> Result<Seat<'a>> {
+        deadline: &'a Deadline,
+    ) -> Result<BootstrapClient<'a>> {
         match self {
             Self::Process { key, address } => {
                 let job = JobHandle::open(tag_of(key), *key, true)?;
@@ -109,20 +109,21 @@ impl Rendezvous {
                         host.address = address.clone();
                     }
                 });
-                Ok(Seat::new(job, address.name, FIRST_MEETING, rank, size, patience))
+                Ok(BootstrapClient::new(job, address.name, INIT_BOOTSTRAP, rank, size, deadline))
             }
             Self::Known { job, key, place } => {
-                let secret = patience.settings.secret.as_deref();
+                let secret = deadline.settings.secret.as_deref();
                 let tag = wire::digest(&[b"job", job.as_bytes()]);
                 let derived = wire::digest(&[b"key", &tag, secret.unwrap_or_default().as_bytes()]);
                 let has_secret = key.is_some() || secret.is_some();
                 let job = JobHandle::open(tag, key.unwrap_or(Key(derived)), has_secret)?;
                 node::with(|node| node.job(job.tag).far_reaching |= is_far_reaching(place));
                 let hosting = rank == 0 && open_doors(&job, place)?;
-                let host = find_host(&job, place, rank, hosting, patience)?;
-                let mut seat = Seat::new(job, host, FIRST_MEETING, rank, size, patience);
-                seat.homes = vec![host];
-                Ok(seat)
+                let host = find_host(&job, place, rank, hosting, deadline)?;
+                let mut client =
+                    BootstrapClient::new(job, host, INIT_BOOTSTRAP, rank, size, deadline);
+                client.homes = vec![host];
+                Ok(client)
             }
         }
     }
@@ -137,28 +138,28 @@ pub(super) fn warn_of_no_secret() {
 
 /// The Unix socket of a known place. Another job may use the same port on another host, and have
 /// its rank 0 here.
-fn door_name(job: &JobHandle, place: &Meeting) -> Name {
+fn door_name(job: &JobHandle, place: &BootstrapAddress) -> Name {
     match place {
-        Meeting::Local => job.tag,
-        Meeting::Tcp { host, .. } => wire::digest(&[&job.tag, host.as_bytes()]),
+        BootstrapAddress::Local => job.tag,
+        BootstrapAddress::Tcp { host, .. } => wire::digest(&[&job.tag, host.as_bytes()]),
     }
 }
 
 /// Whether rank 0 listens on every address. A host's name may map to loopback here and to its real
 /// address elsewhere.
-fn is_far_reaching(place: &Meeting) -> bool {
-    let Meeting::Tcp { host, .. } = place else { return false };
+fn is_far_reaching(place: &BootstrapAddress) -> bool {
+    let BootstrapAddress::Tcp { host, .. } = place else { return false };
     host != "localhost" && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 /// Makes this process the host. False if another rank 0 is: joining it tells everyone.
-fn open_doors(job: &JobHandle, place: &Meeting) -> Result<bool> {
+fn open_doors(job: &JobHandle, place: &BootstrapAddress) -> Result<bool> {
     let mut doors = match net::listen_unix(&socket_name(&door_name(job, place))) {
         Err(error) if error.kind() == AddrInUse => return Ok(false),
         door => vec![door.map_err(|error| Error::system("listen on a Unix socket", error))?],
     };
     let exposed = is_far_reaching(place);
-    if let Meeting::Tcp { ports, .. } = place {
+    if let BootstrapAddress::Tcp { ports, .. } = place {
         let fail =
             |error| Error::system(&format!("listen for the other ranks on port {ports:?}"), error);
         doors.push(first_free(ports.iter().copied(), !exposed).map_err(fail)?);
@@ -175,8 +176,8 @@ fn open_doors(job: &JobHandle, place: &Meeting) -> Result<bool> {
 }
 
 /// The TCP endpoints of a known place. An address of this host is reached through loopback.
-fn resolve(place: &Meeting) -> Result<Vec<Endpoint>, String> {
-    let Meeting::Tcp { host, ports } = place else { return Ok(Vec::new()) };
+fn resolve(place: &BootstrapAddress) -> Result<Vec<Endpoint>, String> {
+    let BootstrapAddress::Tcp { host, ports } = place else { return Ok(Vec::new()) };
     let own = interfaces::all().unwrap_or_default();
     let found = os::fork::above_stdio(|| (host.as_str(), 0).to_socket_addrs());
     let found = found.map_err(|error| format!("{host}: {error}"))?;
@@ -200,13 +201,13 @@ fn resolve(place: &Meeting) -> Result<Vec<Endpoint>, String> {
 /// Dials until rank 0 is there.
 fn find_host(
     job: &JobHandle,
-    place: &Meeting,
+    place: &BootstrapAddress,
     rank: usize,
     hosting: bool,
-    patience: &Patience,
+    deadline: &Deadline,
 ) -> Result<Name> {
     let mut pause = Duration::from_millis(1);
-    let mut next_look = patience.next_look();
+    let mut next_look = deadline.next_look();
     let mut remote = Ok(Vec::new());
     loop {
         if let Some(name) =
@@ -219,16 +220,16 @@ fn find_host(
         let token = node::with(|node| node.dial(job.tag, None, Purpose::Control, endpoints));
         let limit = Instant::now() + DIAL_LIMIT;
         let has_ended = |node: &mut Node| {
-            (patience.check(rank).is_err() || !node.dials.contains_key(&token)).then_some(())
+            (deadline.check(rank).is_err() || !node.dials.contains_key(&token)).then_some(())
         };
         // A warning is no reason to give up on a slow handshake.
         while node::wait(next_look.min(limit), has_ended).is_none() && next_look < limit {
             if let Some(so_far) = node::with(|node| node.dials.get(&token).map(Dial::failure)) {
-                patience.look(&format!("rank 0 ({so_far})"), vec![0]).inspect_err(|_| {
+                deadline.look(&format!("rank 0 ({so_far})"), vec![0]).inspect_err(|_| {
                     node::with(|node| node.dials.remove(&token));
                 })?;
             }
-            next_look = patience.next_look();
+            next_look = deadline.next_look();
         }
         let end = node::with(|node| match node.dials.remove(&token) {
             Some(unfinished) => Err(unfinished.failure()),
@@ -245,11 +246,11 @@ fn find_host(
         if Instant::now() >= next_look {
             let unresolved =
                 remote.as_ref().err().map(|why| format!("; {why}")).unwrap_or_default();
-            patience.look(&format!("rank 0 ({tried}{unresolved})"), vec![0])?;
-            next_look = patience.next_look();
+            deadline.look(&format!("rank 0 ({tried}{unresolved})"), vec![0])?;
+            next_look = deadline.next_look();
         }
-        node::wait(Instant::now() + pause, |_| patience.check(rank).err());
-        patience.check(rank)?;
+        node::wait(Instant::now() + pause, |_| deadline.check(rank).err());
+        deadline.check(rank)?;
         pause = (pause + pause / 2).min(Duration::from_millis(200));
         if !remote.as_ref().is_ok_and(|endpoints| !endpoints.is_empty()) {
             remote = resolve(place);

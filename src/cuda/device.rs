@@ -80,9 +80,11 @@ impl Path {
         holds: bool,
         supply: &mut Supply,
     ) -> Result<Self> {
-        let (members, modern) = (&executor.member().roster.members, context.driver.check_age());
-        let seat = |member: &Member| (member.address.name, member.gpu);
-        if members.len() > 1 && members.iter().all(|member| seat(member) == seat(&members[0])) {
+        let (members, modern) = (&executor.member().rank_table.members, context.driver.check_age());
+        let local_rank = |member: &Member| (member.address.name, member.gpu);
+        if members.len() > 1
+            && members.iter().all(|member| local_rank(member) == local_rank(&members[0]))
+        {
             let local =
                 modern.and_then(|()| Local::new(context, executor, settings, holds, supply));
             return Ok(local.map_or_else(Self::Refused, Self::Local));
@@ -220,8 +222,8 @@ impl Device {
         Err(last)
     }
 
-    /// Waits for the calls that are on streams. True if graphs or calls go on using `executor`, which is
-    /// then finalized after them.
+    /// Waits for the calls that are on streams. True if graphs or calls go on using `executor`,
+    /// which is then finalized after them.
     pub fn finalize(&self, executor: &Executor) -> bool {
         let executor = executor.share();
         self.wind_down(Box::new(move || executor.finalize())).is_ok()

@@ -3,7 +3,7 @@
 //! All that a wait depends on is enqueued before it, on the same stream: the streams of a context
 //! are joined, and every communicator's input leaves before any waits for its output.
 
-use super::bridge::{Bridge, Errand, Trip};
+use super::bridge::{Bridge, Request, Trip};
 use super::context::{Context, Entered};
 use super::device::{Device, Path};
 use super::direct::Course;
@@ -114,12 +114,12 @@ impl<'a> Launch<'a> {
         });
         let lead = beside.map_or(others[0], |other| other.lead);
         others.retain(|stream| stream.handle != lead.handle);
-        let bridged = |bridge: &'a Bridge, (errands, courses)| {
-            let trip = bridge.prepare(errands, executor, &device.order)?;
+        let bridged = |bridge: &'a Bridge, (requests, courses)| {
+            let trip = bridge.prepare(requests, executor, &device.order)?;
             Ok(Way::Bridged(bridge, Box::new(trip), courses))
         };
         let (context, works) = (&device.context, batch.works);
-        let is_alone = executor.member().roster.members.len() == 1;
+        let is_alone = executor.member().rank_table.members.len() == 1;
         let copies = if is_alone { one_rank::copies(context, &works)? } else { None };
         let way = match &device.path {
             Path::Bridge(_) if copies.is_some() => {
@@ -129,7 +129,7 @@ impl<'a> Launch<'a> {
                 bridged(bridge, direct.prepare(context, executor, works)?)
             }
             Path::Bridge(bridge) | Path::Direct(bridge, _) => {
-                bridged(bridge, (works.into_iter().map(Errand::Staged).collect(), Vec::new()))
+                bridged(bridge, (works.into_iter().map(Request::Staged).collect(), Vec::new()))
             }
             Path::Local(local) => Ok(Way::Unposted(local, Local::sort(context, executor, works)?)),
             Path::Refused(error) => Err(error.clone()),

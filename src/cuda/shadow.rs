@@ -7,7 +7,7 @@
 
 use super::backoff::Backoff;
 use super::blocks;
-use crate::control::{Presence, list};
+use crate::control::{RankState, list};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::exec::{Chain, Operation, Touch, Work};
 use crate::logging::emit;
@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 /// What the shadows of one collective need to know of it. A graph runs it many times.
 pub struct Outline {
-    member: Arc<Presence>,
+    member: Arc<RankState>,
     fingerprint: Fingerprint,
     /// For each peer, the count that this rank has for it, and the count that it should have.
     counts: Vec<[u64; 2]>,
@@ -37,7 +37,7 @@ pub trait Part: Send {
     fn close(&self);
 
     /// How long the streams may take before a warning, and before an error.
-    fn patience(&self) -> [Option<Duration>; 2];
+    fn deadline(&self) -> [Option<Duration>; 2];
 }
 
 struct Shadow {
@@ -55,12 +55,12 @@ struct Shadow {
 impl Outline {
     /// `algorithm` and `messages` are for the statistics.
     pub fn new(
-        member: &Arc<Presence>,
+        member: &Arc<RankState>,
         operation: &Operation,
         algorithm: &'static str,
         messages: Vec<Message>,
     ) -> Arc<Self> {
-        let (rank, varying) = (member.roster.rank, operation.varying.as_deref());
+        let (rank, varying) = (member.rank_table.rank, operation.varying.as_deref());
         let counts = |peer| match varying {
             None => [operation.count as u64; 2],
             Some(_) => [blocks::given(operation, rank, peer), blocks::taken(operation, peer, rank)]
@@ -70,7 +70,7 @@ impl Outline {
         Arc::new(Self {
             member: member.clone(),
             fingerprint: operation.fingerprint().on_device(),
-            counts: (0..member.roster.members.len()).map(counts).collect(),
+            counts: (0..member.rank_table.members.len()).map(counts).collect(),
             bytes: (size * operation.element_size()) as u64,
             algorithm,
             messages,
@@ -90,7 +90,7 @@ impl Shadow {
         let Outline { member, counts, fingerprint, .. } = &*self.outline;
         let differs = |peer: &usize| self.heard[*peer][0] != counts[*peer][1];
         let Some(peer) = (0..counts.len()).find(differs) else { return Ok(()) };
-        let (rank, who) = (member.roster.rank, member.roster.describe(peer));
+        let (rank, who) = (member.rank_table.rank, member.rank_table.describe(peer));
         let [theirs, ours] = [self.heard[peer][0], counts[peer][1]]
             .map(|count| fingerprint.with_count(count as usize).elements());
         let error = Error::usage(format!("{who} passed count {theirs}, rank {rank} passed {ours}"));
@@ -99,11 +99,11 @@ impl Shadow {
 
     /// Every process answers, so the executor sees nobody late. Their streams still can be.
     fn mind_the_time(&mut self, waited: Duration, unfinished: Vec<usize>) -> Result<()> {
-        let [interval, timeout] = self.part.as_ref().map_or([None; 2], |part| part.patience());
+        let [interval, timeout] = self.part.as_ref().map_or([None; 2], |part| part.deadline());
         let Outline { member, fingerprint, .. } = &*self.outline;
         let text = || {
             let (rank, seconds, who) =
-                (member.roster.rank, waited.as_secs_f64(), list(&unfinished));
+                (member.rank_table.rank, waited.as_secs_f64(), list(&unfinished));
             format!("rank {rank} has waited {seconds:.1} s for the CUDA stream of {who}")
         };
         if timeout.is_some_and(|timeout| waited >= timeout) {

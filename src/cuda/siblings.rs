@@ -22,9 +22,9 @@ pub fn await_other_gpus(
     limit: Option<Duration>,
     is_aborted: impl Fn() -> bool,
 ) {
-    let roster = &executor.member().roster;
-    let own = &roster.members[roster.rank];
-    let here = roster.members.iter().filter(|member| member.address.name == own.address.name);
+    let rank_table = &executor.member().rank_table;
+    let own = &rank_table.members[rank_table.rank];
+    let here = rank_table.members.iter().filter(|member| member.address.name == own.address.name);
     let gpus = Vec::from_iter(here.filter_map(|member| member.gpu));
     if own.gpu.is_none_or(|own| gpus.iter().all(|gpu| *gpu == own)) {
         return;

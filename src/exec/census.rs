@@ -58,8 +58,8 @@ fn start(
     shape: (Collective, usize),
 ) -> Rank {
     let (collective, count) = shape;
-    let seats: Vec<_> = (0..ranks).map(Some).collect();
-    let mut links = Links::new(segment.clone(), &seats, rank, BUDGET);
+    let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
+    let mut links = Links::new(segment.clone(), &local_ranks, rank, BUDGET);
     (0..ranks).filter(|_| lent).for_each(|peer| links.introduce(peer, Neighbour::Thread));
     let wires = Wires::new(links, ranks);
     let machine = Machine {

@@ -70,7 +70,8 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
             [] => return,
             [engine] => guarded(engine, |engine| drive(engine, |engine| engine.own == 0)),
             engines => {
-                // A busy engine gets longer turns among many, or each of its steps would poll them all.
+                // A busy engine gets longer turns among many, or each of its steps would poll them
+                // all.
                 let turn = engines.len().div_ceil(8);
                 for engine in engines.iter_mut() {
                     guarded(engine, |engine| {
@@ -81,7 +82,8 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
                 let spins = engines[0].watch.spins / engines.len() as u32;
                 let since = if moved { None } else { idle.pause(spins) };
                 if let Some(since) = since {
-                    // A thread can sleep on one bell. It looks at the others less often as time goes on.
+                    // A thread can sleep on one bell. It looks at the others less often as time
+                    // goes on.
                     let nap = (since.elapsed() / 8).min(Duration::from_millis(20));
                     for (index, engine) in engines.iter_mut().enumerate().rev() {
                         let limit = if index == 0 && !moved { nap } else { Duration::ZERO };
@@ -111,10 +113,10 @@ fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
     let waits = &engine.wires.waits;
     let reasons = waits
         .iter()
-        .fold(bell::NEWS, |all, wait| all | if wait.reading { bell::DATA } else { bell::ROOM });
+        .fold(bell::EVENTS, |all, wait| all | if wait.reading { bell::DATA } else { bell::ROOM });
     bell.arm(reasons);
     // A verdict counts only if nothing had come by the time that it was reached. This poll may also
-    // bring news, which must be inspected first.
+    // bring events, which must be inspected first.
     let seen = engine.seen;
     let mut moved = engine.poll();
     match verdict {

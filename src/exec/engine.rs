@@ -42,7 +42,7 @@ pub struct Engine {
     stalled_since: Option<Instant>,
     /// The size of the stages that the current chain has finished.
     chain_bytes: u64,
-    /// The version of the news that was last looked at.
+    /// The version of the events that was last looked at.
     pub seen: u32,
     /// The driver's own work that is not finished, and the first error in it.
     pub own: usize,
@@ -52,8 +52,8 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(desk: Arc<Desk>, wires: Wires, run: Run, watch: Watch) -> Self {
-        let (epoch, roster) = ((desk.member.context >> 48) as u16, &desk.member.roster);
-        let messages = Messages::new(roster.rank, roster.members.len(), epoch);
+        let (epoch, rank_table) = ((desk.member.context >> 48) as u16, &desk.member.rank_table);
+        let messages = Messages::new(rank_table.rank, rank_table.members.len(), epoch);
         Self {
             desk,
             wires,
@@ -158,7 +158,7 @@ impl Engine {
         let posted = self.desk.ledger.now();
         match work {
             Work::Collective(_) | Work::Chain(_) => self.waiting.push_back((work, ticket)),
-            _ if self.watch.notified => self.fail_by_news(),
+            _ if self.watch.notified => self.fail_by_event(),
             Work::Send(send) => self.messages.send(send, ticket, posted),
             Work::Receive(receive) => {
                 if let Err(clash) = self.messages.receive(receive, ticket, posted) {
@@ -171,7 +171,7 @@ impl Engine {
                     unsafe { receive.data.copy_from(send.data, send.bytes) };
                 }
                 // SAFETY: the receive has not finished.
-                unsafe { receive.matched(self.desk.member.roster.rank) };
+                unsafe { receive.matched(self.desk.member.rank_table.rank) };
                 self.messages.copied(send.bytes, ticket, posted);
             }
         }
@@ -193,7 +193,7 @@ impl Engine {
         self.current = Some(Current { call, ticket, chain });
         self.run.stage = 0;
         if call.sequence() >= self.watch.doomed_from {
-            self.fail_by_news();
+            self.fail_by_event();
             return None;
         }
         Some(call)
@@ -324,8 +324,8 @@ impl Engine {
         if self.own > usize::from(self.current.is_some()) || !self.order.is_idle() {
             self.poll_the_rest();
         }
-        while let Some(errand) = self.wires.links.next_errand() {
-            self.desk.member.run_errand(errand);
+        while let Some(request) = self.wires.links.next_link_request() {
+            self.desk.member.run_link_request(request);
         }
         self.wires.links.wake_peers();
         self.wires.moved
@@ -367,28 +367,30 @@ impl Engine {
         let version = self.desk.member.version();
         if version != self.seen {
             self.seen = version;
-            self.read_news();
+            self.read_events();
         }
     }
 
     #[cold]
-    fn read_news(&mut self) {
+    fn read_events(&mut self) {
         let desk = self.desk.clone();
-        let ranks = desk.member.roster.members.len();
+        let ranks = desk.member.rank_table.members.len();
         desk.take_batches().into_iter().for_each(|batch| self.order.add(batch, ranks));
         if self.failed {
             return self.give_up();
         }
         let trouble = {
-            let mut news = desk.member.news();
-            news.sockets
+            let mut events = desk.member.events();
+            events
+                .sockets
                 .drain(..)
                 .for_each(|(link, socket)| self.wires.links.connect(link, socket));
-            news.slabs
+            events
+                .slabs
                 .drain(..)
                 .for_each(|(peer, slab, at)| self.wires.links.adopt(peer, slab, at));
-            self.watch.learn(&desk, &news);
-            news.trouble.take()
+            self.watch.learn(&desk, &events);
+            events.trouble.take()
         };
         if let Some(stop) = desk.stop() {
             self.stop(stop);
@@ -397,7 +399,7 @@ impl Engine {
         } else if self.call().is_some_and(|call| call.sequence() >= self.watch.doomed_from)
             || (self.messages.is_active() && self.watch.notified)
         {
-            self.fail_by_news();
+            self.fail_by_event();
         }
     }
 }

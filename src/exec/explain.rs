@@ -46,17 +46,17 @@ pub fn departure(desk: &Desk, call: Option<Fingerprint>, gone: &[(usize, Departu
     let text = named(
         gone,
         |gone| gone.0,
-        |(rank, how)| format!("{} {how}", desk.member.roster.describe(*rank)),
+        |(rank, how)| format!("{} {how}", desk.member.rank_table.describe(*rank)),
     );
     let ranks = gone.iter().map(|gone| gone.0).collect();
     during(desk, call, Error::remote(text).with_fault(gone[0].1.fault(), ranks))
 }
 
 fn disagree(desk: &Desk, peer: usize, theirs: &str, ours: &str) -> Error {
-    let roster = &desk.member.roster;
-    let text = format!("{} {theirs}, rank {} {ours}", roster.describe(peer), roster.rank);
+    let rank_table = &desk.member.rank_table;
+    let text = format!("{} {theirs}, rank {} {ours}", rank_table.describe(peer), rank_table.rank);
     Error::usage(text)
-        .with_fault(Fault::Mismatch, vec![peer.min(roster.rank), peer.max(roster.rank)])
+        .with_fault(Fault::Mismatch, vec![peer.min(rank_table.rank), peer.max(rank_table.rank)])
 }
 
 fn algorithm(call: Fingerprint) -> &'static str {
@@ -73,7 +73,7 @@ pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fing
         calls.into_iter().find(|known| known.sequence() == call.sequence()).unwrap_or(call)
     };
     let (ours, theirs) =
-        (whole(desk.member.roster.rank, ours), theirs.map(|theirs| whole(peer, theirs)));
+        (whole(desk.member.rank_table.rank, ours), theirs.map(|theirs| whole(peer, theirs)));
     let arguments = |call: Fingerprint| {
         let operator = Operator::name_of(call.operator()).into();
         let memory = if call.is_on_device() { "on the device" } else { "on the host" };
@@ -125,8 +125,9 @@ pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fing
             )
         }
     };
-    let history =
-        [peer, desk.member.roster.rank].map(|rank| history(desk, rank, ours.sequence())).concat();
+    let history = [peer, desk.member.rank_table.rank]
+        .map(|rank| history(desk, rank, ours.sequence()))
+        .concat();
     during(desk, Some(ours), error).append(&history)
 }
 
@@ -158,7 +159,7 @@ pub fn clash(desk: &Desk, clash: &Clash) -> Error {
             };
             let framed = |call: Fingerprint| Some(call).filter(|call| call.sequence() == number);
             match (
-                framed(ours).or_else(|| recall(member.roster.rank)),
+                framed(ours).or_else(|| recall(member.rank_table.rank)),
                 framed(theirs).or_else(|| recall(peer)),
             ) {
                 (Some(ours), theirs) => mismatch(desk, peer, ours, theirs),
@@ -189,8 +190,10 @@ pub fn clash(desk: &Desk, clash: &Clash) -> Error {
             ))
         }
         Clash::Garbled { peer } => {
-            let error =
-                Error::remote(format!("{} sent a malformed frame", member.roster.describe(peer)));
+            let error = Error::remote(format!(
+                "{} sent a malformed frame",
+                member.rank_table.describe(peer)
+            ));
             during(desk, None, error.with_fault(Fault::Broken, vec![peer]))
         }
     }
@@ -204,9 +207,9 @@ pub fn lateness(
     waited: Duration,
     absent: &[Absence],
 ) -> Error {
-    let roster = &desk.member.roster;
+    let rank_table = &desk.member.rank_table;
     let describe = |absence: &Absence| {
-        let dated = absence.silent && roster.seats[absence.rank].is_none();
+        let dated = absence.silent && rank_table.local_ranks[absence.rank].is_none();
         let last = match absence.last_call {
             Some(call) if dated => format!(", whose last known call was {}", numbered(call)),
             Some(call) => format!(", whose last call was {}", numbered(call)),
@@ -214,7 +217,7 @@ pub fn lateness(
             None => ", which has made no collective call".into(),
         };
         let silent = if absence.silent { ", which seems to be stopped" } else { "" };
-        format!("{}{last}{silent}", roster.describe(absence.rank))
+        format!("{}{last}{silent}", rank_table.describe(absence.rank))
     };
     let what = match call {
         Some(_) => "",
@@ -222,8 +225,11 @@ pub fn lateness(
         None => " to send or receive,",
     };
     let names = named(absent, |absence| absence.rank, describe);
-    let text =
-        format!("rank {} has waited {:.1} s{what} for {names}", roster.rank, waited.as_secs_f64());
+    let text = format!(
+        "rank {} has waited {:.1} s{what} for {names}",
+        rank_table.rank,
+        waited.as_secs_f64()
+    );
     let ranks = absent.iter().map(|absence| absence.rank).collect();
     during(desk, call, Error::new(ErrorKind::Timeout, text).with_fault(Fault::Timeout, ranks))
 }

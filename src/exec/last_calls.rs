@@ -54,7 +54,7 @@ fn compare(desk: &Desk) -> Result<()> {
     fence(SeqCst);
     member.swap_reports();
     let ours = member.board().report().calls;
-    for peer in member.roster.adjacent() {
+    for peer in member.rank_table.adjacent() {
         let Some(report) = member.report_of(peer) else { continue };
         // A peer that is still in a call finds the mismatch there, or when it leaves.
         for theirs in report.calls.iter().filter(|call| call.sequence() <= report.completed) {

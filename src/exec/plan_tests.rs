@@ -3,7 +3,7 @@
 use super::{Executor, Operation, Setup, Work};
 use crate::algorithms::{Algorithm, Forced};
 use crate::config::{Settings, Transport};
-use crate::control::{Patience, init_by_id, invite_here};
+use crate::control::{Deadline, init_by_id, invite_here};
 use crate::error::{Fault, Result};
 use crate::reduce::Operator;
 use crate::types::{Collective, DataType, ReduceOp};
@@ -21,7 +21,7 @@ fn sum(
     let run = |rank| {
         let (algorithm, chunk) = choose(rank);
         let agreed = Settings { transport, ..Settings::read(&|_| None).unwrap() };
-        let member = init_by_id(&invitation, rank, RANKS, &Patience::new(&agreed, &|| false))?;
+        let member = init_by_id(&invitation, rank, RANKS, &Deadline::new(&agreed, &|| false))?;
         let setup = Setup {
             name: "test".into(),
             timeout: Some(Duration::from_secs(30)),

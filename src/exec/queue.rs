@@ -128,7 +128,7 @@ impl Executor {
         self.desk.driver.load(Relaxed) == this_thread()
     }
 
-    /// Waits for the engine. `None` if this thread is driving it, and so reads the news soon.
+    /// Waits for the engine. `None` if this thread is driving it, and so reads the events soon.
     fn hold(&self) -> Option<Driver<'_>> {
         (!self.is_driven_here()).then(|| Driver::new(self.engine.lock()))
     }
@@ -294,7 +294,8 @@ fn finish_queued(engine: &mut Engine) {
 fn progress(desk: &Desk, engine: &Mutex<Engine>) {
     loop {
         let mut inbox = desk.inbox.lock();
-        // A caller may finish the queued work at any moment, so an empty queue alone is no reason to end.
+        // A caller may finish the queued work at any moment, so an empty queue alone is no reason
+        // to end.
         while desk.queued.load(Relaxed) == 0 {
             if inbox.closing {
                 return;

@@ -280,7 +280,7 @@ impl Run {
         self.programs[self.current] = Program::default();
     }
 
-    /// The tasks get their turn in the next pass, after peers are woken and the news is read.
+    /// The tasks get their turn in the next pass, after peers are woken and the events are read.
     #[inline(never)]
     fn open_next_tick(&mut self, wires: &mut Wires) {
         let program = &mut self.programs[self.current];

@@ -30,8 +30,8 @@ pub struct Setup<'a> {
 impl Setup<'_> {
     pub(super) fn engine(self, member: Membership) -> Engine {
         let Self { name, timeout, settings, forced, rules } = self;
-        let roster = &member.roster;
-        let (rank, ranks) = (roster.rank, roster.members.len());
+        let rank_table = &member.rank_table;
+        let (rank, ranks) = (rank_table.rank, rank_table.members.len());
         let mut wires = Wires::new(links(&member, settings), ranks);
         wires.always_lends = settings.zero_copy == ZeroCopy::Always;
         let limits =
@@ -39,7 +39,7 @@ impl Setup<'_> {
         let planner = Planner::new(machine(&member, settings), rank, forced).with_rules(rules);
         let run = Run::new(planner, limits, rank, ranks, settings.deterministic);
         let watch = Watch::new(
-            idle::spins(roster.own().crowded, member.uses_tcp()),
+            idle::spins(rank_table.own().crowded, member.uses_tcp()),
             settings.warn_interval,
         );
         let ledger = ledger(&member, settings);
@@ -48,7 +48,7 @@ impl Setup<'_> {
 }
 
 pub fn machine(member: &Membership, settings: &Settings) -> Machine {
-    let members = &member.roster.members;
+    let members = &member.rank_table.members;
     let topology = Topology::new(members.iter().map(|member| member.group));
     // Ranks that a split left out still compete for a crowded host's cores.
     let cores = |ranks: &Vec<usize>| match &members[ranks[0]] {
@@ -65,13 +65,17 @@ pub fn machine(member: &Membership, settings: &Settings) -> Machine {
 }
 
 fn links(member: &Membership, settings: &Settings) -> Links {
-    let roster = &member.roster;
-    let mut links =
-        Links::new(member.segment.clone(), &roster.seats, roster.rank, settings.staging_size);
-    for (rank, peer) in roster.members.iter().enumerate() {
+    let rank_table = &member.rank_table;
+    let mut links = Links::new(
+        member.segment.clone(),
+        &rank_table.local_ranks,
+        rank_table.rank,
+        settings.staging_size,
+    );
+    for (rank, peer) in rank_table.members.iter().enumerate() {
         let neighbour = match settings.zero_copy {
             ZeroCopy::Off => break,
-            _ if peer.address.name == roster.own().address.name => Neighbour::Thread,
+            _ if peer.address.name == rank_table.own().address.name => Neighbour::Thread,
             ZeroCopy::Mapped => Neighbour::Process(None),
             ZeroCopy::Auto | ZeroCopy::Always => Neighbour::Process(Some(peer.pid)),
         };
@@ -85,6 +89,6 @@ fn ledger(member: &Membership, settings: &Settings) -> Ledger {
     let algorithms = Collective::ALL.iter().flat_map(|&collective| {
         Algorithm::of(collective).map(move |algorithm| (collective.routine(), algorithm.name()))
     });
-    let shared_memory = member.roster.seats.iter().map(Option::is_some).collect();
+    let shared_memory = member.rank_table.local_ranks.iter().map(Option::is_some).collect();
     Ledger::new(shared_memory, algorithms, settings.trace.is_some())
 }

@@ -285,7 +285,7 @@ impl Task {
             for port in ports {
                 match port.peer {
                     Some(peer) if bench.is_carrying(peer) => bench.drop_carry(peer),
-                    // A recalled operand never comes again, so the task waits for news of why.
+                    // A recalled operand never comes again, so the task waits to hear why.
                     Some(peer) if !wires.links.consume(link_to(peer), count * port.width) => {
                         wires.wait(link_to(peer), true);
                         ready = false;

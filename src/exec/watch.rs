@@ -7,7 +7,7 @@ use super::desk::Desk;
 use super::explain::{self, Absence};
 use super::inquiry::INQUIRY_TIME;
 use super::wires::{Wait, Wires};
-use crate::control::News;
+use crate::control::Events;
 use crate::error::{Error, ErrorKind, Result};
 use crate::logging::emit;
 use crate::transport::LinkId;
@@ -59,7 +59,7 @@ pub struct Watch {
     pub doomed_from: u64,
     /// Whether some rank has announced a failure that stops sends and receives too.
     pub notified: bool,
-    /// Whether news has been read since the last inspection.
+    /// Whether events have been read since the last inspection.
     fresh: bool,
     vigil: Option<Vigil>,
     /// Since when work has waited for a peer that is gone or has failed, whatever else has moved.
@@ -73,20 +73,18 @@ impl Watch {
         Self { spins, warn_interval, doomed_from: u64::MAX, ..Self::default() }
     }
 
-    pub fn learn(&mut self, desk: &Desk, news: &News) {
+    pub fn learn(&mut self, desk: &Desk, events: &Events) {
         self.fresh = true;
-        self.notified = news.failure.is_some() && news.stops_every_call();
-        let unfinished =
-            news.gone.iter().filter(|(_, how)| how.is_death()).filter_map(|(rank, how)| match desk
-                .member
-                .board_of(*rank)
-            {
+        self.notified = events.failure.is_some() && events.stops_every_call();
+        let unfinished = events.gone.iter().filter(|(_, how)| how.is_death()).filter_map(
+            |(rank, how)| match desk.member.board_of(*rank) {
                 Some(board) => Some(board.completed().saturating_add(1)),
                 // What a silent host had sent may never arrive.
                 None => matches!(how, Departure::Unreachable(_)).then_some(0),
-            });
+            },
+        );
         self.doomed_from = unfinished
-            .chain(news.failure.as_ref().map(|failure| failure.0))
+            .chain(events.failure.as_ref().map(|failure| failure.0))
             .min()
             .unwrap_or(u64::MAX);
     }
@@ -182,8 +180,8 @@ impl Watch {
 /// A failure that another rank has announced, or else a death.
 pub fn known_failure(desk: &Desk, call: Option<Fingerprint>) -> Option<Error> {
     let has_timeout = desk.timeout().is_some();
-    let news = desk.member.news();
-    if let Some((_, error)) = &news.failure {
+    let events = desk.member.events();
+    if let Some((_, error)) = &events.failure {
         // Only a user who set a timeout expects its result code.
         let unasked = error.kind() == ErrorKind::Timeout && !has_timeout;
         return Some(if unasked {
@@ -192,7 +190,7 @@ pub fn known_failure(desk: &Desk, call: Option<Fingerprint>) -> Option<Error> {
             error.clone()
         });
     }
-    let dead = news.dead();
+    let dead = events.dead();
     (!dead.is_empty()).then(|| explain::departure(desk, call, &dead))
 }
 
@@ -246,8 +244,8 @@ fn has_failed(desk: &Desk, wait: &Wait) -> bool {
 
 fn is_cut_off(desk: &Desk, wires: &Wires) -> bool {
     let (gone, has_failure) = {
-        let news = desk.member.news();
-        (news.gone.clone(), news.failure.is_some())
+        let events = desk.member.events();
+        (events.gone.clone(), events.failure.is_some())
     };
     let mut needed = wires.waits.iter().filter(|wait| !wait.optional);
     needed.any(|wait| {
@@ -258,7 +256,7 @@ fn is_cut_off(desk: &Desk, wires: &Wires) -> bool {
 /// For a hopeless wait: the peers whose messages cannot finish, each with why. `None` stands for the
 /// receives from any rank.
 fn stranded(desk: &Desk, wires: &Wires) -> Vec<(Option<usize>, Error)> {
-    let gone = desk.member.news().gone.clone();
+    let gone = desk.member.events().gone.clone();
     let why = |wait: &Wait| match lost(desk, wires, &gone, wait) {
         Some(culprit) => Some(explain::departure(desk, None, &[culprit])),
         None if desk.member.report_of(wait.link.peer())?.has_failed => known_failure(desk, None),
@@ -286,8 +284,8 @@ fn stranded(desk: &Desk, wires: &Wires) -> Vec<(Option<usize>, Error)> {
 /// Why the wait cannot end, and for how long that must stay so before it is believed.
 fn hopeless(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Option<(Error, Duration)> {
     let (gone, on_need) = {
-        let news = desk.member.news();
-        (news.gone.clone(), news.fails_on_need)
+        let events = desk.member.events();
+        (events.gone.clone(), events.fails_on_need)
     };
     let lost = |wait: &Wait| lost(desk, wires, &gone, wait);
     let (optional, needed): (Vec<&Wait>, Vec<&Wait>) =
@@ -367,7 +365,7 @@ fn has_done_its_part(desk: &Desk, call: Fingerprint, wires: &Wires, rank: usize)
 
 /// The ranks on a dead one's host can read on its board how far it came.
 fn probe_beside_the_dead(desk: &Desk) {
-    let gone = desk.member.news().gone.clone();
+    let gone = desk.member.events().gone.clone();
     let remote =
         |(rank, how): &&(usize, Departure)| how.is_death() && desk.member.board_of(*rank).is_none();
     for (rank, _) in gone.iter().filter(remote).take(explain::MOST_NAMED) {
@@ -392,9 +390,9 @@ fn probe(desk: &Desk, wires: &Wires, looks: usize) {
 
 /// The ranks that may be the cause of a wait, those that are waited for first.
 fn suspects(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Vec<usize> {
-    let roster = &desk.member.roster;
-    let everyone = 0..if call.is_some() { roster.members.len() } else { 0 };
-    let mut seen = std::collections::HashSet::from([roster.rank]);
+    let rank_table = &desk.member.rank_table;
+    let everyone = 0..if call.is_some() { rank_table.members.len() } else { 0 };
+    let mut seen = std::collections::HashSet::from([rank_table.rank]);
     let all = wires
         .waits
         .iter()
@@ -402,7 +400,7 @@ fn suspects(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Vec<usize>
         .chain(everyone)
         .filter(|rank| seen.insert(*rank));
     let mut asked = 0..SURVEY_RANKS;
-    all.filter(|rank| roster.seats[*rank].is_some() || asked.next().is_some()).collect()
+    all.filter(|rank| rank_table.local_ranks[*rank].is_some() || asked.next().is_some()).collect()
 }
 
 /// A board does not show whether a rank that is late has been stopped, so some of those are asked.
@@ -415,7 +413,7 @@ fn survey(desk: &Desk, call: Option<Fingerprint>, wires: &Wires) -> Survey {
             member.probe(rank);
         }
     }
-    let ranks = 0..member.roster.members.len();
+    let ranks = 0..member.rank_table.members.len();
     let pulses = ranks.map(|rank| member.board_of(rank).map(Board::pulse)).collect();
     Survey { began: Instant::now(), pulses }
 }

@@ -4,7 +4,7 @@ use super::collrsResult_t;
 use super::comm::{Comm, CommRef, Ending};
 use super::formation::{self, Formation};
 use super::result::{self, catch, report};
-use crate::os::fork::Birth;
+use crate::os::fork::ForkCount;
 use crate::{Call, Error, Group, Result, Stream};
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
@@ -12,7 +12,7 @@ use std::mem::ManuallyDrop;
 // None has a destructor, so groups still work in `atexit` handlers and C++ static destructors.
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static OPENER: Cell<Option<Birth>> = const { Cell::new(None) };
+    static OPENER: Cell<Option<ForkCount>> = const { Cell::new(None) };
     static QUEUE: RefCell<ManuallyDrop<Queue>> =
         const { RefCell::new(ManuallyDrop::new(Queue::EMPTY)) };
 }
@@ -88,7 +88,7 @@ pub(super) fn is_open() -> bool {
 /// A forked child starts with no open group. True if it had its parent's.
 #[inline(never)]
 fn drop_inherited() -> bool {
-    let is_inherited = OPENER.get().is_some_and(Birth::is_inherited);
+    let is_inherited = OPENER.get().is_some_and(ForkCount::is_inherited);
     if is_inherited {
         DEPTH.set(0);
         QUEUE.set(ManuallyDrop::new(Queue::EMPTY));
@@ -182,7 +182,7 @@ fn fail(name: &str, error: Error) -> collrsResult_t {
 pub extern "C" fn collrsGroupStart() -> collrsResult_t {
     result::guard("collrsGroupStart", || {
         if !is_open() {
-            OPENER.set(Some(Birth::now()));
+            OPENER.set(Some(ForkCount::now()));
         }
         DEPTH.set(DEPTH.get() + 1);
         Ok(())

@@ -32,7 +32,7 @@ const DECODERS: &[Decoder] = &[
     Decoder { name: "challenge", check: records::challenge, samples: records::challenges },
     Decoder { name: "control frame", check: records::frame, samples: records::frames },
     Decoder { name: "control message", check: records::message, samples: records::messages },
-    Decoder { name: "meeting parts", check: records::round, samples: records::rounds },
+    Decoder { name: "bootstrap parts", check: records::round, samples: records::rounds },
     Decoder { name: "TCP stream", check: links::stream, samples: links::streams },
     Decoder { name: "ring", check: links::ring, samples: links::rings },
     Decoder { name: "board", check: links::board, samples: links::boards },

@@ -1,7 +1,7 @@
-//! Ids, handshakes, control messages, and the parts of a meeting inside them.
+//! Ids, handshakes, control messages, and the parts of a bootstrap inside them.
 
 use crate::config::Transport;
-use crate::control::{Introduction, Roster, disagreement, list, locate};
+use crate::control::{Introduction, RankTable, disagreement, list, locate};
 use crate::error::{ErrorKind, Fault};
 use crate::reduce::Operator;
 use crate::wire::{self, Address, Challenge, Fingerprint, Hello, ID_BYTES, Invitation, Key, Lane};
@@ -180,7 +180,7 @@ pub fn round(input: &[u8]) -> bool {
                 assert_eq!((lowest.group, lowest.network), (member.group, member.network));
             }
             if let Some(last) = members.len().checked_sub(1) {
-                assert!(Roster::new(members, last, Transport::Auto).seats[last].is_some());
+                assert!(RankTable::new(members, last, Transport::Auto).local_ranks[last].is_some());
             }
         }
         Ok(Round::Settings(settings)) => {

@@ -3,7 +3,7 @@
 use crate::algorithms::{Algorithm, Forced};
 use crate::config::{self, Settings};
 use crate::error::ErrorKind;
-use crate::launcher::{self, Meeting};
+use crate::launcher::{self, BootstrapAddress};
 use crate::types::Collective;
 
 fn lookup(text: &str, name: &str) -> Option<String> {
@@ -97,7 +97,7 @@ pub fn launch(input: &[u8]) -> bool {
     match launcher::detect(&variable) {
         Ok(Some(launch)) => {
             assert!(launch.rank < launch.size && i32::try_from(launch.size).is_ok());
-            if let Meeting::Tcp { host, ports } = launch.meeting {
+            if let BootstrapAddress::Tcp { host, ports } = launch.bootstrap {
                 assert!(!host.is_empty() && host.bytes().all(|byte| byte.is_ascii_graphic()));
                 assert!((1..=16).contains(&ports.len()) && !ports.contains(&0));
             }

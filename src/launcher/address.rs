@@ -1,4 +1,4 @@
-//! Meeting places, and the ways in which users and launchers spell them.
+//! Bootstrap addresses, and the ways in which users and launchers spell them.
 
 use crate::error::{Error, Result};
 use sha2::{Digest, Sha256};
@@ -7,7 +7,7 @@ use std::ops::{Range, RangeInclusive};
 
 /// Where a job's ranks find rank 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Meeting {
+pub enum BootstrapAddress {
     /// All ranks are on this host, and meet at a Unix socket named after the job.
     Local,
     /// Rank 0 listens on the first free one of `ports`, and the others try each.
@@ -24,7 +24,7 @@ const PORTS_PER_JOB: u16 = 4;
 /// How many ports of the user's range rank 0 may try. The ranks' other listeners share the range.
 const PORTS_OF_RANGE: usize = 16;
 
-impl Meeting {
+impl BootstrapAddress {
     /// Ports on `host`: the highest of those that a firewall `allows`, or else some that follow
     /// from the job's name, so that jobs seldom want the same ones.
     pub(super) fn at(host: String, job: &str, allows: Option<RangeInclusive<u16>>) -> Self {
@@ -40,7 +40,7 @@ impl Meeting {
 }
 
 /// Reads `ipv4:port`, `[ipv6]:port` or `host:port`. The caller adds the variable's name to an error.
-pub fn parse_comm_id(text: &str) -> Result<Meeting> {
+pub fn parse_comm_id(text: &str) -> Result<BootstrapAddress> {
     let text = text.trim();
     let parts =
         text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.ends_with(']'));
@@ -49,7 +49,7 @@ pub fn parse_comm_id(text: &str) -> Result<Meeting> {
             "{text:?} is not ipv4:port, [ipv6]:port or host:port"
         )));
     };
-    Ok(Meeting::Tcp { host: parse_host(host)?, ports: vec![parse_port(port)?] })
+    Ok(BootstrapAddress::Tcp { host: parse_host(host)?, ports: vec![parse_port(port)?] })
 }
 
 pub(super) fn parse_port(text: &str) -> Result<u16> {

@@ -12,7 +12,7 @@ mod pmix;
 mod tests;
 mod variables;
 
-pub use address::{Meeting, parse_comm_id};
+pub use address::{BootstrapAddress, parse_comm_id};
 
 use crate::config::{COMM_ID, JOB, RANK, WORLD_SIZE};
 use crate::error::{Error, Result};
@@ -30,7 +30,7 @@ pub struct Launch {
     pub size: usize,
     /// Equal on all ranks. Differs between jobs and restarts, as far as the launcher allows.
     pub job: String,
-    pub meeting: Meeting,
+    pub bootstrap: BootstrapAddress,
 }
 
 const MEET_BY_HAND: &str = "set COLLRS_COMM_ID on every rank to rank 0's host and a free port";
@@ -90,23 +90,23 @@ fn detect_in(env: &Variables, lineage: impl Iterator<Item = Process>) -> Result<
     launch.map(Some)
 }
 
-/// The meeting place that the user chose, if any.
-fn comm_id(env: &Variables) -> Result<Option<Meeting>> {
+/// The bootstrap address that the user chose, if any.
+fn comm_id(env: &Variables) -> Result<Option<BootstrapAddress>> {
     let found = env.setting(&COMM_ID);
     found.map(|(name, text)| parse_comm_id(&text).map_err(|error| error.context(name))).transpose()
 }
 
-/// The user's meeting place; failing that, this host or ports on `first_host`.
-fn meeting(
+/// The user's bootstrap address; failing that, this host or ports on `first_host`.
+fn bootstrap(
     env: &Variables,
     job: &str,
     one_host: bool,
     first_host: impl FnOnce() -> Result<String>,
-) -> Result<Meeting> {
+) -> Result<BootstrapAddress> {
     match comm_id(env)? {
-        Some(meeting) => Ok(meeting),
-        None if one_host => Ok(Meeting::Local),
-        None => Ok(Meeting::at(first_host()?, job, env.settings()?.port_range)),
+        Some(bootstrap) => Ok(bootstrap),
+        None if one_host => Ok(BootstrapAddress::Local),
+        None => Ok(BootstrapAddress::at(first_host()?, job, env.settings()?.port_range)),
     }
 }
 
@@ -115,13 +115,13 @@ fn own(env: &Variables) -> Result<Launch> {
     let (rank, size) = env.place(RANK.name, WORLD_SIZE.name)?;
     let name = env.get(JOB.name);
     let job = format!("collrs/{}", name.as_deref().unwrap_or_default());
-    let meeting = meeting(env, &job, name.is_some() || size == 1, || {
+    let bootstrap = bootstrap(env, &job, name.is_some() || size == 1, || {
         Err(Error::argument(format!(
             "COLLRS_RANK is set, but nothing says where the ranks meet: on one host, set \
              COLLRS_JOB to a name that is this job's alone; across hosts, {MEET_BY_HAND}"
         )))
     })?;
-    Ok(Launch { launcher: "collrs run", rank, size, job, meeting })
+    Ok(Launch { launcher: "collrs run", rank, size, job, bootstrap })
 }
 
 /// torchrun, and whatever else sets the variables of `torch.distributed`.
@@ -147,11 +147,11 @@ fn torch(env: &Variables) -> Result<Launch> {
         let restarts = env.get("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
         job = format!("{job}/{address}/{restarts}");
     }
-    let meeting = meeting(env, &job, one_host, || {
+    let bootstrap = bootstrap(env, &job, one_host, || {
         address::parse_host(&address).map_err(|error| error.context("MASTER_ADDR"))
     })?;
     let launcher = if run.is_some() { "torchrun" } else { "RANK and WORLD_SIZE" };
-    Ok(Launch { launcher, rank, size, job, meeting })
+    Ok(Launch { launcher, rank, size, job, bootstrap })
 }
 
 /// Open MPI's mpirun.
@@ -159,7 +159,7 @@ fn open_mpi(env: &Variables) -> Result<Launch> {
     let (rank, size) = env.place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
     let job = format!("mpirun/{}", env.require("PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK")?);
     let one_host = size == 1 || env.number("OMPI_COMM_WORLD_LOCAL_SIZE")? == Some(size);
-    let meeting = meeting(env, &job, one_host, || {
+    let bootstrap = bootstrap(env, &job, one_host, || {
         pmix::first_host(env.get("OMPI_LIBDIR_LOC").as_deref()).map_err(|cause| {
             Error::argument(format!(
                 "cannot learn rank 0's host from mpirun ({cause}): {MEET_BY_HAND}, as in \
@@ -167,7 +167,7 @@ fn open_mpi(env: &Variables) -> Result<Launch> {
             ))
         })
     })?;
-    Ok(Launch { launcher: "mpirun", rank, size, job, meeting })
+    Ok(Launch { launcher: "mpirun", rank, size, job, bootstrap })
 }
 
 /// Hydra, the mpiexec of MPICH and Intel MPI, and whatever else speaks PMI-1.
@@ -176,9 +176,9 @@ fn hydra(env: &Variables) -> Result<Launch> {
         env.require("PMI_RANK", "MPI_LOCALNRANKS")?;
     }
     let (rank, size) = env.place("PMI_RANK", "PMI_SIZE")?;
-    let launch = |job, meeting| Ok(Launch { launcher: "mpiexec", rank, size, job, meeting });
-    if let Some(meeting) = comm_id(env)?.or((size == 1).then_some(Meeting::Local)) {
-        return launch("mpiexec/".into(), meeting);
+    let launch = |job, bootstrap| Ok(Launch { launcher: "mpiexec", rank, size, job, bootstrap });
+    if let Some(bootstrap) = comm_id(env)?.or((size == 1).then_some(BootstrapAddress::Local)) {
+        return launch("mpiexec/".into(), bootstrap);
     }
     let unknown = |cause: String| {
         Error::argument(format!("cannot ask mpiexec about the job ({cause}): {MEET_BY_HAND}"))
@@ -187,11 +187,11 @@ fn hydra(env: &Variables) -> Result<Launch> {
     let mut server = pmi::Server::inherited(fd).map_err(unknown)?;
     let one_host = env.number("MPI_LOCALNRANKS")? == Some(size);
     if one_host && let Some(name) = server.local_name() {
-        return launch(format!("mpiexec/{name}"), Meeting::Local);
+        return launch(format!("mpiexec/{name}"), BootstrapAddress::Local);
     }
     let name = server.job_name().map_err(unknown)?;
     let job = format!("mpiexec/{name}");
-    let meeting = meeting(env, &job, one_host, || {
+    let bootstrap = bootstrap(env, &job, one_host, || {
         // The launcher's name for this host is one that other hosts have reached it by.
         let own_host = (rank == 0).then(|| {
             let given = env.get("PMI_HOSTNAME").or_else(|| env.get("HYDRA_BSTRAP_LOCALHOST"));
@@ -199,7 +199,7 @@ fn hydra(env: &Variables) -> Result<Launch> {
         });
         server.share(&name, "collrs-host", own_host.as_deref()).map_err(unknown)
     })?;
-    launch(job, meeting)
+    launch(job, bootstrap)
 }
 
 /// The number of the job step that `srun` started this process in.
@@ -214,7 +214,7 @@ fn slurm(env: &Variables, step: i64) -> Result<Launch> {
     let id = env.require("SLURM_JOB_ID", "SLURM_STEP_ID")?;
     let job = format!("srun/{id}.{step}/{}", env.number("SLURM_RESTART_COUNT")?.unwrap_or(0u64));
     let one_host = size == 1 || env.number("SLURM_STEP_NUM_NODES")? == Some(1usize);
-    let meeting = meeting(env, &job, one_host, || {
+    let bootstrap = bootstrap(env, &job, one_host, || {
         if env.has_all(TORCH_VARIABLES) && env.number("WORLD_SIZE") == Ok(Some(size)) {
             let address = env.get("MASTER_ADDR").unwrap_or_default();
             return address::parse_host(&address).map_err(|error| error.context("MASTER_ADDR"));
@@ -222,5 +222,5 @@ fn slurm(env: &Variables, step: i64) -> Result<Launch> {
         let nodes = env.require("SLURM_STEP_NODELIST", "SLURM_STEP_ID")?;
         address::first_of_node_list(&nodes).map_err(|error| error.context("SLURM_STEP_NODELIST"))
     })?;
-    Ok(Launch { launcher: "srun", rank, size, job, meeting })
+    Ok(Launch { launcher: "srun", rank, size, job, bootstrap })
 }

@@ -35,9 +35,9 @@ fn place(words: &str, ancestors: Vec<Process>) -> (&'static str, usize, usize) {
 }
 
 fn tcp(words: &str) -> (String, Vec<u16>) {
-    match launch(words).meeting {
-        Meeting::Tcp { host, ports } => (host, ports),
-        Meeting::Local => panic!("{words} meets locally"),
+    match launch(words).bootstrap {
+        BootstrapAddress::Tcp { host, ports } => (host, ports),
+        BootstrapAddress::Local => panic!("{words} meets locally"),
     }
 }
 
@@ -67,7 +67,7 @@ fn ranks_on_one_host_meet_locally() {
     let alone =
         ["COLLRS_RANK=0 COLLRS_WORLD_SIZE=1", "RANK=0 WORLD_SIZE=1", "PMI_RANK=0 PMI_SIZE=1"];
     for words in [OWN, TORCHRUN, MPIRUN, &srun].into_iter().chain(alone) {
-        assert_eq!(launch(words).meeting, Meeting::Local, "{words}");
+        assert_eq!(launch(words).bootstrap, BootstrapAddress::Local, "{words}");
     }
 }
 
@@ -141,7 +141,7 @@ fn ranks_of_srun_meet_where_a_script_has_told_pytorch_to() {
         read_under(&words, vec![hidden("slurmstepd")]).unwrap().unwrap()
     };
     let first = launch(0, 0);
-    assert!(matches!(&first.meeting, Meeting::Tcp { host, .. } if host == "head"));
+    assert!(matches!(&first.bootstrap, BootstrapAddress::Tcp { host, .. } if host == "head"));
     // From a wrapper, and from the batch script.
     for rank in [3, 0] {
         assert_eq!(launch(3, rank), Launch { rank: 3, ..first.clone() });
@@ -261,7 +261,10 @@ fn comm_ids() {
         ("[fe80::1%eth0]:9", "fe80::1%eth0", 9),
     ];
     for (text, host, port) in good {
-        assert_eq!(parse_comm_id(text), Ok(Meeting::Tcp { host: host.into(), ports: vec![port] }));
+        assert_eq!(
+            parse_comm_id(text),
+            Ok(BootstrapAddress::Tcp { host: host.into(), ports: vec![port] })
+        );
     }
     let bad =
         ["", "a", ":1", "a:", "a:0", "a:65536", "::1:9", "[::1]", "[a]:1", "1.2.3.256:1", "a b:1"];
@@ -297,7 +300,7 @@ proptest! {
     #[test]
     fn an_accepted_host_is_plain(text in r"[a0:,%é\[\]. -]{0,12}") {
         let mut hosts: Vec<_> = address::first_of_node_list(&text).into_iter().collect();
-        if let Ok(Meeting::Tcp { host, .. }) = parse_comm_id(&format!("{text}:1")) {
+        if let Ok(BootstrapAddress::Tcp { host, .. }) = parse_comm_id(&format!("{text}:1")) {
             hosts.push(host);
         }
         for host in hosts {

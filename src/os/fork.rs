@@ -167,9 +167,9 @@ pub fn above_stdio<T>(action: impl FnOnce() -> T) -> T {
 
 /// Identifies the process that made something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Birth(u32);
+pub struct ForkCount(u32);
 
-impl Birth {
+impl ForkCount {
     pub fn now() -> Self {
         install_handlers();
         Self(FORKS.load(Relaxed))
@@ -186,7 +186,7 @@ impl Birth {
 #[derive(Debug)]
 pub struct Private<T: AsFd> {
     inner: ManuallyDrop<T>,
-    birth: Birth,
+    fork_count: ForkCount,
 }
 
 impl<T: AsFd + From<OwnedFd>> Private<T> {
@@ -198,7 +198,7 @@ impl<T: AsFd + From<OwnedFd>> Private<T> {
             resources.placeholders.release();
             let inner = inner?;
             resources.descriptors.insert(inner.as_fd().as_raw_fd());
-            Ok(Self { inner: ManuallyDrop::new(inner), birth: Birth::now() })
+            Ok(Self { inner: ManuallyDrop::new(inner), fork_count: ForkCount::now() })
         })
     }
 }
@@ -213,7 +213,7 @@ pub(super) fn open_file(
 impl<T: AsFd> Private<T> {
     /// Whether this is a forked child, which has closed it.
     pub fn is_inherited(&self) -> bool {
-        self.birth.is_inherited()
+        self.fork_count.is_inherited()
     }
 }
 
@@ -233,7 +233,7 @@ impl<T: AsFd> AsFd for Private<T> {
 
 impl<T: AsFd> Drop for Private<T> {
     fn drop(&mut self) {
-        if !self.birth.is_inherited() {
+        if !self.fork_count.is_inherited() {
             with_resources(|resources| {
                 resources.descriptors.remove(&self.inner.as_fd().as_raw_fd());
                 // SAFETY: this is the one drop of `inner`.
@@ -247,7 +247,7 @@ impl<T: AsFd> Drop for Private<T> {
 pub struct PerProcess<T>(AtomicPtr<Generation<T>>, std::marker::PhantomData<Cell<T>>);
 
 struct Generation<T> {
-    birth: Birth,
+    fork_count: ForkCount,
     value: T,
     /// Keeps a leak checker from reporting what the child inherited.
     _parent: *mut Self,
@@ -265,7 +265,7 @@ impl<T: Default> PerProcess<T> {
     pub fn existing(&self) -> Option<&T> {
         // SAFETY: a published value is never freed.
         let current = unsafe { self.0.load(Acquire).as_ref() }?;
-        (!current.birth.is_inherited()).then_some(&current.value)
+        (!current.fork_count.is_inherited()).then_some(&current.value)
     }
 
     pub fn get(&self) -> &T {
@@ -273,10 +273,13 @@ impl<T: Default> PerProcess<T> {
             let current = self.0.load(Acquire);
             // SAFETY: a published value is never freed.
             match unsafe { current.as_ref() } {
-                Some(Generation { birth, value, .. }) if !birth.is_inherited() => return value,
+                Some(Generation { fork_count, value, .. }) if !fork_count.is_inherited() => {
+                    return value;
+                }
                 _ => {}
             }
-            let fresh = Generation { birth: Birth::now(), value: T::default(), _parent: current };
+            let fresh =
+                Generation { fork_count: ForkCount::now(), value: T::default(), _parent: current };
             let fresh = Box::into_raw(Box::new(fresh));
             if self.0.compare_exchange(current, fresh, Release, Relaxed).is_err() {
                 // SAFETY: `fresh` was not published.

@@ -1,6 +1,6 @@
 //! Memory mappings, shared and private.
 
-use super::fork::{Birth, Private};
+use super::fork::{ForkCount, Private};
 use crate::error::{Error, Result};
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -17,7 +17,7 @@ pub struct Mapping {
     len: usize,
     /// The [`inode`] of the file that it maps, if it maps one.
     pub inode: Option<u64>,
-    birth: Birth,
+    fork_count: ForkCount,
 }
 
 // SAFETY: this owns the address range; those who use the memory order their own accesses.
@@ -131,7 +131,7 @@ impl Mapping {
         let base = base.map_err(|error| Error::system(&format!("map {len} bytes"), error))?;
         // SAFETY: the range was just mapped, and a child never uses what it inherited from us.
         let _ = unsafe { mm::madvise(base, len, Advice::LinuxDontFork) };
-        Ok(Self { base: base.cast(), len, inode, birth: Birth::now() })
+        Ok(Self { base: base.cast(), len, inode, fork_count: ForkCount::now() })
     }
 
     /// Makes a stray write of this process fault, where it would have changed another's memory.
@@ -142,7 +142,7 @@ impl Mapping {
 
     /// Whether this is a forked child, which lacks the memory.
     pub fn is_inherited(&self) -> bool {
-        self.birth.is_inherited()
+        self.fork_count.is_inherited()
     }
 
     #[inline]
@@ -158,7 +158,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if !self.birth.is_inherited() {
+        if !self.fork_count.is_inherited() {
             // SAFETY: this owns the range, and its users keep it alive.
             let _ = unsafe { mm::munmap(self.base.cast(), self.len) };
         }

@@ -13,14 +13,14 @@ const LANES: [Lane; 2] = [Lane::Collective, Lane::Message];
 fn shared_memory(ranks: usize) -> Vec<Links> {
     let (mapping, _) = Segment::create(ranks, BUDGET, 7).unwrap();
     let segment = Segment::attach(mapping, ranks, BUDGET, 7).unwrap();
-    let seats: Vec<_> = (0..ranks).map(Some).collect();
-    (0..ranks).map(|rank| Links::new(segment.clone(), &seats, rank, BUDGET)).collect()
+    let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
+    (0..ranks).map(|rank| Links::new(segment.clone(), &local_ranks, rank, BUDGET)).collect()
 }
 
 fn tcp() -> Vec<Links> {
     let end = |rank: usize| {
-        let seats = [0, 1].map(|other| (other == rank).then_some(0));
-        Links::new(Segment::solitary().unwrap(), &seats, rank, BUDGET)
+        let local_ranks = [0, 1].map(|other| (other == rank).then_some(0));
+        Links::new(Segment::solitary().unwrap(), &local_ranks, rank, BUDGET)
     };
     let mut ends = vec![end(0), end(1)];
     let listener = net::listen_port(0, true).unwrap();

@@ -4,7 +4,7 @@
 //! and whatever it could not reach is staged. So no failure to map or read is ever an error.
 
 use super::shm::{Board, ShmLink};
-use super::{Broken, Errand, Frame, Link, LinkId, Links};
+use super::{Broken, Frame, Link, LinkId, LinkRequest, Links};
 use crate::error::Result;
 use crate::os::heap::{self, MOST_SLABS};
 use crate::os::memory::{self, Mapping};
@@ -127,7 +127,7 @@ impl Links {
 
     /// The board of the rank that decides for this host what is lent, and whether it is this one.
     pub fn lead(&self) -> (&Board, bool) {
-        (self.segment.board(0), self.seat == 0)
+        (self.segment.board(0), self.local_rank == 0)
     }
 
     /// The least reach that lends pieces of `len` bytes from one of `buffers` to some peer.
@@ -204,7 +204,7 @@ impl Links {
         if let Some(heap::Place { slab, offset }) = heap::find(data, len) {
             if account.offered & 1 << slab == 0 {
                 account.offered |= 1 << slab;
-                self.errands.push(Errand::Offer { peer, slab });
+                self.link_requests.push(LinkRequest::Offer { peer, slab });
                 (account.shunned, account.failures) = (4, 0);
             }
             let ready = account.shunned == 0;
@@ -282,7 +282,7 @@ impl Links {
     pub fn recall(&mut self) {
         // Two threads that recall at once must not wait for each other's pins.
         self.wake_peers();
-        self.segment.board(self.seat).recall().announce();
+        self.segment.board(self.local_rank).recall().announce();
         for (id, link) in self.links.iter().enumerate() {
             if let Link::Shm(link) = link
                 && self.accounts.peers[LinkId(id).peer()].neighbour == Some(Neighbour::Thread)

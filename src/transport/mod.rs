@@ -58,7 +58,7 @@ impl LinkId {
 }
 
 /// What the links need of the control plane.
-pub enum Errand {
+pub enum LinkRequest {
     /// A connection, which comes back through [`Links::connect`].
     Dial(LinkId),
     /// That `peer` gets a slab of this process's heap, through [`Links::adopt`].
@@ -80,11 +80,11 @@ pub struct Links {
     common: Common,
     /// The links whose peers may need waking.
     owing: Vec<LinkId>,
-    errands: Vec<Errand>,
+    link_requests: Vec<LinkRequest>,
     accounts: Accounts,
     /// Keeps the memory of the links above mapped.
     segment: Segment,
-    seat: usize,
+    local_rank: usize,
 }
 
 // SAFETY: the pointers inside lead into the segment, which this owns a share of.
@@ -96,30 +96,35 @@ impl Links {
     }
 
     /// The bytes that a rank's links stage data in, once all have been used.
-    pub fn staging_bytes(segment: &Segment, seats: &[Option<usize>], budget: usize) -> usize {
-        let sockets = 2 * seats.iter().filter(|seat| seat.is_none()).count();
-        segment.share() + sockets * Self::read_ahead(seats.len(), budget)
+    pub fn staging_bytes(segment: &Segment, local_ranks: &[Option<usize>], budget: usize) -> usize {
+        let sockets = 2 * local_ranks.iter().filter(|local_rank| local_rank.is_none()).count();
+        segment.share() + sockets * Self::read_ahead(local_ranks.len(), budget)
     }
 
-    /// `seats` gives each rank's seat in `segment`, if it has one; `rank` has.
-    pub fn new(segment: Segment, seats: &[Option<usize>], rank: usize, budget: usize) -> Self {
-        let own = seats[rank].expect("a rank sits in its own segment");
-        let read_ahead = Self::read_ahead(seats.len(), budget);
-        let link = |peer: usize, lane| match seats[peer] {
+    /// `local_ranks` gives each rank's local rank in `segment`, if it has one; `rank` has.
+    pub fn new(
+        segment: Segment,
+        local_ranks: &[Option<usize>],
+        rank: usize,
+        budget: usize,
+    ) -> Self {
+        let own = local_ranks[rank].expect("a rank sits in its own segment");
+        let read_ahead = Self::read_ahead(local_ranks.len(), budget);
+        let link = |peer: usize, lane| match local_ranks[peer] {
             _ if peer == rank => Link::Own,
-            Some(seat) => Link::Shm(Box::new(ShmLink::new(&segment, own, seat, lane))),
+            Some(local_rank) => Link::Shm(Box::new(ShmLink::new(&segment, own, local_rank, lane))),
             None => Link::Tcp(Box::new(TcpLink::new(read_ahead))),
         };
         let lanes = |peer| [link(peer, Lane::Collective), link(peer, Lane::Message)];
         Self {
-            links: (0..seats.len()).flat_map(lanes).collect(),
+            links: (0..local_ranks.len()).flat_map(lanes).collect(),
             exchanging: false,
             common: Common::new(segment.common(own)),
-            owing: Vec::with_capacity(2 * seats.len()),
-            errands: Vec::new(),
-            accounts: Accounts::new(seats.len()),
+            owing: Vec::with_capacity(2 * local_ranks.len()),
+            link_requests: Vec::new(),
+            accounts: Accounts::new(local_ranks.len()),
             segment,
-            seat: own,
+            local_rank: own,
         }
     }
 
@@ -153,7 +158,7 @@ impl Links {
             }
             Link::Tcp(link) => {
                 if link.start_dialing() {
-                    self.errands.push(Errand::Dial(id));
+                    self.link_requests.push(LinkRequest::Dial(id));
                 }
                 // SAFETY: the caller's promise.
                 unsafe { link.send(header, data, len) }
@@ -303,8 +308,8 @@ impl Links {
     }
 
     #[inline]
-    pub fn next_errand(&mut self) -> Option<Errand> {
-        self.errands.pop()
+    pub fn next_link_request(&mut self) -> Option<LinkRequest> {
+        self.link_requests.pop()
     }
 
     /// Gives a link its connection, or the reason why it has none.

@@ -118,41 +118,42 @@ pub enum Stance {
 pub enum Message {
     /// A dialer's first message. Until it comes, the end of the connection means nothing.
     Ready,
-    /// To a meeting's host: one rank's part of a round, or why it has none.
+    /// To the bootstrap server: one rank's part of a round, or why it has none.
     Contribute {
-        meeting: u64,
+        bootstrap: u64,
         round: u8,
         last: bool,
         rank: usize,
         size: usize,
         part: Result<Vec<u8>>,
     },
-    /// To a meeting's host: a rank gives up.
+    /// To the bootstrap server: a rank gives up.
     Withdraw {
-        meeting: u64,
+        bootstrap: u64,
         error: Error,
     },
-    /// To a meeting's host: who has not come?
+    /// To the bootstrap server: who has not come?
     AskAbsent {
-        meeting: u64,
+        bootstrap: u64,
     },
     Absent {
-        meeting: u64,
+        bootstrap: u64,
         ranks: Vec<usize>,
     },
-    /// From a meeting's host: it is this rank's process, should it die before the first round ends.
+    /// From the bootstrap server: it is this rank's process, should it die before the first round
+    /// ends.
     Hosting {
-        meeting: u64,
+        bootstrap: u64,
         rank: usize,
     },
-    /// From a meeting's host: every rank's part of a round, or why the meeting failed.
+    /// From the bootstrap server: every rank's part of a round, or why the bootstrap failed.
     Outcome {
-        meeting: u64,
+        bootstrap: u64,
         parts: Result<Vec<Vec<u8>>>,
     },
     /// From a host's lowest rank, with the descriptor of the shared memory.
     Memory {
-        meeting: u64,
+        bootstrap: u64,
     },
     /// From one rank of a communicator to another, with the descriptor of a slab of its heap.
     Slab {

@@ -64,7 +64,7 @@ fn check_opening(bytes: &[u8]) -> Result<(), Refusal> {
 pub struct Hello {
     pub job: Name,
     pub dialer: Name,
-    /// `None` asks for whichever process holds the job's meeting.
+    /// `None` asks for whichever process holds the job's bootstrap.
     pub listener: Option<Name>,
     pub nonce: Name,
     pub purpose: Purpose,

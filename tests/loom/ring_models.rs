@@ -27,10 +27,10 @@ fn wait_for<T>(bell: &Bell, reason: u32, mut look: impl FnMut() -> Option<T>) ->
         if let Some(found) = look() {
             return found;
         }
-        bell.arm(reason | bell::NEWS);
+        bell.arm(reason | bell::EVENTS);
         let found = look();
         if found.is_none() {
-            bell.sleep(reason | bell::NEWS, std::time::Duration::MAX);
+            bell.sleep(reason | bell::EVENTS, std::time::Duration::MAX);
         }
         bell.disarm();
         if let Some(found) = found {

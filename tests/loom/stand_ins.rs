@@ -76,7 +76,7 @@ pub mod control {
     use std::sync::atomic::Ordering::{Acquire, Release};
 
     #[derive(Default)]
-    pub struct News {
+    pub struct Events {
         pub gone: Vec<(usize, ())>,
     }
 
@@ -93,13 +93,13 @@ pub mod control {
             self.version.load(Acquire)
         }
 
-        /// The same steps as `Presence::alert`.
+        /// The same steps as `RankState::alert`.
         pub fn alert(&self) {
             self.version.fetch_add(1, Release);
             if BUG.get() != Some(Bug::AlertWithoutFence) {
                 bell::before_ringing();
             }
-            self.bell.ring(bell::NEWS);
+            self.bell.ring(bell::EVENTS);
         }
 
         /// Acts as the peer.
@@ -125,8 +125,8 @@ pub mod control {
             0
         }
 
-        pub fn news(&self) -> News {
-            News::default()
+        pub fn events(&self) -> Events {
+            Events::default()
         }
 
         pub fn report_of(&self, _: usize) -> Option<Report> {

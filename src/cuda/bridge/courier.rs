@@ -140,7 +140,7 @@ impl Courier {
     /// Stops serving a communicator that the program has ended, if no call on it can succeed any
     /// more. The program cannot take part in a recovery, which waits until this rank has left.
     fn gives_up(&self, executor: &Executor) -> bool {
-        let stops_every_call = executor.member().news().stops_every_call();
+        let stops_every_call = executor.member().events().stops_every_call();
         let Some(error) = executor.status().err().filter(|_| stops_every_call) else {
             return false;
         };

@@ -2,7 +2,7 @@
 
 use super::relay::Relay;
 use super::timetable::Pace;
-use super::{Errand, Flags};
+use super::{Flags, Request};
 use crate::cuda::backoff::Backoff;
 use crate::error::Result;
 use crate::exec::{Chain, Executor, Gate, LentGate, Operation, Touch, Transfer, Work};
@@ -12,7 +12,7 @@ use crate::wire::Fingerprint;
 use std::sync::Arc;
 
 pub struct Job {
-    pub errands: Vec<(Errand, Option<Pace>)>,
+    pub requests: Vec<(Request, Option<Pace>)>,
     /// What to signal at the end.
     pub finish: u32,
     pub relay: Option<Arc<Relay>>,
@@ -129,11 +129,11 @@ impl Job {
             stall: Mutex::default(),
         });
         let gate = |pace: &Pace| ChunkGate { progress: progress.clone(), pace: pace.clone() };
-        let gates: Vec<_> = self.errands.iter().map(|(_, pace)| pace.as_ref().map(gate)).collect();
-        let ranks = executor.member().roster.members.len();
-        let works = self.errands.iter().zip(&gates).map(|((errand, _), gate)| match errand {
-            Errand::Made(make) => make(),
-            Errand::Staged(work) => {
+        let gates: Vec<_> = self.requests.iter().map(|(_, pace)| pace.as_ref().map(gate)).collect();
+        let ranks = executor.member().rank_table.members.len();
+        let works = self.requests.iter().zip(&gates).map(|((request, _), gate)| match request {
+            Request::Made(make) => make(),
+            Request::Staged(work) => {
                 // SAFETY: the gates stay until `run_all` has returned, which is after the work.
                 instance(work, gate.as_ref().map(|gate| unsafe { LentGate::new(gate) }), ranks)
             }

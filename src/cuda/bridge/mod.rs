@@ -52,7 +52,7 @@ const LEAST_CHUNK_BYTES: usize = 512 << 10;
 const GRAPH_NOTICE: Duration = Duration::from_millis(20);
 
 /// A part of a batch.
-pub enum Errand {
+pub enum Request {
     /// Work whose device buffers get stand-ins. It is not a chain.
     Staged(Work),
     /// Makes work on host memory, anew for each run.
@@ -168,43 +168,43 @@ impl Bridge {
         })
     }
 
-    /// Finds stand-ins for `errands`, which are not empty. It enqueues nothing, but may wait for the
+    /// Finds stand-ins for `requests`, which are not empty. It enqueues nothing, but may wait for the
     /// program's own work if the pool must grow.
     pub fn prepare(
         &self,
-        mut errands: Vec<Errand>,
+        mut requests: Vec<Request>,
         executor: &Executor,
         order: &Order,
     ) -> Result<Trip> {
         self.courier.start(executor)?;
-        let ranks = executor.member().roster.members.len();
+        let ranks = executor.member().rank_table.members.len();
         let is_on_host =
             |address| Memory::at(&self.context, address, "a buffer at").map(Memory::is_on_host);
-        let cargo = |errand: &Errand| match errand {
-            Errand::Staged(work) => Cargo::of(work, ranks, is_on_host),
-            Errand::Made(_) => Ok(Cargo::default()),
+        let cargo = |request: &Request| match request {
+            Request::Staged(work) => Cargo::of(work, ranks, is_on_host),
+            Request::Made(_) => Ok(Cargo::default()),
         };
-        let cargoes = errands.iter().map(cargo).collect::<Result<Vec<_>>>()?;
+        let cargoes = requests.iter().map(cargo).collect::<Result<Vec<_>>>()?;
         let mut overflow = None;
         let mirror = Mirror::new(&cargoes, |sizes| {
             let places;
             (places, overflow) = self.pool.lock().place(sizes, order.has_graphs())?;
             Ok(places)
         })?;
-        let mut gated = Vec::with_capacity(errands.len());
-        for (errand, cargo) in errands.iter_mut().zip(&cargoes) {
-            gated.push(overflow.is_none() && !matches!(errand, Errand::Staged(Work::Local(..))));
-            if let Errand::Staged(work) = errand {
+        let mut gated = Vec::with_capacity(requests.len());
+        for (request, cargo) in requests.iter_mut().zip(&cargoes) {
+            gated.push(overflow.is_none() && !matches!(request, Request::Staged(Work::Local(..))));
+            if let Request::Staged(work) = request {
                 cargo.redirect(work, &mirror);
             }
         }
         let mut table = Timetable::new(&cargoes, &gated, &mirror, self.least_chunk);
-        let errands = errands.into_iter().zip(take(&mut table.paces)).collect();
+        let requests = requests.into_iter().zip(take(&mut table.paces)).collect();
         let relay = overflow.map(|overflow| {
             Arc::new(Relay::new(&take(&mut table.before), &take(&mut table.after), overflow))
         });
         let finish = relay.as_deref().map_or(table.finish(), Relay::finish);
-        let job = Some(Job { errands, finish, relay: relay.clone() });
+        let job = Some(Job { requests, finish, relay: relay.clone() });
         Ok(Trip { table, job, relay, finish, graph: None, forks: false })
     }
 

@@ -85,8 +85,8 @@ pub struct Circle<'a> {
 
 impl Circle<'_> {
     fn place(&self) -> (usize, usize) {
-        let roster = &self.executor.member().roster;
-        (roster.rank, roster.members.len())
+        let rank_table = &self.executor.member().rank_table;
+        (rank_table.rank, rank_table.members.len())
     }
 
     fn attach_flags(&self, file: &File) -> Result<Flags> {

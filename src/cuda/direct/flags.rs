@@ -16,7 +16,7 @@ use std::sync::Arc;
 const LARGEST_PAGE: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
-pub enum News {
+pub enum Events {
     /// The sender's slot holds its messages of a round.
     Full,
     /// The sender has finished reading the receiver's slot.
@@ -60,8 +60,8 @@ impl Flags {
     }
 
     /// Where the stream of `from` tells that of `to` about a slot.
-    pub fn between(&self, from: usize, to: usize, slot: usize, news: News) -> CUdeviceptr {
-        self.address(to, 1 + (from * self.depth + slot) * 2 + news as usize)
+    pub fn between(&self, from: usize, to: usize, slot: usize, events: Events) -> CUdeviceptr {
+        self.address(to, 1 + (from * self.depth + slot) * 2 + events as usize)
     }
 
     /// The flag that counts the collectives of a batch which this rank's stream has finished.

@@ -15,7 +15,7 @@ mod staging;
 mod steps;
 
 use super::access::{self, Access};
-use super::bridge::Errand;
+use super::bridge::Request;
 use super::context::Context;
 use super::hold::Release;
 use super::kernels::{Kernels, MOST_OPERANDS};
@@ -75,7 +75,7 @@ struct Progress {
     flags: Arc<Flags>,
     number: u32,
     total: u32,
-    patience: [Option<Duration>; 2],
+    deadline: [Option<Duration>; 2],
 }
 
 impl Part for Progress {
@@ -92,8 +92,8 @@ impl Part for Progress {
         }
     }
 
-    fn patience(&self) -> [Option<Duration>; 2] {
-        self.patience
+    fn deadline(&self) -> [Option<Duration>; 2] {
+        self.deadline
     }
 }
 
@@ -121,13 +121,14 @@ impl Direct {
         usable: Result<()>,
         supply: &mut Supply,
     ) -> Result<Option<Self>> {
-        let roster = &executor.member().roster;
-        let (rank, ranks, depth) = (roster.rank, roster.members.len(), settings.pipeline_depth);
+        let rank_table = &executor.member().rank_table;
+        let (rank, ranks, depth) =
+            (rank_table.rank, rank_table.members.len(), settings.pipeline_depth);
         if !settings.cuda_direct || ranks == 1 {
             return Ok(None);
         }
         let (variable, name) = (config::CUDA_DIRECT.name, executor.name());
-        if let Some(why) = obstacle(&roster.members) {
+        if let Some(why) = obstacle(&rank_table.members) {
             emit!(Info, "{variable} does not apply to {name:?}: {why}");
             return Ok(None);
         }
@@ -200,7 +201,7 @@ impl Direct {
         context: &Context,
         executor: &Executor,
         works: Vec<Work>,
-    ) -> Result<(Vec<Errand>, Vec<Course>)> {
+    ) -> Result<(Vec<Request>, Vec<Course>)> {
         let ranks = self.stagings.len();
         // What the collectives touch: those on the bridge, and ours.
         let (mut sorted, mut touched) = (Vec::with_capacity(works.len()), [Vec::new(), Vec::new()]);
@@ -219,8 +220,8 @@ impl Direct {
             ));
         }
         let total = sorted.iter().filter(|(_, is_ours)| *is_ours).count() as u32;
-        let (patience, mut courses) = ([self.warn_interval, executor.timeout()], Vec::new());
-        let errand = |(work, is_ours)| match work {
+        let (deadline, mut courses) = ([self.warn_interval, executor.timeout()], Vec::new());
+        let request = |(work, is_ours)| match work {
             Work::Collective(operation) if is_ours => {
                 let course = self.lay_out(operation);
                 let Course { operation, route, layout, widths, .. } = &course;
@@ -230,12 +231,12 @@ impl Direct {
                 let outline = Outline::new(executor.member(), operation, algorithm, messages);
                 courses.push(course);
                 let number = courses.len() as u32;
-                let progress = Progress { flags: self.flags.clone(), number, total, patience };
-                Errand::Made(Box::new(move || outline.shadow(Some(Box::new(progress.clone())))))
+                let progress = Progress { flags: self.flags.clone(), number, total, deadline };
+                Request::Made(Box::new(move || outline.shadow(Some(Box::new(progress.clone())))))
             }
-            other => Errand::Staged(other),
+            other => Request::Staged(other),
         };
-        Ok((sorted.into_iter().map(errand).collect(), courses))
+        Ok((sorted.into_iter().map(request).collect(), courses))
     }
 
     fn lay_out(&self, operation: Operation) -> Course {

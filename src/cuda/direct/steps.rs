@@ -6,7 +6,7 @@
 //! A tick's sends need only the receives of earlier ticks, so no cycle of waits can form. They also
 //! read their blocks before any step overwrites them, which a call in place needs.
 
-use super::flags::News;
+use super::flags::Events;
 use super::route::Route;
 use super::{Direct, SLOT_ALIGNMENT};
 use crate::cuda::driver::sys::CUdeviceptr;
@@ -105,19 +105,19 @@ impl<'a> Writer<'a> {
         unsafe { self.stream.signal(&std::mem::take(&mut self.signals)) }
     }
 
-    fn tell(&mut self, peer: usize, slot: usize, news: News) {
-        let flag = self.direct.flags.between(self.direct.rank, peer, slot, news);
+    fn tell(&mut self, peer: usize, slot: usize, events: Events) {
+        let flag = self.direct.flags.between(self.direct.rank, peer, slot, events);
         self.signals.push(Signal::Set(flag, 1));
     }
 
-    fn hear(&mut self, peer: usize, slot: usize, news: News) {
-        let flag = self.direct.flags.between(peer, self.direct.rank, slot, news);
+    fn hear(&mut self, peer: usize, slot: usize, events: Events) {
+        let flag = self.direct.flags.between(peer, self.direct.rank, slot, events);
         self.signals.extend([Signal::Await(flag, 1), Signal::Set(flag, 0)]);
     }
 
     fn reclaim(&mut self, slot: usize) {
         for reader in std::mem::take(&mut self.readers[slot]) {
-            self.hear(reader, slot, News::Empty);
+            self.hear(reader, slot, Events::Empty);
         }
     }
 
@@ -180,7 +180,7 @@ impl<'a> Writer<'a> {
         let slot = segment % self.direct.depth;
         self.reclaim(slot);
         self.copy(&copies)?;
-        readers.iter().for_each(|reader| self.tell(*reader, slot, News::Full));
+        readers.iter().for_each(|reader| self.tell(*reader, slot, Events::Full));
         self.readers[slot] = readers;
         Ok(())
     }
@@ -223,7 +223,7 @@ impl<'a> Writer<'a> {
             }
         }
         let slot = segment % self.direct.depth;
-        senders.iter().for_each(|sender| self.hear(*sender, slot, News::Full));
+        senders.iter().for_each(|sender| self.hear(*sender, slot, Events::Full));
         self.copy(&copies)?;
         for &(ref sources, ref targets, count, into_partial) in &folds {
             let (op, dtype) =
@@ -233,7 +233,7 @@ impl<'a> Writer<'a> {
             // SAFETY: as in `copy`. A fold writes none of its operands, or exactly one.
             unsafe { self.direct.kernels.fold(self.stream, &fold) }?;
         }
-        senders.iter().for_each(|sender| self.tell(*sender, slot, News::Empty));
+        senders.iter().for_each(|sender| self.tell(*sender, slot, Events::Empty));
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Where the ranks of one context leave their calls. Whoever completes a set launches it.
 
 use super::launch;
-use crate::control::Roster;
+use crate::control::RankTable;
 use crate::cuda::context::Context;
 use crate::cuda::kernels::{Copies, Kernels};
 use crate::cuda::stream::{Event, Reach, Stream};
@@ -125,7 +125,7 @@ impl Meeting {
     ///
     /// # Safety
     /// The buffers stay valid until the rank withdraws, or its stream has passed the outcome's end.
-    pub unsafe fn post(&self, roster: &Roster, posting: Posting<Work>) -> Result<()> {
+    pub unsafe fn post(&self, rank_table: &RankTable, posting: Posting<Work>) -> Result<()> {
         let Posting { rank, call, ready, after, outcome } = posting;
         let (stream, agenda) = (ready.stream, &mut *self.agenda.lock());
         if agenda.stopped[rank] {
@@ -173,7 +173,7 @@ impl Meeting {
             Work::Chain(_) => unreachable!("no kernel does a chain"),
         };
         // SAFETY: both ranks have made the caller's promise.
-        unsafe { self.start_message(roster, stream, &send, &receive) }?;
+        unsafe { self.start_message(rank_table, stream, &send, &receive) }?;
         self.changed.notify_all();
         Ok(())
     }
@@ -194,7 +194,7 @@ impl Meeting {
 
     unsafe fn start_message(
         &self,
-        roster: &Roster,
+        rank_table: &RankTable,
         stream: Stream,
         send: &Posting<Transfer>,
         receive: &Posting<Transfer>,
@@ -202,7 +202,7 @@ impl Meeting {
         let (from, into) = (&send.call, &receive.call);
         if !from.content().matches(into.content()) {
             let [sent, expected] = [from, into].map(|end| end.content());
-            let (who, rank, tag) = (roster.describe(send.rank), receive.rank, from.tag);
+            let (who, rank, tag) = (rank_table.describe(send.rank), receive.rank, from.tag);
             let text = format!("{who} sent {sent} with tag {tag}, rank {rank} expected {expected}");
             let ranks = vec![send.rank.min(rank), send.rank.max(rank)];
             return Err(Error::usage(text).with_fault(Fault::Mismatch, ranks));

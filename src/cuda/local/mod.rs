@@ -38,7 +38,7 @@ use std::time::Duration;
 /// By the number that a communicator's ranks share.
 static MEETINGS: PerProcess<Mutex<HashMap<u64, Weak<Meeting>>>> = PerProcess::new();
 
-/// One rank's seat at the meeting. The context must be entered around each use.
+/// One rank's handle on the matcher. The context must be entered around each use.
 pub struct Local {
     meeting: Arc<Meeting>,
     rank: usize,
@@ -63,7 +63,7 @@ impl Local {
         supply: &mut Supply,
     ) -> Result<Self> {
         let member = executor.member();
-        let (rank, ranks) = (member.roster.rank, member.roster.members.len());
+        let (rank, ranks) = (member.rank_table.rank, member.rank_table.members.len());
         if ranks > MOST_OPERANDS {
             return Err(Error::usage(format!(
                 "{ranks} ranks share one CUDA context; at most {MOST_OPERANDS} can"
@@ -94,7 +94,7 @@ impl Local {
     ) -> Result<Vec<(Work, bool)>> {
         // A failure among messages never reaches the executor's own record.
         executor.status()?;
-        let ranks = executor.member().roster.members.len();
+        let ranks = executor.member().rank_table.members.len();
         let sort = |mut work| match access::redirect(context, &mut work, ranks)? {
             Access::Kernels => Ok((work, true)),
             Access::Host => Ok((work, false)),
@@ -128,7 +128,7 @@ impl Local {
             let (outcome, mut after) = (Outcome::default(), None);
             let transfers = match &call {
                 Work::Collective(operation) => {
-                    let messages = messages(operation, rank, member.roster.members.len());
+                    let messages = messages(operation, rank, member.rank_table.members.len());
                     let algorithm = algorithms::direct(operation.collective).name();
                     for_host
                         .push(Outline::new(member, operation, algorithm, messages).shadow(None));
@@ -143,7 +143,7 @@ impl Local {
             pending.calls.push((outcome.clone(), transfers));
             let posting = Posting { rank, call, ready: ready.clone(), after, outcome };
             // SAFETY: the caller's promise. `pending` withdraws whatever it does not wait for.
-            if let Err(mismatch) = unsafe { self.meeting.post(&member.roster, posting) } {
+            if let Err(mismatch) = unsafe { self.meeting.post(&member.rank_table, posting) } {
                 pending.announce(mismatch);
             }
         }

@@ -121,7 +121,7 @@ impl Pending<'_> {
     /// The ranks that could end the wait, or else one that is needed and has stopped.
     fn awaited(&self, agenda: &Agenda) -> Result<Vec<usize>, usize> {
         let member = self.executor.member();
-        let ranks = member.roster.members.len();
+        let ranks = member.rank_table.members.len();
         // A rank may have gone before this one came to the meeting.
         let has_left =
             |rank| member.board_of(rank).is_some_and(|board| board.departure().is_some());
@@ -146,14 +146,15 @@ impl Pending<'_> {
         let member = self.executor.member();
         let how = member.board_of(rank).and_then(|board| board.departure());
         let how = how.unwrap_or(Departure::Left);
-        let error = Error::remote(format!("{} {how}", member.roster.describe(rank)));
+        let error = Error::remote(format!("{} {how}", member.rank_table.describe(rank)));
         error.with_fault(how.fault(), vec![rank])
     }
 
     fn lateness(&self, awaited: Vec<usize>, waited: Duration) -> Error {
-        let roster = &self.executor.member().roster;
-        let names = Vec::from_iter(awaited.iter().map(|rank| roster.describe(*rank))).join("; ");
-        let (rank, seconds) = (roster.rank, waited.as_secs_f64());
+        let rank_table = &self.executor.member().rank_table;
+        let names =
+            Vec::from_iter(awaited.iter().map(|rank| rank_table.describe(*rank))).join("; ");
+        let (rank, seconds) = (rank_table.rank, waited.as_secs_f64());
         let text = format!(
             "rank {rank} has waited {seconds:.1} s to send or receive on the device, for {names}"
         );

@@ -13,18 +13,23 @@ impl Engine {
     pub(super) fn stop(&mut self, stop: Stop) {
         // A revoke that answers a fault passes that on, or it would hide the cause from the others.
         if stop == Stop::Revoke && known_failure(&self.desk, None).is_some() {
-            return self.fail_by_news();
+            return self.fail_by_event();
         }
-        let roster = &self.desk.member.roster;
+        let rank_table = &self.desk.member.rank_table;
         let (verb, fault, kind) = match stop {
             Stop::Abort => ("aborted", Fault::Aborted, ErrorKind::Remote),
             Stop::Interrupt => ("was interrupted, and stopped", Fault::Aborted, ErrorKind::Remote),
             Stop::Revoke => ("revoked", Fault::Revoked, ErrorKind::InvalidUsage),
         };
-        let error =
-            Error::usage(format!("{} {verb} the communicator", roster.describe(roster.rank)));
-        let error =
-            explain::during(&self.desk, self.call(), error.with_fault(fault, vec![roster.rank]));
+        let error = Error::usage(format!(
+            "{} {verb} the communicator",
+            rank_table.describe(rank_table.rank)
+        ));
+        let error = explain::during(
+            &self.desk,
+            self.call(),
+            error.with_fault(fault, vec![rank_table.rank]),
+        );
         // Programs abort in place of a destroy. That must not fail peers that are still finishing.
         if stop == Stop::Abort
             && self.current.is_none()
@@ -74,19 +79,19 @@ impl Engine {
     }
 
     #[cold]
-    pub(super) fn fail_by_news(&mut self) {
+    pub(super) fn fail_by_event(&mut self) {
         self.fail(
-            known_failure(&self.desk, self.call()).expect("the news has a failure or a death"),
+            known_failure(&self.desk, self.call()).expect("the events have a failure or a death"),
         );
     }
 
     /// Fails for a cause in this process: a resource that ran out, or a panic.
     #[cold]
     pub fn break_down(&mut self, error: Error) {
-        let roster = &self.desk.member.roster;
+        let rank_table = &self.desk.member.rank_table;
         let error = error
-            .context(roster.describe(roster.rank))
-            .with_fault(Fault::Broken, vec![roster.rank]);
+            .context(rank_table.describe(rank_table.rank))
+            .with_fault(Fault::Broken, vec![rank_table.rank]);
         self.fail_as(explain::during(&self.desk, self.call(), error), ErrorKind::Remote);
     }
 

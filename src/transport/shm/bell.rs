@@ -12,7 +12,7 @@ pub const DATA: u32 = 1;
 /// A reason to wake: a reader has made room.
 pub const ROOM: u32 = 2;
 /// A reason to wake: another thread of the sleeper's process has something to say.
-pub const NEWS: u32 = 4;
+pub const EVENTS: u32 = 4;
 
 /// The reasons for which a rank wants waking; zero while it is awake.
 #[derive(Default)]

@@ -71,9 +71,9 @@ pub struct ShmLink {
 }
 
 impl ShmLink {
-    pub fn new(segment: &Segment, seat: usize, peer: usize, lane: Lane) -> Self {
-        let (outgoing, staging) = segment.ring(seat, peer, lane);
-        let (incoming, source) = segment.ring(peer, seat, lane);
+    pub fn new(segment: &Segment, local_rank: usize, peer: usize, lane: Lane) -> Self {
+        let (outgoing, staging) = segment.ring(local_rank, peer, lane);
+        let (incoming, source) = segment.ring(peer, local_rank, lane);
         let nowhere = Staging { base: std::ptr::null_mut(), bytes: 0 };
         Self {
             outgoing,

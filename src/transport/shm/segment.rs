@@ -30,7 +30,8 @@ struct Geometry {
 
 impl Geometry {
     /// Shares `budget` among a rank's peers, and half as much again for messages. Even two ranks
-    /// use their whole share: a line is much cheaper to write once it has left the reader's own cache.
+    /// use their whole share: a line is much cheaper to write once it has left the reader's own
+    /// cache.
     fn new(ranks: usize, budget: usize) -> Self {
         let share = |budget: usize| 1 << (budget / ranks).max(PAGE).ilog2();
         Self { ranks, staging: [share(budget), share(budget / 2)] }
@@ -57,7 +58,7 @@ impl Geometry {
     }
 }
 
-/// A rank is known here by its *seat*: its place among the ranks that share the segment.
+/// A rank is known here by its *local rank*: its place among the ranks that share the segment.
 #[derive(Clone)]
 pub struct Segment {
     mapping: Arc<Mapping>,
@@ -118,10 +119,10 @@ impl Segment {
     }
 
     #[inline]
-    pub fn board(&self, seat: usize) -> &Board {
-        assert!(seat < self.geometry.ranks);
+    pub fn board(&self, local_rank: usize) -> &Board {
+        assert!(local_rank < self.geometry.ranks);
         // SAFETY: in bounds and aligned by the geometry; a board is atomics, valid in any state.
-        unsafe { &*self.at(PAGE + seat * size_of::<Board>()).cast() }
+        unsafe { &*self.at(PAGE + local_rank * size_of::<Board>()).cast() }
     }
 
     /// Whether this is a forked child, which lacks the memory.
@@ -134,12 +135,12 @@ impl Segment {
         self.geometry.bytes() / self.geometry.ranks
     }
 
-    /// The staging that `seat` writes once for several readers.
-    pub fn common(&self, seat: usize) -> Staging {
-        Staging { base: self.at(self.geometry.area(seat)), bytes: self.geometry.staging[0] }
+    /// The staging that `local_rank` writes once for several readers.
+    pub fn common(&self, local_rank: usize) -> Staging {
+        Staging { base: self.at(self.geometry.area(local_rank)), bytes: self.geometry.staging[0] }
     }
 
-    /// The ring from one seat to another, and its staging. They live as long as the segment.
+    /// The ring from one local rank to another, and its staging. They live as long as the segment.
     pub fn ring(&self, from: usize, to: usize, lane: Lane) -> (*const Ring<CELLS>, Staging) {
         let geometry = &self.geometry;
         assert!(from != to && from.max(to) < geometry.ranks);

@@ -108,9 +108,9 @@ pub fn launcher(report: &mut Report, lookup: Lookup, settings: &Settings) {
     report.section("Launcher");
     match doctor::launch(lookup) {
         Ok(None) => report.ok("none: an init from the environment makes a world of one rank"),
-        Ok(Some(Launch { launcher, rank, size, meeting })) => {
+        Ok(Some(Launch { launcher, rank, size, bootstrap })) => {
             let place = format!("{launcher}: rank {rank} of {size}");
-            let Some((host, ports)) = meeting else {
+            let Some((host, ports)) = bootstrap else {
                 return report.ok(format_args!("{place}, meeting on this host"));
             };
             let ports = Vec::from_iter(ports.iter().map(u16::to_string)).join(" or ");

@@ -1,10 +1,10 @@
-//! A rank's side of a meeting. It blocks the calling thread.
+//! The bootstrap client: a rank's side of a bootstrap. It blocks the calling thread.
 
 use super::agreement::{FIRST_PAUSE, LONGEST_PAUSE};
 use super::job::JobHandle;
-use super::lookout::Lookout;
 use super::node::{self, Node, Token};
-use super::roster::list;
+use super::rank_table::list;
+use super::watchdog::Watchdog;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::logging::emit;
@@ -21,29 +21,29 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 
 /// How long a rank waits for the others while a communicator forms, and what stops it sooner.
 #[derive(Clone)]
-pub struct Patience<'a> {
+pub struct Deadline<'a> {
     pub settings: &'a Settings,
     /// What the other ranks are told of this one's device.
     pub gpu: Option<Gpu>,
     aborted: &'a dyn Fn() -> bool,
-    /// Turns true when the rank is needed at another meeting.
+    /// Turns true when the rank is needed at another bootstrap.
     called_away: Option<&'a AtomicBool>,
     started: Instant,
     /// What the wait is part of, for warnings.
     purpose: &'static str,
     /// When to give up, and the setting that says so.
     limit: Option<(Duration, &'static str)>,
-    lookout: Option<Lookout<'a>>,
+    watchdog: Option<Watchdog<'a>>,
 }
 
-impl<'a> Patience<'a> {
+impl<'a> Deadline<'a> {
     /// Whoever makes `aborted` true then calls [`interrupt`](super::interrupt).
     pub fn new(settings: &'a Settings, aborted: &'a dyn Fn() -> bool) -> Self {
         interrupt::reset();
         let limit = settings.init_timeout.map(|limit| (limit, "COLLRS_INIT_TIMEOUT"));
         let (started, purpose) = (Instant::now(), "init");
-        let (gpu, called_away, lookout) = (None, None, None);
-        Self { settings, gpu, aborted, called_away, started, purpose, limit, lookout }
+        let (gpu, called_away, watchdog) = (None, None, None);
+        Self { settings, gpu, aborted, called_away, started, purpose, limit, watchdog }
     }
 
     /// For a wait that is no init, and has no limit of its own.
@@ -61,8 +61,8 @@ impl<'a> Patience<'a> {
         Self { gpu, ..self }
     }
 
-    pub fn watching(self, lookout: Lookout<'a>) -> Self {
-        Self { lookout: Some(lookout), ..self }
+    pub fn watching(self, watchdog: Watchdog<'a>) -> Self {
+        Self { watchdog: Some(watchdog), ..self }
     }
 
     pub(super) fn unless(self, called_away: &'a AtomicBool) -> Self {
@@ -103,10 +103,10 @@ impl<'a> Patience<'a> {
     }
 }
 
-/// What has come for one seat.
+/// What has come for one client.
 #[derive(Default)]
 pub struct Mail {
-    pub meeting: u64,
+    pub bootstrap: u64,
     outcomes: VecDeque<Result<Arc<Vec<Vec<u8>>>>>,
     pub memory: Option<Result<Arc<Mapping>>>,
     absent: Option<Vec<usize>>,
@@ -115,38 +115,38 @@ pub struct Mail {
     pub trouble: Option<Error>,
 }
 
-pub struct Seat<'a> {
+pub struct BootstrapClient<'a> {
     pub job: JobHandle,
     pub host: Name,
-    pub meeting: u64,
+    pub bootstrap: u64,
     pub rank: usize,
     pub size: usize,
-    pub patience: &'a Patience<'a>,
+    pub deadline: &'a Deadline<'a>,
     /// Every rank's process, once that is known.
     pub homes: Vec<Name>,
     token: Token,
     round: u8,
 }
 
-impl<'a> Seat<'a> {
+impl<'a> BootstrapClient<'a> {
     pub fn new(
         job: JobHandle,
         host: Name,
-        meeting: u64,
+        bootstrap: u64,
         rank: usize,
         size: usize,
-        patience: &'a Patience,
+        deadline: &'a Deadline,
     ) -> Self {
         let token = node::with(|node| {
             let token = node.token();
-            node.job(job.tag).mail.insert(token, Mail { meeting, ..Mail::default() });
+            node.job(job.tag).mail.insert(token, Mail { bootstrap, ..Mail::default() });
             token
         });
-        Self { job, host, meeting, rank, size, patience, homes: Vec::new(), token, round: 0 }
+        Self { job, host, bootstrap, rank, size, deadline, homes: Vec::new(), token, round: 0 }
     }
 
     pub fn mail<'n>(&self, node: &'n mut Node) -> &'n mut Mail {
-        node.job(self.job.tag).mail.get_mut(&self.token).expect("a seat has mail")
+        node.job(self.job.tag).mail.get_mut(&self.token).expect("a client has mail")
     }
 
     fn tell_host(&self, message: Message) {
@@ -159,9 +159,9 @@ impl<'a> Seat<'a> {
         part: Result<T>,
         last: bool,
     ) -> Result<Vec<T>> {
-        let Self { meeting, round, rank, size, .. } = *self;
+        let Self { bootstrap, round, rank, size, .. } = *self;
         let encoded = part.as_ref().map(wire::encode).map_err(|error| self.blame(error.clone()));
-        self.tell_host(Message::Contribute { meeting, round, last, rank, size, part: encoded });
+        self.tell_host(Message::Contribute { bootstrap, round, last, rank, size, part: encoded });
         self.round += 1;
         let parts = self.wait(|node| self.mail(node).outcomes.pop_front());
         part?;
@@ -184,39 +184,39 @@ impl<'a> Seat<'a> {
         }
     }
 
-    /// Fails the meeting for every rank.
+    /// Fails the bootstrap for every rank.
     pub fn withdraw(&self, error: &Error) {
         self.tell_host(Message::Withdraw {
-            meeting: self.meeting,
+            bootstrap: self.bootstrap,
             error: self.blame(error.clone()),
         });
     }
 
-    /// A rank that is gone may have left because the meeting failed. The host then knows why.
+    /// A rank that is gone may have left because the bootstrap failed. The host then knows why.
     pub fn hear_the_host_out(&self, guess: Error) -> Error {
         node::wait(Instant::now() + ANSWER_LIMIT, |node| self.obstacle(node)).unwrap_or(guess)
     }
 
-    /// Waits for `ready`, unless the meeting fails first.
+    /// Waits for `ready`, unless the bootstrap fails first.
     pub fn wait<T>(&self, mut ready: impl FnMut(&mut Node) -> Option<T>) -> Result<T> {
         let mut look =
             |node: &mut Node| ready(node).map(Ok).or_else(|| self.obstacle(node).map(Err));
         loop {
-            if let Some(end) = self.wait_until(self.patience.next_look(), &mut look) {
+            if let Some(end) = self.wait_until(self.deadline.next_look(), &mut look) {
                 return end;
             }
-            self.tell_host(Message::AskAbsent { meeting: self.meeting });
+            self.tell_host(Message::AskAbsent { bootstrap: self.bootstrap });
             let answer = node::wait(Instant::now() + ANSWER_LIMIT, |node| {
                 look(node).map(Ok).or_else(|| self.mail(node).absent.take().map(Err))
             });
             match answer {
                 Some(Ok(end)) => return end,
                 Some(Err(absent)) => {
-                    self.patience.look(&format!("{} of {}", list(&absent), self.size), absent)?
+                    self.deadline.look(&format!("{} of {}", list(&absent), self.size), absent)?
                 }
                 None => {
                     let (who, ranks) = node::with(|node| self.who(node, self.host));
-                    self.patience.look(&format!("{who}, which does not answer"), ranks)?
+                    self.deadline.look(&format!("{who}, which does not answer"), ranks)?
                 }
             }
         }
@@ -228,7 +228,7 @@ impl<'a> Seat<'a> {
         mut look: impl FnMut(&mut Node) -> Option<Result<T>>,
     ) -> Option<Result<T>> {
         // After the first round all have come, and in the last they may rightly leave the parent.
-        let Some(lookout) = self.patience.lookout.filter(|_| self.round <= 1) else {
+        let Some(watchdog) = self.deadline.watchdog.filter(|_| self.round <= 1) else {
             return node::wait(deadline, look);
         };
         let mut pause = FIRST_PAUSE;
@@ -237,8 +237,8 @@ impl<'a> Seat<'a> {
             if end.is_some() || Instant::now() >= deadline {
                 return end;
             }
-            if let Err(error) = lookout.look() {
-                // A rank that the meeting's failure drove away is not the cause.
+            if let Err(error) = watchdog.look() {
+                // A rank that the bootstrap's failure drove away is not the cause.
                 return node::with(look).or(Some(Err(error)));
             }
             pause = LONGEST_PAUSE.min(2 * pause);
@@ -261,7 +261,7 @@ impl<'a> Seat<'a> {
     fn obstacle(&self, node: &mut Node) -> Option<Error> {
         let mail = self.mail(node);
         let failed = mail.outcomes.front().and_then(|outcome| outcome.clone().err());
-        let stopped = self.patience.check(self.rank).err().or(mail.trouble.clone()).or(failed);
+        let stopped = self.deadline.check(self.rank).err().or(mail.trouble.clone()).or(failed);
         // The host sees a rank go once it has come. Rank 0 watches for those that never do.
         let unseen = if self.rank == 0 && self.homes.first() == Some(&self.host) {
             &self.homes[..]
@@ -284,7 +284,7 @@ impl<'a> Seat<'a> {
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for BootstrapClient<'_> {
     fn drop(&mut self) {
         node::with(|node| node.job(self.job.tag).mail.remove(&self.token));
     }
@@ -299,25 +299,25 @@ impl Node {
     ) {
         self.changed = true;
         let mail = &mut self.job(job).mail;
-        let mut for_seats = |meeting: u64, action: &dyn Fn(&mut Mail)| {
-            mail.values_mut().filter(|mail| mail.meeting == meeting).for_each(action);
+        let mut for_clients = |bootstrap: u64, action: &dyn Fn(&mut Mail)| {
+            mail.values_mut().filter(|mail| mail.bootstrap == bootstrap).for_each(action);
         };
         match message {
-            Message::Outcome { meeting, parts } => {
+            Message::Outcome { bootstrap, parts } => {
                 let parts = parts.map(Arc::new);
-                for_seats(meeting, &|mail| mail.outcomes.push_back(parts.clone()));
+                for_clients(bootstrap, &|mail| mail.outcomes.push_back(parts.clone()));
             }
-            Message::Absent { meeting, ranks } => {
-                for_seats(meeting, &|mail| mail.absent = Some(ranks.clone()))
+            Message::Absent { bootstrap, ranks } => {
+                for_clients(bootstrap, &|mail| mail.absent = Some(ranks.clone()))
             }
-            Message::Hosting { meeting, rank } => {
-                for_seats(meeting, &|mail| mail.host_rank = Some(rank))
+            Message::Hosting { bootstrap, rank } => {
+                for_clients(bootstrap, &|mail| mail.host_rank = Some(rank))
             }
-            Message::Memory { meeting } => {
+            Message::Memory { bootstrap } => {
                 let lost =
                     || Err(Error::system("receive shared memory", rustix::io::Errno::TOOMANYREFS));
                 let memory = memory.unwrap_or_else(lost);
-                for_seats(meeting, &|mail| mail.memory = Some(memory.clone()));
+                for_clients(bootstrap, &|mail| mail.memory = Some(memory.clone()));
             }
             _ => {}
         }

@@ -7,24 +7,24 @@ use crate::wire::Member;
 use std::collections::BTreeSet;
 
 /// A communicator's ranks, as one of them sees them.
-pub struct Roster {
+pub struct RankTable {
     pub members: Vec<Member>,
     pub rank: usize,
-    /// For each rank that shares this one's segment, its seat there.
-    pub seats: Vec<Option<usize>>,
+    /// For each rank that shares this one's segment, its local rank there.
+    pub local_ranks: Vec<Option<usize>>,
 }
 
-impl Roster {
+impl RankTable {
     pub fn new(members: Vec<Member>, rank: usize, transport: Transport) -> Self {
         let mut next = 0..;
         let shares = |other: usize| {
             other == rank
                 || (transport != Transport::Tcp && members[other].group == members[rank].group)
         };
-        let seats = (0..members.len())
+        let local_ranks = (0..members.len())
             .map(|other| if shares(other) { next.next() } else { None })
             .collect();
-        Self { members, rank, seats }
+        Self { members, rank, local_ranks }
     }
 
     pub fn own(&self) -> &Member {

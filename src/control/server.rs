@@ -1,21 +1,21 @@
-//! The host's side of a meeting: it gathers a part from every rank, and gives all parts to all.
+//! The bootstrap server: it gathers a part from every rank, and gives all parts to all.
 
 use super::job::Job;
 use super::node::Node;
-use super::roster::list;
+use super::rank_table::list;
 use crate::error::{Error, Fault, Result};
 use crate::wire::{Departure, Message, Name};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// The meeting of an init. Later ones have their communicator's context as their number.
-pub const FIRST_MEETING: u64 = 0;
+/// The bootstrap of an init. Later ones have their communicator's context as their number.
+pub const INIT_BOOTSTRAP: u64 = 0;
 /// When ranks disagree, those that are about to come get this long to come and hear of it.
 const STRAGGLER_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Meeting {
+pub struct BootstrapServer {
     /// The size, and the rank that first gave it.
     size: Option<(usize, usize)>,
     round: u8,
@@ -35,7 +35,7 @@ pub struct Meeting {
     overflows: bool,
 }
 
-impl Meeting {
+impl BootstrapServer {
     pub fn is_open(&self) -> bool {
         self.failure.is_none() || self.announce_at.is_some()
     }
@@ -69,18 +69,18 @@ impl Meeting {
 }
 
 impl Node {
-    pub(super) fn host_meeting(&mut self, job: Name, from: Name, message: Message) {
+    pub(super) fn host_bootstrap(&mut self, job: Name, from: Name, message: Message) {
         // The maker of an id may be waiting to hear that another rank has it.
         self.changed |= self.job(job).own_holders > 0;
         let here = self.job(job);
         match message {
-            Message::Contribute { meeting, round, last, rank, size, part } => {
-                if meeting == FIRST_MEETING && here.admits {
+            Message::Contribute { bootstrap, round, last, rank, size, part } => {
+                if bootstrap == INIT_BOOTSTRAP && here.admits {
                     here.is_shared.store(true, Relaxed);
-                    here.meetings
-                        .extract_if(|number, old| *number == meeting && !old.is_open())
+                    here.servers
+                        .extract_if(|number, old| *number == bootstrap && !old.is_open())
                         .count();
-                } else if meeting == FIRST_MEETING && !here.meetings.contains_key(&meeting) {
+                } else if bootstrap == INIT_BOOTSTRAP && !here.servers.contains_key(&bootstrap) {
                     let used = Error::usage(
                         "the unique id (commId) has been used; make one for each communicator",
                     )
@@ -88,11 +88,11 @@ impl Node {
                     return self.send(
                         job,
                         from,
-                        Message::Outcome { meeting, parts: Err(used) },
+                        Message::Outcome { bootstrap, parts: Err(used) },
                         None,
                     );
                 }
-                let state = here.meetings.entry(meeting).or_default();
+                let state = here.servers.entry(bootstrap).or_default();
                 state.audience.insert(from);
                 state.arrivals += 1;
                 state.largest_size = state.largest_size.max(size);
@@ -101,18 +101,18 @@ impl Node {
                     None => part.and_then(|part| state.add(round, rank, size, part, from)),
                 };
                 match added {
-                    Ok(None) if meeting == FIRST_MEETING && round == 0 => {
+                    Ok(None) if bootstrap == INIT_BOOTSTRAP && round == 0 => {
                         self.name_host(job, from, rank)
                     }
                     Ok(None) => {}
                     Ok(Some(parts)) => {
-                        self.announce(job, meeting, Ok(parts));
+                        self.announce(job, bootstrap, Ok(parts));
                         if last {
-                            self.job(job).meetings.remove(&meeting);
+                            self.job(job).servers.remove(&bootstrap);
                         }
                     }
                     Err(error)
-                        if meeting == FIRST_MEETING
+                        if bootstrap == INIT_BOOTSTRAP
                             && state.is_open()
                             && state.arrivals < state.largest_size =>
                     {
@@ -123,19 +123,19 @@ impl Node {
                         }
                         self.set_alarm(at);
                     }
-                    Err(error) => self.fail_meeting(job, meeting, error),
+                    Err(error) => self.fail_bootstrap(job, bootstrap, error),
                 }
             }
             // A rank that was turned away withdraws as it goes.
-            Message::Withdraw { meeting, .. }
-                if here.meetings.get(&meeting).is_some_and(|state| state.overflows) => {}
-            Message::Withdraw { meeting, error } => self.fail_meeting(job, meeting, error),
-            Message::AskAbsent { meeting } => {
-                let Some(state) = here.meetings.get(&meeting) else { return };
+            Message::Withdraw { bootstrap, .. }
+                if here.servers.get(&bootstrap).is_some_and(|state| state.overflows) => {}
+            Message::Withdraw { bootstrap, error } => self.fail_bootstrap(job, bootstrap, error),
+            Message::AskAbsent { bootstrap } => {
+                let Some(state) = here.servers.get(&bootstrap) else { return };
                 let everyone =
                     0..state.size.map_or(0, |(size, _)| size.min(super::bootstrap::MOST_RANKS));
                 let ranks = everyone.filter(|rank| !state.parts.contains_key(rank)).collect();
-                self.send(job, from, Message::Absent { meeting, ranks }, None);
+                self.send(job, from, Message::Absent { bootstrap, ranks }, None);
             }
             _ => {}
         }
@@ -144,24 +144,24 @@ impl Node {
     /// Tells those at an init which rank hosts it, once one of this process has come.
     fn name_host(&mut self, job: Name, newcomer: Name, rank: usize) {
         let is_own = newcomer == self.address.name;
-        let meeting = FIRST_MEETING;
-        let state = self.job(job).meetings.get_mut(&meeting).expect("the meeting is here");
+        let bootstrap = INIT_BOOTSTRAP;
+        let state = self.job(job).servers.get_mut(&bootstrap).expect("the server is here");
         let (rank, unaware) = match state.host_rank {
             Some(known) => (known, BTreeSet::from([newcomer])),
             None if is_own => (*state.host_rank.insert(rank), state.audience.clone()),
             None => return,
         };
         for name in unaware {
-            self.send(job, name, Message::Hosting { meeting, rank }, None);
+            self.send(job, name, Message::Hosting { bootstrap, rank }, None);
         }
     }
 
-    fn announce(&mut self, job: Name, meeting: u64, parts: Result<Vec<Vec<u8>>>) {
-        if meeting == FIRST_MEETING {
+    fn announce(&mut self, job: Name, bootstrap: u64, parts: Result<Vec<Vec<u8>>>) {
+        if bootstrap == INIT_BOOTSTRAP {
             self.stop_admitting(job);
         }
-        let state = self.job(job).meetings.get_mut(&meeting).expect("the meeting is here");
-        let message = Message::Outcome { meeting, parts };
+        let state = self.job(job).servers.get_mut(&bootstrap).expect("the server is here");
+        let message = Message::Outcome { bootstrap, parts };
         for name in std::mem::take(&mut state.audience)
             .into_iter()
             .chain(state.homes.values().copied())
@@ -179,19 +179,19 @@ impl Node {
         }
     }
 
-    /// The first error stands. The meeting stays, to tell those who come later.
-    fn fail_meeting(&mut self, job: Name, meeting: u64, error: Error) {
-        let Some(state) = self.job(job).meetings.get_mut(&meeting) else { return };
+    /// The first error stands. The bootstrap stays, to tell those who come later.
+    fn fail_bootstrap(&mut self, job: Name, bootstrap: u64, error: Error) {
+        let Some(state) = self.job(job).servers.get_mut(&bootstrap) else { return };
         let error = state.failure.get_or_insert(error).clone();
         state.announce_at = None;
         state.parts.clear();
         state.audience.extend(std::mem::take(&mut state.homes).into_values());
-        self.announce(job, meeting, Err(error));
+        self.announce(job, bootstrap, Err(error));
     }
 
-    pub(super) fn leave_meetings(&mut self, job: Name, name: Name, how: &Departure) {
-        let lost = |(number, meeting): (&u64, &Meeting)| {
-            let ranks: Vec<_> = meeting
+    pub(super) fn leave_bootstraps(&mut self, job: Name, name: Name, how: &Departure) {
+        let lost = |(number, bootstrap): (&u64, &BootstrapServer)| {
+            let ranks: Vec<_> = bootstrap
                 .homes
                 .iter()
                 .filter(|(_, home)| **home == name)
@@ -199,35 +199,36 @@ impl Node {
                 .collect();
             (!ranks.is_empty()).then_some((*number, ranks))
         };
-        for (meeting, ranks) in self.job(job).meetings.iter().filter_map(lost).collect::<Vec<_>>() {
+        for (bootstrap, ranks) in self.job(job).servers.iter().filter_map(lost).collect::<Vec<_>>()
+        {
             let error =
                 Error::remote(format!("{} {how}", list(&ranks))).with_fault(how.fault(), ranks);
-            self.fail_meeting(job, meeting, error);
+            self.fail_bootstrap(job, bootstrap, error);
         }
     }
 
-    fn open_meetings(&self) -> Vec<(Name, u64)> {
+    fn open_bootstraps(&self) -> Vec<(Name, u64)> {
         let open = self.jobs.iter().flat_map(|(tag, job)| {
-            job.meetings
+            job.servers
                 .iter()
-                .filter(|(_, meeting)| meeting.is_open())
+                .filter(|(_, bootstrap)| bootstrap.is_open())
                 .map(|(number, _)| (*tag, *number))
         });
         open.collect()
     }
 
-    pub(super) fn fail_hosted_meetings(&mut self, error: &Error) {
+    pub(super) fn fail_hosted_bootstraps(&mut self, error: &Error) {
         let error = error.clone().context("the process that hosts the init");
-        for (job, meeting) in self.open_meetings() {
-            let Job { admits, meetings, .. } = self.job(job);
-            let state = meetings.get_mut(&meeting).expect("the meeting is here");
-            if meeting == FIRST_MEETING && *admits {
+        for (job, bootstrap) in self.open_bootstraps() {
+            let Job { admits, servers, .. } = self.job(job);
+            let state = servers.get_mut(&bootstrap).expect("the server is here");
+            if bootstrap == INIT_BOOTSTRAP && *admits {
                 state.failure.get_or_insert_with(|| error.clone());
                 if !std::mem::replace(&mut state.overflows, true) {
                     self.turn_away(job);
                 }
             } else {
-                self.fail_meeting(job, meeting, error.clone());
+                self.fail_bootstrap(job, bootstrap, error.clone());
             }
         }
     }
@@ -235,25 +236,25 @@ impl Node {
     /// Tells the other processes at an init that overflows. This one's ranks hear last: it must
     /// live until the stragglers have come.
     fn turn_away(&mut self, job: Name) {
-        let (own, meeting, at) =
-            (self.address.name, FIRST_MEETING, Instant::now() + STRAGGLER_GRACE);
-        let state = self.job(job).meetings.get_mut(&meeting).expect("the meeting is here");
+        let (own, bootstrap, at) =
+            (self.address.name, INIT_BOOTSTRAP, Instant::now() + STRAGGLER_GRACE);
+        let state = self.job(job).servers.get_mut(&bootstrap).expect("the server is here");
         state.announce_at = Some(at);
         state.homes.retain(|_, home| *home == own);
         let others: Vec<_> = state.audience.iter().copied().filter(|name| *name != own).collect();
         state.audience.retain(|name| *name == own);
-        let parts = Err(state.failure.clone().expect("the meeting has failed"));
+        let parts = Err(state.failure.clone().expect("the bootstrap has failed"));
         for name in others {
-            self.send(job, name, Message::Outcome { meeting, parts: parts.clone() }, None);
+            self.send(job, name, Message::Outcome { bootstrap, parts: parts.clone() }, None);
         }
         self.set_alarm(at);
     }
 
-    pub(super) fn time_meetings(&mut self, now: Instant) {
-        for (job, meeting) in self.open_meetings() {
-            let state = &self.jobs[&job].meetings[&meeting];
+    pub(super) fn time_bootstraps(&mut self, now: Instant) {
+        for (job, bootstrap) in self.open_bootstraps() {
+            let state = &self.jobs[&job].servers[&bootstrap];
             match (state.announce_at, state.failure.clone()) {
-                (Some(at), Some(error)) if at <= now => self.fail_meeting(job, meeting, error),
+                (Some(at), Some(error)) if at <= now => self.fail_bootstrap(job, bootstrap, error),
                 (Some(at), _) => self.set_alarm(at),
                 (None, _) => {}
             }

@@ -4,7 +4,7 @@ use super::agreement::Ballot;
 use super::deadlock::Intents;
 use super::neighbours::Neighbours;
 use super::node::Node;
-use super::roster::Roster;
+use super::rank_table::RankTable;
 use crate::error::{Error, Fault, Result};
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::os::{memory::Mapping, net::Socket};
@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 /// What the control thread has learnt for a rank.
 #[derive(Default)]
-pub struct News {
+pub struct Events {
     /// The first collective that cannot finish, and the first reason that was heard.
     pub failure: Option<(u64, Error)>,
     /// Whether some rank has revoked the communicator.
@@ -47,7 +47,7 @@ pub struct News {
     pub(super) intents: Intents,
 }
 
-impl News {
+impl Events {
     /// The ranks that are known to have died, in the order of hearing.
     pub fn dead(&self) -> Vec<(usize, Departure)> {
         self.gone.iter().filter(|(_, how)| how.is_death()).cloned().collect()
@@ -70,49 +70,50 @@ impl News {
     }
 }
 
-pub struct Presence {
+pub struct RankState {
     /// Tells this communicator from the others of its job.
     pub context: u64,
-    pub roster: Roster,
+    pub rank_table: RankTable,
     pub segment: Segment,
     pub(super) neighbours: Neighbours,
-    seat: usize,
+    local_rank: usize,
     /// Counts the changes that the executor should look at.
     version: AtomicU32,
-    news: Mutex<News>,
+    events: Mutex<Events>,
 }
 
-impl Presence {
-    pub fn new(context: u64, roster: Roster, segment: Segment) -> Self {
-        let seat = roster.seats[roster.rank].expect("a rank sits in its own segment");
-        let neighbours = Neighbours::new(&roster.members, roster.own());
-        let (version, news) = Default::default();
-        Self { context, roster, segment, neighbours, seat, version, news }
+impl RankState {
+    pub fn new(context: u64, rank_table: RankTable, segment: Segment) -> Self {
+        let local_rank =
+            rank_table.local_ranks[rank_table.rank].expect("a rank sits in its own segment");
+        let neighbours = Neighbours::new(&rank_table.members, rank_table.own());
+        let (version, events) = Default::default();
+        Self { context, rank_table, segment, neighbours, local_rank, version, events }
     }
 
     #[inline]
     pub fn board(&self) -> &Board {
-        self.segment.board(self.seat)
+        self.segment.board(self.local_rank)
     }
 
     pub fn board_of(&self, rank: usize) -> Option<&Board> {
-        self.roster.seats[rank].map(|seat| self.segment.board(seat))
+        self.rank_table.local_ranks[rank].map(|local_rank| self.segment.board(local_rank))
     }
 
     /// Where `rank` stands: now, if it has a board here, and otherwise when it last said.
     pub fn report_of(&self, rank: usize) -> Option<Report> {
-        self.board_of(rank).map(Board::report).or_else(|| self.news().reports.get(&rank).cloned())
+        self.board_of(rank).map(Board::report).or_else(|| self.events().reports.get(&rank).cloned())
     }
 
     /// Whether `rank` is thought to live, and has left a probe unanswered for `time`.
     pub fn is_silent(&self, rank: usize, time: Duration) -> bool {
-        let news = self.news();
-        news.asked.get(&rank).is_some_and(|asked| asked.elapsed() >= time)
-            && news.gone.iter().all(|gone| gone.0 != rank)
+        let events = self.events();
+        events.asked.get(&rank).is_some_and(|asked| asked.elapsed() >= time)
+            && events.gone.iter().all(|gone| gone.0 != rank)
     }
 
     pub fn uses_tcp(&self) -> bool {
-        self.roster.seats.contains(&None)
+        self.rank_table.local_ranks.contains(&None)
     }
 
     #[inline]
@@ -121,11 +122,11 @@ impl Presence {
         self.version.load(Acquire)
     }
 
-    pub fn news(&self) -> MutexGuard<'_, News> {
-        self.news.lock()
+    pub fn events(&self) -> MutexGuard<'_, Events> {
+        self.events.lock()
     }
 
-    /// Has the executor look at the news, and at whatever else the caller has changed.
+    /// Has the executor look at the events, and at whatever else the caller has changed.
     pub fn alert(&self) {
         self.version.fetch_add(1, Release);
         self.wake();
@@ -133,21 +134,21 @@ impl Presence {
 
     pub(super) fn wake(&self) {
         bell::before_ringing();
-        self.board().bell().ring(bell::NEWS);
+        self.board().bell().ring(bell::EVENTS);
     }
 
-    fn tell(&self, change: impl FnOnce(&mut News)) {
-        change(&mut self.news());
+    fn tell(&self, change: impl FnOnce(&mut Events)) {
+        change(&mut self.events());
         self.alert();
     }
 
     pub fn failure(&self) -> Option<(u64, Error)> {
-        self.news().failure.clone()
+        self.events().failure.clone()
     }
 
-    /// True if this is news.
+    /// True if this is new.
     pub(super) fn failed(&self, from_call: u64, error: &Error) -> bool {
-        match &mut self.news().failure {
+        match &mut self.events().failure {
             Some((known, _)) if *known <= from_call => return false,
             Some((known, _)) => *known = from_call,
             none => *none = Some((from_call, error.clone())),
@@ -156,56 +157,57 @@ impl Presence {
         true
     }
 
-    /// True if this is news.
+    /// True if this is new.
     pub(super) fn revoked(&self) -> bool {
-        let is_news = !std::mem::replace(&mut self.news().is_revoked, true);
+        let is_new = !std::mem::replace(&mut self.events().is_revoked, true);
         self.alert();
-        is_news
+        is_new
     }
 
     pub fn set_fails_on_need(&self, on_need: bool) {
-        self.tell(|news| news.fails_on_need = on_need);
+        self.tell(|events| events.fails_on_need = on_need);
     }
 
     /// Asks where `rank` stands, unless it has yet to answer.
     pub(super) fn probe_from(&self, node: &mut Node, job: Name, rank: usize) {
         let now = Instant::now();
-        if *self.news().asked.entry(rank).or_insert(now) == now {
+        if *self.events().asked.entry(rank).or_insert(now) == now {
             let probe = Message::Probe { context: self.context, rank };
-            node.send(job, self.roster.members[rank].address.name, probe, None);
+            node.send(job, self.rank_table.members[rank].address.name, probe, None);
         }
     }
 
     /// Tells those of `ranks` that cannot read this one's board where it stands.
     pub(super) fn report_to(&self, node: &mut Node, job: Name, ranks: BTreeSet<usize>) {
-        let remote = ranks.into_iter().filter(|rank| self.roster.seats[*rank].is_none());
+        let remote = ranks.into_iter().filter(|rank| self.rank_table.local_ranks[*rank].is_none());
         let names: BTreeSet<Name> =
-            remote.map(|rank| self.roster.members[rank].address.name).collect();
+            remote.map(|rank| self.rank_table.members[rank].address.name).collect();
         for name in names {
             let (report, departure) = (Some(self.board().report()), self.board().departure());
-            let (context, rank) = (self.context, self.roster.rank);
+            let (context, rank) = (self.context, self.rank_table.rank);
             node.send(job, name, Message::Status { context, rank, report, departure }, None);
         }
     }
 
     pub fn cannot_go_on(&self, error: Error) {
-        self.tell(|news| _ = news.trouble.get_or_insert(error));
+        self.tell(|events| _ = events.trouble.get_or_insert(error));
     }
 
     pub(super) fn process_gone(&self, name: Name, how: &Departure) {
-        let members = &self.roster.members;
+        let members = &self.rank_table.members;
         // A host that goes silent takes all its ranks with it.
         let silent = members.iter().find(|member| member.address.name == name).filter(|member| {
-            matches!(how, Departure::Unreachable(_)) && member.network != self.roster.own().network
+            matches!(how, Departure::Unreachable(_))
+                && member.network != self.rank_table.own().network
         });
         let lost = |member: &Member| {
             member.address.name == name || silent.is_some_and(|host| host.network == member.network)
         };
         if members.iter().any(lost) {
-            self.tell(|news| {
+            self.tell(|events| {
                 for rank in (0..members.len()).filter(|&rank| lost(&members[rank])) {
                     let own_word = self.board_of(rank).and_then(Board::departure);
-                    news.depart(rank, own_word.as_ref().unwrap_or(how));
+                    events.depart(rank, own_word.as_ref().unwrap_or(how));
                 }
             });
         }
@@ -218,12 +220,12 @@ impl Presence {
         report: Option<Report>,
         departure: Option<Departure>,
     ) {
-        if let Some(member) = self.roster.members.get(rank) {
-            self.tell(|news| {
-                news.reports.extend(report.map(|report| (rank, report)));
+        if let Some(member) = self.rank_table.members.get(rank) {
+            self.tell(|events| {
+                events.reports.extend(report.map(|report| (rank, report)));
                 if member.address.name == from {
-                    news.asked.remove(&rank);
-                    departure.inspect(|how| news.depart(rank, how));
+                    events.asked.remove(&rank);
+                    departure.inspect(|how| events.depart(rank, how));
                 }
             });
         }
@@ -237,10 +239,10 @@ impl Presence {
         socket: Socket,
         say: impl Fn(&Socket, Verdict) -> bool,
     ) {
-        let known = self.news().links.get(&(peer, lane)).copied();
+        let known = self.events().links.get(&(peer, lane)).copied();
         let verdict = match known {
-            _ if self.roster.seats.get(peer) != Some(&None) => Verdict::Absent,
-            Some(connected) if connected || self.roster.rank < peer => Verdict::Crossed,
+            _ if self.rank_table.local_ranks.get(peer) != Some(&None) => Verdict::Absent,
+            Some(connected) if connected || self.rank_table.rank < peer => Verdict::Crossed,
             _ => Verdict::Accepted,
         };
         if say(&socket, verdict) && verdict == Verdict::Accepted {
@@ -250,17 +252,17 @@ impl Presence {
 
     pub(super) fn give_slab(&self, peer: usize, slab: usize, mapping: Arc<Mapping>) {
         mapping.forbid_writes();
-        self.tell(|news| news.slabs.push((peer, slab, mapping)));
+        self.tell(|events| events.slabs.push((peer, slab, mapping)));
     }
 
     pub(super) fn give_socket(&self, peer: usize, lane: Lane, socket: Result<Socket, String>) {
         let socket = socket.map(|socket| Arc::new(DataSocket::new(socket)));
-        self.tell(|news| {
+        self.tell(|events| {
             if let Ok(socket) = &socket {
-                news.links.insert((peer, lane), true);
-                news.connections.push((peer, Arc::downgrade(socket)));
+                events.links.insert((peer, lane), true);
+                events.connections.push((peer, Arc::downgrade(socket)));
             }
-            news.sockets.push((LinkId::new(peer, lane), socket));
+            events.sockets.push((LinkId::new(peer, lane), socket));
         });
     }
 }

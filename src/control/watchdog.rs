@@ -1,18 +1,18 @@
-//! Watches for ranks of a parent that will never come to the meeting of its child.
+//! Watches for ranks of a parent that will never come to the bootstrap of its child.
 //!
-//! A meeting's host sees a rank go only once it has come.
+//! The bootstrap server sees a rank go only once it has come.
 
 use super::job::JobHandle;
-use super::meeting::FIRST_MEETING;
 use super::membership::Membership;
 use super::node;
+use super::rank_table::list;
 use super::rendezvous::tag_of;
-use super::roster::list;
+use super::server::INIT_BOOTSTRAP;
 use crate::error::{Error, Fault, Result};
 use crate::wire::{Invitation, Message};
 
 #[derive(Clone, Copy)]
-pub struct Lookout<'a> {
+pub struct Watchdog<'a> {
     pub parent: &'a Membership,
     /// The parent's ranks that are expected, in the child's order.
     pub ranks: &'a [usize],
@@ -20,7 +20,7 @@ pub struct Lookout<'a> {
     pub call: u64,
 }
 
-impl Lookout<'_> {
+impl Watchdog<'_> {
     /// Fails if one of the ranks cannot come, naming it by its number in the child.
     pub(super) fn look(&self) -> Result<()> {
         let Self { parent, ranks, call } = *self;
@@ -30,13 +30,13 @@ impl Lookout<'_> {
         }
         // Its ranks are the parent's, so they are left out.
         parent.check_intent().map_err(|error| error.with_fault(Fault::Mismatch, Vec::new()))?;
-        let own = parent.roster.rank;
+        let own = parent.rank_table.rank;
         // The first asks after all the others, and they after it.
         let asked = if ranks[0] == own { &ranks[1..] } else { &ranks[..1] };
         asked.iter().for_each(|rank| parent.probe(*rank));
         let gone = node::with(|node| {
             for rank in asked {
-                node.connect(job.tag, parent.roster.members[*rank].address.name);
+                node.connect(job.tag, parent.rank_table.members[*rank].address.name);
             }
             let mut others = ranks.iter().enumerate().filter(|(_, rank)| **rank != own);
             others.find_map(|(new, rank)| Some((new, parent.departure_of(node, job.tag, *rank)?)))
@@ -48,7 +48,7 @@ impl Lookout<'_> {
     }
 }
 
-/// An id that this process made for a grow. Until this is dropped, ranks that come to a meeting
+/// An id that this process made for a grow. Until this is dropped, ranks that come to a bootstrap
 /// which has failed hear why. Afterwards, nobody is kept waiting.
 pub struct Offer {
     pub invitation: Invitation,
@@ -74,8 +74,8 @@ pub fn cancel(invitation: &Invitation, error: Error) {
     let tag = tag_of(&invitation.key);
     node::if_running(|node| {
         if let Some(job) = node.jobs.get_mut(&tag).filter(|job| job.admits) {
-            job.meetings.entry(FIRST_MEETING).or_default();
-            let withdrawal = Message::Withdraw { meeting: FIRST_MEETING, error };
+            job.servers.entry(INIT_BOOTSTRAP).or_default();
+            let withdrawal = Message::Withdraw { bootstrap: INIT_BOOTSTRAP, error };
             node.send(tag, node.address.name, withdrawal, None);
         }
     });
