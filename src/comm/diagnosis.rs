@@ -79,7 +79,7 @@ impl Communicator {
     /// How many collectives this rank has completed here, which is also the number of the last.
     /// Empty ones count, and so does each split and grow; sends and receives do not.
     pub fn completed(&self) -> u64 {
-        self.state.formed().map_or(0, |formed| formed.executor.member().board().completed())
+        self.state.formed().map_or(0, |formed| formed.executor.member().status_block().completed())
     }
 
     /// Sets how long a call of this rank may wait for a peer before it fails, in place of

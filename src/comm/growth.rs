@@ -70,7 +70,7 @@ impl Communicator {
         size: usize,
     ) -> Result<control::Membership> {
         let (member, settings) = (formed.executor.member(), &self.state.settings);
-        let (ranks, call) = (&Vec::from_iter(0..formed.size), member.board().completed());
+        let (ranks, call) = (&Vec::from_iter(0..formed.size), member.status_block().completed());
         let aborted = || self.state.aborted.load(Relaxed) || parent.state.aborted.load(Relaxed);
         let deadline = Deadline::new(settings, &aborted)
             .on(self.gpu())

@@ -243,7 +243,7 @@ impl Communicator {
             None => {
                 let everyone: Vec<usize> = (0..formed.size).collect();
                 let (intent, completed) =
-                    (lineage.next_intent(Vec::new()), member.board().completed());
+                    (lineage.next_intent(Vec::new()), member.status_block().completed());
                 let votes =
                     lineage.pursue(member, &intent, || vote(&everyone, "members", completed))??;
                 if is_split(&votes) {
@@ -298,7 +298,7 @@ impl Communicator {
             self.with_deadline(parent, "split", |deadline| agreement.vote(value as u64, &deadline))?
         };
         let (intent, first) =
-            (lineage.next_intent(Vec::new()), member.board().completed() | TO_SPLIT);
+            (lineage.next_intent(Vec::new()), member.status_block().completed() | TO_SPLIT);
         if !is_split(&lineage.pursue(member, &intent, || vote("members", first as i64))?) {
             let error = Error::usage("the communicator is revoked, and other ranks are recovering");
             return Err(error.with_fault(Fault::Revoked, vec![formed.rank]));

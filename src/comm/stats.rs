@@ -4,7 +4,7 @@ use super::call::Call;
 use super::communicator::{Communicator, Formed};
 use crate::error::{Error, Result};
 use crate::exec::Work;
-use crate::stats::{Ledger, Statistic, Statistics};
+use crate::stats::{Counters, Statistic, Statistics};
 use crate::types::{ReduceOp, Routine};
 use crate::wire;
 
@@ -23,8 +23,8 @@ fn exchange(formed: &Formed, call: Call) -> Result<()> {
 }
 
 impl Communicator {
-    fn ledger(&self) -> Result<&Ledger> {
-        Ok(self.state.formed()?.executor.ledger())
+    fn counters(&self) -> Result<&Counters> {
+        Ok(self.state.formed()?.executor.counters())
     }
 
     /// This rank's statistics. Any thread may ask at any time, after a failure too. A call in
@@ -41,23 +41,23 @@ impl Communicator {
     /// # Ok::<(), collrs::Error>(())
     /// ```
     pub fn statistics(&self) -> Result<Statistics> {
-        Ok(self.ledger()?.snapshot())
+        Ok(self.counters()?.snapshot())
     }
 
     /// Adds one `value` to a statistic of the caller's own, which begins at its first use. `name`
     /// has 1 to 255 bytes, and is not that of a built-in one.
     pub fn add_statistic(&self, name: &str, value: u64) -> Result<()> {
-        self.ledger()?.add(name, value)
+        self.counters()?.add(name, value)
     }
 
     /// Zeroes this rank's statistics. Their names stay.
     pub fn reset_statistics(&self) -> Result<()> {
-        self.ledger().map(Ledger::reset)
+        self.counters().map(Counters::reset)
     }
 
     /// Switches this rank's counting, and its timeline, off or back on.
     pub fn enable_statistics(&self, on: bool) -> Result<()> {
-        self.ledger().map(|ledger| ledger.switch(on))
+        self.counters().map(|counters| counters.switch(on))
     }
 
     /// The statistics of all ranks, [merged](Statistics::merge). It is a collective: all ranks call
@@ -66,7 +66,7 @@ impl Communicator {
         let formed = self.state.usable()?;
         // It also waits for this rank's queued collectives, so that they are counted.
         exchange(formed, Call::barrier())?;
-        let own = formed.executor.ledger().snapshot();
+        let own = formed.executor.counters().snapshot();
         let mut share = wire::encode(&own.to_share());
         let mut longest = [share.len() as u64];
         exchange(formed, Call::all_reduce_in_place(&mut longest, ReduceOp::Max))?;

@@ -7,7 +7,7 @@ use crate::exec::Executor;
 use crate::logging::emit;
 use crate::os::sync::Mutex;
 use crate::os::{self, fork::PerProcess};
-use crate::stats::{Destination, Ledger, Origin};
+use crate::stats::{Counters, Destination, Origin};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::sync::{Arc, Once};
@@ -17,7 +17,7 @@ use std::time::SystemTime;
 static DUE: PerProcess<Mutex<Vec<Arc<Files>>>> = PerProcess::new();
 
 struct Files {
-    ledger: Arc<Ledger>,
+    counters: Arc<Counters>,
     origin: Origin,
     statistics: Option<Destination>,
     timeline: Option<Destination>,
@@ -62,7 +62,7 @@ impl Recorder {
             pattern.map(|pattern| Destination::new(variable, pattern, default, &origin)).transpose()
         });
         let files = Arc::new(Files {
-            ledger: executor.ledger().clone(),
+            counters: executor.counters().clone(),
             origin,
             statistics: statistics?,
             timeline: timeline?,
@@ -103,10 +103,10 @@ impl Files {
     fn write(&self) {
         self.written.call_once_force(|_| {
             if let Some(to) = &self.statistics {
-                let text = self.ledger.snapshot().to_file(Some(&self.origin));
+                let text = self.counters.snapshot().to_file(Some(&self.origin));
                 save(&STATS, to, |mut file| file.write_all(text.as_bytes()));
             }
-            if let (Some(to), Some(timeline)) = (&self.timeline, self.ledger.timeline()) {
+            if let (Some(to), Some(timeline)) = (&self.timeline, self.counters.timeline()) {
                 save(&TRACE, to, |file| {
                     let mut out = BufWriter::new(file);
                     timeline.write(&mut out, &self.origin).and_then(|()| out.flush())

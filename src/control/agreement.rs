@@ -179,7 +179,9 @@ impl RankState {
         let heard =
             self.events().gone.iter().find(|gone| gone.0 == rank).map(|gone| gone.1.clone());
         let process = || node.jobs[&job].peers.get(&self.rank_table.members[rank].address.name);
-        heard.or_else(|| self.board_of(rank)?.departure()).or_else(|| process()?.gone.clone())
+        heard
+            .or_else(|| self.status_block_of(rank)?.departure())
+            .or_else(|| process()?.gone.clone())
     }
 
     /// The ranks that hold up an agreement in which this one has voted.
@@ -237,7 +239,7 @@ impl Node {
         // A rank that has left says so even if it has a decision, for others may have gone on
         // without that.
         let departure =
-            rank_state.as_ref().map_or(Some(Departure::Left), |p| p.board().departure());
+            rank_state.as_ref().map_or(Some(Departure::Left), |p| p.status_block().departure());
         let answer = match (departure, rank_state) {
             (Some(how), _) => {
                 matches!(stance, Stance::Ask(_) | Stance::Vote(_)).then_some(Stance::Gone(how))

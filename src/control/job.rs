@@ -353,17 +353,18 @@ impl Node {
         match message {
             Message::Probe { context, rank } => {
                 let is_ours = |rank_state: &&Arc<RankState>| rank_state.rank_table.rank == rank;
-                let departure = ranks_of(context)
-                    .find(is_ours)
-                    .map_or(Some(Departure::Left), |rank_state| rank_state.board().departure());
+                let departure =
+                    ranks_of(context).find(is_ours).map_or(Some(Departure::Left), |rank_state| {
+                        rank_state.status_block().departure()
+                    });
                 // A rank that is stopped is asked after at another that shares its memory.
-                let board = ranks_of(context)
+                let status_block = ranks_of(context)
                     .filter(|rank_state| rank < rank_state.rank_table.members.len())
-                    .find_map(|rank_state| rank_state.board_of(rank));
+                    .find_map(|rank_state| rank_state.status_block_of(rank));
                 let status = Message::Status {
                     context,
                     rank,
-                    report: board.map(|board| board.report()),
+                    report: status_block.map(|status_block| status_block.report()),
                     departure,
                 };
                 // The asker may have missed the notice, if its neighbours had left.

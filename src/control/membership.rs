@@ -104,7 +104,7 @@ impl Membership {
     /// Their control threads answer, whatever the ranks are doing.
     pub fn swap_reports(&self) {
         let mut ranks = self.rank_table.adjacent();
-        ranks.retain(|rank| self.board_of(*rank).is_none());
+        ranks.retain(|rank| self.status_block_of(*rank).is_none());
         let Some(job) = self.job().filter(|_| !ranks.is_empty()) else { return };
         node::with(|node| self.report_to(node, job.tag, ranks.clone()));
         ranks.iter().for_each(|rank| self.probe(*rank));
@@ -124,7 +124,7 @@ impl Membership {
         }
     }
 
-    /// Asks where a silent rank of another host stands, at a rank there that sees its board.
+    /// Asks where a silent rank of another host stands, at a rank there that sees its status block.
     pub fn probe_beside(&self, rank: usize, is_silent: impl Fn(usize) -> bool) {
         let members = &self.rank_table.members;
         let beside =
@@ -171,7 +171,7 @@ impl Membership {
         });
     }
 
-    /// Has the control thread ring this rank's bell, once, when `socket` is ready.
+    /// Has the control thread ring this rank's doorbell, once, when `socket` is ready.
     pub fn wake_on(&self, socket: &Socket, readable: bool, writable: bool) {
         if let Some(Registration { poller, token, .. }) = &self.registration {
             let mut flags = EventFlags::ONESHOT;
@@ -188,7 +188,7 @@ impl Drop for Membership {
         if let Some(Registration { job, token, .. }) =
             self.registration.as_ref().filter(|own| !own.job.is_inherited())
         {
-            self.board().depart(false);
+            self.status_block().depart(false);
             node::with(|node| {
                 // A peer that has unread data of this rank keeps a channel open for this notice.
                 let mut linked: BTreeSet<_> =

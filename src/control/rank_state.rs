@@ -8,7 +8,7 @@ use super::rank_table::RankTable;
 use crate::error::{Error, Fault, Result};
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::os::{memory::Mapping, net::Socket};
-use crate::transport::shm::{Board, Segment, bell};
+use crate::transport::shm::{Segment, StatusBlock, doorbell};
 use crate::transport::{DataSocket, LinkId};
 use crate::wire::{Departure, Lane, Member, Message, Name, Report, Verdict};
 use std::collections::{BTreeSet, HashMap};
@@ -92,17 +92,19 @@ impl RankState {
     }
 
     #[inline]
-    pub fn board(&self) -> &Board {
-        self.segment.board(self.local_rank)
+    pub fn status_block(&self) -> &StatusBlock {
+        self.segment.status_block(self.local_rank)
     }
 
-    pub fn board_of(&self, rank: usize) -> Option<&Board> {
-        self.rank_table.local_ranks[rank].map(|local_rank| self.segment.board(local_rank))
+    pub fn status_block_of(&self, rank: usize) -> Option<&StatusBlock> {
+        self.rank_table.local_ranks[rank].map(|local_rank| self.segment.status_block(local_rank))
     }
 
-    /// Where `rank` stands: now, if it has a board here, and otherwise when it last said.
+    /// Where `rank` stands: now, if it has a status block here, and otherwise when it last said.
     pub fn report_of(&self, rank: usize) -> Option<Report> {
-        self.board_of(rank).map(Board::report).or_else(|| self.events().reports.get(&rank).cloned())
+        self.status_block_of(rank)
+            .map(StatusBlock::report)
+            .or_else(|| self.events().reports.get(&rank).cloned())
     }
 
     /// Whether `rank` is thought to live, and has left a probe unanswered for `time`.
@@ -133,8 +135,8 @@ impl RankState {
     }
 
     pub(super) fn wake(&self) {
-        bell::before_ringing();
-        self.board().bell().ring(bell::EVENTS);
+        doorbell::before_ringing();
+        self.status_block().doorbell().ring(doorbell::EVENTS);
     }
 
     fn tell(&self, change: impl FnOnce(&mut Events)) {
@@ -177,13 +179,14 @@ impl RankState {
         }
     }
 
-    /// Tells those of `ranks` that cannot read this one's board where it stands.
+    /// Tells those of `ranks` that cannot read this one's status block where it stands.
     pub(super) fn report_to(&self, node: &mut Node, job: Name, ranks: BTreeSet<usize>) {
         let remote = ranks.into_iter().filter(|rank| self.rank_table.local_ranks[*rank].is_none());
         let names: BTreeSet<Name> =
             remote.map(|rank| self.rank_table.members[rank].address.name).collect();
         for name in names {
-            let (report, departure) = (Some(self.board().report()), self.board().departure());
+            let (report, departure) =
+                (Some(self.status_block().report()), self.status_block().departure());
             let (context, rank) = (self.context, self.rank_table.rank);
             node.send(job, name, Message::Status { context, rank, report, departure }, None);
         }
@@ -206,7 +209,7 @@ impl RankState {
         if members.iter().any(lost) {
             self.tell(|events| {
                 for rank in (0..members.len()).filter(|&rank| lost(&members[rank])) {
-                    let own_word = self.board_of(rank).and_then(Board::departure);
+                    let own_word = self.status_block_of(rank).and_then(StatusBlock::departure);
                     events.depart(rank, own_word.as_ref().unwrap_or(how));
                 }
             });

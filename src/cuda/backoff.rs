@@ -1,4 +1,4 @@
-//! Waiting for a device, which rings no bell.
+//! Waiting for a device, which rings no doorbell.
 
 use std::time::{Duration, Instant};
 

@@ -12,7 +12,7 @@ use super::need::Ordered;
 use super::one_rank::{self, DeviceCopy};
 use super::order::Life;
 use super::pinning::Enqueuing;
-use super::stream::{Capture, Event, Reach, Stream};
+use super::stream::{AccessMethod, Capture, Event, Stream};
 use crate::error::{Error, Result};
 use crate::exec::{Executor, Work};
 use crate::os::sync::MutexGuard;
@@ -192,9 +192,9 @@ impl<'a> Launch<'a> {
     fn part(&mut self) -> Result<()> {
         self.device.order.end(self.lead, self.capture)?;
         if !self.others.is_empty() {
-            self.lead.record(&self.joint, Reach::Ordinary)?;
+            self.lead.record(&self.joint, AccessMethod::Ordinary)?;
         }
-        self.others.iter().try_for_each(|other| other.wait(&self.joint, Reach::Ordinary))
+        self.others.iter().try_for_each(|other| other.wait(&self.joint, AccessMethod::Ordinary))
     }
 }
 

@@ -89,11 +89,11 @@ pub fn record(executor: &Executor, works: Vec<Work>) -> Vec<Work> {
             Some(Outline::new(executor.member(), &operation, algorithm, Vec::new()).shadow(None))
         }
         Work::Local(send, receive) => {
-            let (ledger, bytes) = (executor.ledger(), send.bytes as u64);
+            let (counters, bytes) = (executor.counters(), send.bytes as u64);
             // SAFETY: the receive has not finished.
             unsafe { receive.matched(0) };
             for received in [false, true] {
-                ledger.device_message(None, received, bytes, ledger.now());
+                counters.device_message(None, received, bytes, counters.now());
             }
             None
         }

@@ -5,7 +5,7 @@
 
 use super::backoff::Backoff;
 use super::context::Context;
-use super::stream::{Capture, Event, Reach, Stream};
+use super::stream::{AccessMethod, Capture, Event, Stream};
 use crate::error::Result;
 use crate::exec::{Executor, Stop};
 use crate::os::interrupt;
@@ -57,29 +57,33 @@ impl Order {
     pub fn begin(&self, stream: Stream, capture: Option<Capture>) -> Result<Option<Life>> {
         self.used.store(true, Relaxed);
         let Some(capture) = capture else {
-            return stream.wait(&self.last, Reach::Ordinary).map(|()| None);
+            return stream.wait(&self.last, AccessMethod::Ordinary).map(|()| None);
         };
         let mut graphs = self.graphs.lock();
         graphs.retain(|graph| !graph.life.is_over());
         if let Some(graph) = graphs.iter().find(|graph| graph.id == capture.id) {
-            return stream.wait(&graph.last, Reach::Ordinary).map(|()| Some(graph.life.clone()));
+            return stream
+                .wait(&graph.last, AccessMethod::Ordinary)
+                .map(|()| Some(graph.life.clone()));
         }
         let token = Arc::new(());
         let (life, last) = (Life(Arc::downgrade(&token)), Event::new(&self.context)?);
         capture.hold(self.context.driver, token)?;
-        stream.wait(&self.last, Reach::External)?;
-        stream.record(&last, Reach::Ordinary)?;
+        stream.wait(&self.last, AccessMethod::External)?;
+        stream.record(&last, AccessMethod::Ordinary)?;
         graphs.push(Graph { id: capture.id, life: life.clone(), last });
         Ok(Some(life))
     }
 
     /// Makes all that `stream` has now the last batch.
     pub fn end(&self, stream: Stream, capture: Option<Capture>) -> Result<()> {
-        let Some(capture) = capture else { return stream.record(&self.last, Reach::Ordinary) };
-        stream.record(&self.last, Reach::External)?;
+        let Some(capture) = capture else {
+            return stream.record(&self.last, AccessMethod::Ordinary);
+        };
+        stream.record(&self.last, AccessMethod::External)?;
         let graphs = self.graphs.lock();
         let graph = graphs.iter().find(|graph| graph.id == capture.id);
-        graph.map_or(Ok(()), |graph| stream.record(&graph.last, Reach::Ordinary))
+        graph.map_or(Ok(()), |graph| stream.record(&graph.last, AccessMethod::Ordinary))
     }
 
     /// Whether any batch has been given to a stream.

@@ -3,8 +3,8 @@
 //!
 //! `make bench-counts` prints the tables.
 
+use super::endpoints::Endpoints;
 use super::run::Run;
-use super::wires::Wires;
 use super::work::Operation;
 use crate::algorithms::Forced;
 use crate::cost::Machine;
@@ -39,7 +39,7 @@ struct Count {
 
 struct Rank {
     run: Run,
-    wires: Wires,
+    endpoints: Endpoints,
     input: Vec<u32>,
     output: Vec<u32>,
     tally: Tally,
@@ -61,7 +61,7 @@ fn start(
     let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
     let mut links = Links::new(segment.clone(), &local_ranks, rank, BUDGET);
     (0..ranks).filter(|_| lent).for_each(|peer| links.introduce(peer, Neighbour::Thread));
-    let wires = Wires::new(links, ranks);
+    let endpoints = Endpoints::new(links, ranks);
     let machine = Machine {
         topology: Topology::single_host(ranks),
         cores: vec![ranks],
@@ -84,8 +84,8 @@ fn start(
         ..Operation::bytes(collective)
     };
     let call = operation.fingerprint().numbered(1, 1);
-    run.start(&mut operation, call, &wires).unwrap();
-    Rank { run, wires, input, output, tally: Tally::default(), done: false }
+    run.start(&mut operation, call, &endpoints).unwrap();
+    Rank { run, endpoints, input, output, tally: Tally::default(), done: false }
 }
 
 /// One call with blocks of `count` elements. It checks the result, and that no line has two writers.
@@ -98,11 +98,11 @@ fn census(collective: Collective, ranks: usize, count: usize, lent: bool) -> Vec
     let mut passes = 0..100_000;
     while job.iter().any(|rank| !rank.done) {
         assert!(passes.next().is_some(), "the call does not end");
-        for Rank { run, wires, tally, done, .. } in job.iter_mut().filter(|rank| !rank.done) {
-            wires.begin_pass();
+        for Rank { run, endpoints, tally, done, .. } in job.iter_mut().filter(|rank| !rank.done) {
+            endpoints.begin_pass();
             *done = tally::during(tally, || {
-                let done = run.advance(wires).ok().expect("the calls match");
-                wires.links.wake_peers();
+                let done = run.advance(endpoints).ok().expect("the calls match");
+                endpoints.links.wake_peers();
                 done
             });
         }

@@ -1,11 +1,11 @@
 //! Polls engines until their work is done. Between polls it spins, then yields, then sleeps.
 
-use super::desk::Stop;
 use super::engine::Engine;
 use super::idle::Idle;
+use super::shared::Stop;
 use crate::error::Error;
 use crate::os::interrupt;
-use crate::transport::shm::bell;
+use crate::transport::shm::doorbell;
 use std::any::Any;
 use std::ops::DerefMut;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 /// Runs `action`; a panic in it fails the communicator, on every rank.
 #[inline]
 pub fn guarded(engine: &mut Engine, action: impl FnOnce(&mut Engine)) {
-    engine.wires.links.recheck_sandbox();
+    engine.endpoints.links.recheck_sandbox();
     if let Err(panic) = catch_unwind(AssertUnwindSafe(|| action(engine))) {
         break_down(engine, panic);
     }
@@ -38,9 +38,9 @@ pub fn drive(engine: &mut Engine, done: impl Fn(&Engine) -> bool) {
     while !done(engine) {
         if engine.poll() {
             polls = 0;
-        } else if polls < engine.watch.spins {
+        } else if polls < engine.detector.spins {
             polls += 1;
-            engine.wires.linger();
+            engine.endpoints.linger();
         } else {
             wait(engine);
             polls = 0;
@@ -79,10 +79,10 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
                             (0..turn).take_while(|_| engine.own > 0 && engine.poll()).count() > 0;
                     });
                 }
-                let spins = engines[0].watch.spins / engines.len() as u32;
+                let spins = engines[0].detector.spins / engines.len() as u32;
                 let since = if moved { None } else { idle.pause(spins) };
                 if let Some(since) = since {
-                    // A thread can sleep on one bell. It looks at the others less often as time
+                    // A thread can sleep on one doorbell. It looks at the others less often as time
                     // goes on.
                     let nap = (since.elapsed() / 8).min(Duration::from_millis(20));
                     for (index, engine) in engines.iter_mut().enumerate().rev() {
@@ -104,17 +104,17 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
 /// Looks into a wait that began at `since`, and sleeps for at most `limit`. True if work moved.
 #[cold]
 fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
-    let desk = engine.desk.clone();
-    let bell = desk.member.board().bell();
+    let shared = engine.shared.clone();
+    let doorbell = shared.member.status_block().doorbell();
     if interrupt::poll(since) {
-        desk.post(Stop::Interrupt);
+        shared.post(Stop::Interrupt);
     }
     let verdict = engine.inspect(since);
-    let waits = &engine.wires.waits;
-    let reasons = waits
-        .iter()
-        .fold(bell::EVENTS, |all, wait| all | if wait.reading { bell::DATA } else { bell::ROOM });
-    bell.arm(reasons);
+    let waits = &engine.endpoints.waits;
+    let reasons = waits.iter().fold(doorbell::EVENTS, |all, wait| {
+        all | if wait.reading { doorbell::DATA } else { doorbell::ROOM }
+    });
+    doorbell.arm(reasons);
     // A verdict counts only if nothing had come by the time that it was reached. This poll may also
     // bring events, which must be inspected first.
     let seen = engine.seen;
@@ -127,19 +127,19 @@ fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
         }
         Ok(_) if limit.is_zero() => {}
         Ok(next) => {
-            let (links, waits) = (&engine.wires.links, &engine.wires.waits);
+            let (links, waits) = (&engine.endpoints.links, &engine.endpoints.waits);
             for wait in waits {
                 if let Some(socket) = links.live_socket(wait.link, wait.reading) {
                     let both = waits
                         .iter()
                         .any(|other| other.link == wait.link && other.reading != wait.reading);
-                    desk.member.wake_on(socket, wait.reading || both, !wait.reading || both);
+                    shared.member.wake_on(socket, wait.reading || both, !wait.reading || both);
                 }
             }
             let next = interrupt::due(since).map_or(next, |due| due.min(next));
-            bell.sleep(reasons, limit.min(next.saturating_duration_since(Instant::now())));
+            doorbell.sleep(reasons, limit.min(next.saturating_duration_since(Instant::now())));
         }
     }
-    bell.disarm();
+    doorbell.disarm();
     moved
 }

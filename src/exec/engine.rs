@@ -2,17 +2,17 @@
 
 mod failure;
 
-use super::desk::Desk;
+use super::endpoints::Endpoints;
 use super::explain;
+use super::failure_detector::FailureDetector;
 use super::messages::Messages;
 use super::order::Order;
 use super::request::Ticket;
 use super::run::Run;
-use super::watch::Watch;
-use super::wires::Wires;
+use super::shared::SharedState;
 use super::work::{Chain, Operation, Repeat, Work};
 use crate::error::{Error, ErrorKind, Result};
-use crate::transport::shm::Board;
+use crate::transport::shm::StatusBlock;
 use crate::wire::Fingerprint;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -26,9 +26,9 @@ struct Current {
 }
 
 pub struct Engine {
-    pub desk: Arc<Desk>,
-    pub wires: Wires,
-    pub watch: Watch,
+    pub shared: Arc<SharedState>,
+    pub endpoints: Endpoints,
+    pub detector: FailureDetector,
     run: Run,
     messages: Messages,
     order: Order,
@@ -51,13 +51,18 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(desk: Arc<Desk>, wires: Wires, run: Run, watch: Watch) -> Self {
-        let (epoch, rank_table) = ((desk.member.context >> 48) as u16, &desk.member.rank_table);
+    pub fn new(
+        shared: Arc<SharedState>,
+        endpoints: Endpoints,
+        run: Run,
+        detector: FailureDetector,
+    ) -> Self {
+        let (epoch, rank_table) = ((shared.member.context >> 48) as u16, &shared.member.rank_table);
         let messages = Messages::new(rank_table.rank, rank_table.members.len(), epoch);
         Self {
-            desk,
-            wires,
-            watch,
+            shared,
+            endpoints,
+            detector,
             run,
             messages,
             order: Order::default(),
@@ -75,8 +80,8 @@ impl Engine {
     }
 
     #[inline]
-    fn board(&self) -> &Board {
-        self.desk.member.board()
+    fn status_block(&self) -> &StatusBlock {
+        self.shared.member.status_block()
     }
 
     /// The collective in progress.
@@ -105,28 +110,28 @@ impl Engine {
         if self.failed { self.give_up() } else { self.begin(operation, Ticket::Driver) }
     }
 
-    /// Whether an engine that has no work can [`sprint`](Self::sprint) through this.
+    /// Whether an engine that has no work can take the [`fast_path`](Self::fast_path) for this.
     #[inline(always)]
-    pub fn can_sprint(&self, repeat: &Repeat) -> bool {
-        self.run.can_sprint(&repeat.key)
-            && self.desk.member.version() == self.seen
-            && self.watch.doomed_from == u64::MAX
+    pub fn fits_fast_path(&self, repeat: &Repeat) -> bool {
+        self.run.fits_fast_path(&repeat.key)
+            && self.shared.member.version() == self.seen
+            && self.detector.doomed_from == u64::MAX
             && !self.failed
-            && !self.desk.ledger.is_tracing()
+            && !self.shared.counters.is_tracing()
     }
 
     /// As [`submit_first`](Self::submit_first), and with luck the work is then done.
     #[inline(always)]
-    pub fn sprint(&mut self, repeat: &Repeat) {
+    pub fn fast_path(&mut self, repeat: &Repeat) {
         let call = self.run.repeated(&repeat.key).numbered(self.epoch, self.completed + 1);
-        let board = self.desk.member.board();
-        board.begin(call);
+        let status_block = self.shared.member.status_block();
+        status_block.begin(call);
         self.own = 1;
-        if self.run.sprint(repeat, call, &mut self.wires.links, self.watch.spins > 0) {
-            self.run.count_call(&self.desk.ledger);
+        if self.run.fast_path(repeat, call, &mut self.endpoints.links, self.detector.spins > 0) {
+            self.run.count_call(&self.shared.counters);
             (self.own, self.completed) = (0, self.completed + 1);
-            board.complete(self.completed);
-            self.wires.links.wake_peers();
+            status_block.complete(self.completed);
+            self.endpoints.links.wake_peers();
         } else {
             self.current = Some(Current { call, ticket: Ticket::Driver, chain: None });
             self.stalled_since = None;
@@ -155,14 +160,14 @@ impl Engine {
     }
 
     fn accept_other(&mut self, work: Work, ticket: Ticket) {
-        let posted = self.desk.ledger.now();
+        let posted = self.shared.counters.now();
         match work {
             Work::Collective(_) | Work::Chain(_) => self.waiting.push_back((work, ticket)),
-            _ if self.watch.notified => self.fail_by_event(),
+            _ if self.detector.notified => self.fail_by_event(),
             Work::Send(send) => self.messages.send(send, ticket, posted),
             Work::Receive(receive) => {
-                if let Err(clash) = self.messages.receive(receive, ticket, posted) {
-                    self.clash(&clash);
+                if let Err(mismatch) = self.messages.receive(receive, ticket, posted) {
+                    self.mismatch(&mismatch);
                 }
             }
             Work::Local(send, receive) => {
@@ -171,7 +176,7 @@ impl Engine {
                     unsafe { receive.data.copy_from(send.data, send.bytes) };
                 }
                 // SAFETY: the receive has not finished.
-                unsafe { receive.matched(self.desk.member.rank_table.rank) };
+                unsafe { receive.matched(self.shared.member.rank_table.rank) };
                 self.messages.copied(send.bytes, ticket, posted);
             }
         }
@@ -186,13 +191,13 @@ impl Engine {
         chain: Option<Box<dyn Chain>>,
     ) -> Option<Fingerprint> {
         let call = call.numbered(self.epoch, self.completed + 1);
-        self.board().begin(call);
-        if self.desk.ledger.is_tracing() {
-            self.desk.ledger.begin(call.routine_name(), call.sequence());
+        self.status_block().begin(call);
+        if self.shared.counters.is_tracing() {
+            self.shared.counters.begin(call.routine_name(), call.sequence());
         }
         self.current = Some(Current { call, ticket, chain });
         self.run.stage = 0;
-        if call.sequence() >= self.watch.doomed_from {
+        if call.sequence() >= self.detector.doomed_from {
             self.fail_by_event();
             return None;
         }
@@ -210,7 +215,7 @@ impl Engine {
 
     #[inline(always)]
     fn start(&mut self, operation: &mut Operation, call: Fingerprint) {
-        let started = self.run.start(operation, call, &self.wires);
+        let started = self.run.start(operation, call, &self.endpoints);
         self.show_plan(started);
     }
 
@@ -222,7 +227,7 @@ impl Engine {
             (Ok(()), Some(Current { call, .. })) => {
                 self.stalled_since = None;
                 *call = call.planned(self.run.plan_code());
-                self.desk.member.board().amend(*call);
+                self.shared.member.status_block().amend(*call);
             }
             (Ok(()), None) => {}
         }
@@ -230,7 +235,7 @@ impl Engine {
 
     /// Starts the current chain's next operation, or ends the call.
     fn continue_chain(&mut self) {
-        self.wires.moved = true;
+        self.endpoints.moved = true;
         while let Some(Current { call, chain: Some(chain), .. }) = &mut self.current {
             let call = *call;
             match chain.next() {
@@ -239,16 +244,16 @@ impl Engine {
                     let stage = call.with_count(operation.count);
                     let Some(gate) = chain.gate() else { return self.start(&mut operation, stage) };
                     let started =
-                        self.run.start_gated(&mut operation, stage, &self.wires.links, gate);
+                        self.run.start_gated(&mut operation, stage, &self.endpoints.links, gate);
                     return self.show_plan(started);
                 }
                 Ok(None) => return self.end_without_run(call, None),
                 Err(error) if error.kind() == ErrorKind::System => return self.break_down(error),
                 Err(error) if error.fault().is_some() => {
-                    return self.fail(explain::during(&self.desk, Some(call), error));
+                    return self.fail(explain::during(&self.shared, Some(call), error));
                 }
                 Err(error) => {
-                    let error = explain::during(&self.desk, Some(call), error);
+                    let error = explain::during(&self.shared, Some(call), error);
                     return self.end_without_run(call, Some(error));
                 }
             }
@@ -260,7 +265,7 @@ impl Engine {
         let bytes = std::mem::take(&mut self.chain_bytes);
         let routine = call.routine().expect("this rank made the fingerprint");
         let chain = self.current.as_ref().and_then(|current| current.chain.as_deref());
-        self.desk.ledger.record(None, routine, |entry| {
+        self.shared.counters.record(None, routine, |entry| {
             entry.call = Some(bytes);
             chain.inspect(|chain| chain.describe(entry));
         });
@@ -271,13 +276,13 @@ impl Engine {
     fn end(&mut self, error: Option<Error>) {
         let Some(current) = self.current.take() else { return };
         self.completed += 1;
-        self.board().complete(self.completed);
+        self.status_block().complete(self.completed);
         self.finish(current.ticket, error);
     }
 
     #[inline(always)]
     fn finish(&mut self, ticket: Ticket, error: Option<Error>) {
-        self.wires.moved = true;
+        self.endpoints.moved = true;
         match ticket {
             Ticket::Driver => {
                 self.own -= 1;
@@ -292,8 +297,8 @@ impl Engine {
     fn finish_in_batch(&mut self, number: u64, error: Option<Error>) {
         if let Some((completion, error)) = self.order.finish(number, error) {
             // The caller may exit as soon as it hears.
-            self.wires.links.wake_peers();
-            self.desk.batch_done();
+            self.endpoints.links.wake_peers();
+            self.shared.batch_done();
             completion.finish_part(error);
         }
     }
@@ -301,55 +306,55 @@ impl Engine {
     /// One pass over all the work. True if anything moved.
     #[inline]
     pub fn poll(&mut self) -> bool {
-        self.wires.begin_pass();
+        self.endpoints.begin_pass();
         self.attend();
         if self.current.is_some() {
-            match self.run.advance(&mut self.wires) {
-                Ok(false) if self.wires.moved => self.stalled_since = None,
+            match self.run.advance(&mut self.endpoints) {
+                Ok(false) if self.endpoints.moved => self.stalled_since = None,
                 Ok(false) => {}
                 Ok(true)
                     if self.current.as_ref().is_some_and(|current| current.chain.is_some()) =>
                 {
-                    self.chain_bytes += self.run.count_stage(&self.desk.ledger);
+                    self.chain_bytes += self.run.count_stage(&self.shared.counters);
                     self.run.stage = self.run.stage.saturating_add(1);
                     self.continue_chain()
                 }
                 Ok(true) => {
-                    self.run.count_call(&self.desk.ledger);
+                    self.run.count_call(&self.shared.counters);
                     self.end(None)
                 }
-                Err(clash) => self.clash(&clash),
+                Err(mismatch) => self.mismatch(&mismatch),
             }
         }
         if self.own > usize::from(self.current.is_some()) || !self.order.is_idle() {
             self.poll_the_rest();
         }
-        while let Some(request) = self.wires.links.next_link_request() {
-            self.desk.member.run_link_request(request);
+        while let Some(request) = self.endpoints.links.next_link_request() {
+            self.shared.member.run_link_request(request);
         }
-        self.wires.links.wake_peers();
-        self.wires.moved
+        self.endpoints.links.wake_peers();
+        self.endpoints.moved
     }
 
     #[inline(never)]
     fn poll_the_rest(&mut self) {
         if self.messages.is_active()
-            && let Err(clash) = self.messages.advance(&mut self.wires)
+            && let Err(mismatch) = self.messages.advance(&mut self.endpoints)
         {
-            self.clash(&clash);
+            self.mismatch(&mismatch);
         }
         while let Some(finished) = self.messages.finished.pop() {
-            finished.count(&self.desk.ledger);
+            finished.count(&self.shared.counters);
             self.finish(finished.ticket, None);
         }
         while let Some((number, works)) = self.order.release() {
-            self.wires.moved = true;
+            self.endpoints.moved = true;
             works.into_iter().for_each(|work| self.accept(work, Ticket::Batch(number)));
         }
         if self.current.is_none()
             && let Some((work, ticket)) = self.waiting.pop_front()
         {
-            self.wires.moved = true;
+            self.endpoints.moved = true;
             match work {
                 Work::Collective(mut operation) => self.begin(&mut operation, ticket),
                 Work::Chain(chain) => {
@@ -364,7 +369,7 @@ impl Engine {
     /// Acts on what other threads have said, if they have.
     #[inline]
     pub fn attend(&mut self) {
-        let version = self.desk.member.version();
+        let version = self.shared.member.version();
         if version != self.seen {
             self.seen = version;
             self.read_events();
@@ -373,31 +378,31 @@ impl Engine {
 
     #[cold]
     fn read_events(&mut self) {
-        let desk = self.desk.clone();
-        let ranks = desk.member.rank_table.members.len();
-        desk.take_batches().into_iter().for_each(|batch| self.order.add(batch, ranks));
+        let shared = self.shared.clone();
+        let ranks = shared.member.rank_table.members.len();
+        shared.take_batches().into_iter().for_each(|batch| self.order.add(batch, ranks));
         if self.failed {
             return self.give_up();
         }
         let trouble = {
-            let mut events = desk.member.events();
+            let mut events = shared.member.events();
             events
                 .sockets
                 .drain(..)
-                .for_each(|(link, socket)| self.wires.links.connect(link, socket));
+                .for_each(|(link, socket)| self.endpoints.links.connect(link, socket));
             events
                 .slabs
                 .drain(..)
-                .for_each(|(peer, slab, at)| self.wires.links.adopt(peer, slab, at));
-            self.watch.learn(&desk, &events);
+                .for_each(|(peer, slab, at)| self.endpoints.links.adopt(peer, slab, at));
+            self.detector.learn(&shared, &events);
             events.trouble.take()
         };
-        if let Some(stop) = desk.stop() {
+        if let Some(stop) = shared.stop() {
             self.stop(stop);
         } else if let Some(error) = trouble {
             self.break_down(error);
-        } else if self.call().is_some_and(|call| call.sequence() >= self.watch.doomed_from)
-            || (self.messages.is_active() && self.watch.notified)
+        } else if self.call().is_some_and(|call| call.sequence() >= self.detector.doomed_from)
+            || (self.messages.is_active() && self.detector.notified)
         {
             self.fail_by_event();
         }

@@ -1,7 +1,7 @@
 //! The words for a fault.
 
-use super::desk::Desk;
-use super::wires::{Clash, Wait};
+use super::endpoints::{Mismatch, Wait};
+use super::shared::SharedState;
 use crate::algorithms::Algorithm;
 use crate::control::list;
 use crate::error::{Error, ErrorKind, Fault};
@@ -28,9 +28,9 @@ fn numbered(call: Fingerprint) -> String {
 }
 
 /// Opens the message with the call and the communicator.
-pub fn during(desk: &Desk, call: Option<Fingerprint>, error: Error) -> Error {
+pub fn during(shared: &SharedState, call: Option<Fingerprint>, error: Error) -> Error {
     let call = call.map(|call| format!("{} ", numbered(call))).unwrap_or_default();
-    error.context(format!("{call}on {:?}", desk.name))
+    error.context(format!("{call}on {:?}", shared.name))
 }
 
 fn named<T>(items: &[T], rank: impl Fn(&T) -> usize, describe: impl Fn(&T) -> String) -> String {
@@ -42,18 +42,22 @@ fn named<T>(items: &[T], rank: impl Fn(&T) -> usize, describe: impl Fn(&T) -> St
 }
 
 /// `gone` starts with the first that was heard of.
-pub fn departure(desk: &Desk, call: Option<Fingerprint>, gone: &[(usize, Departure)]) -> Error {
+pub fn departure(
+    shared: &SharedState,
+    call: Option<Fingerprint>,
+    gone: &[(usize, Departure)],
+) -> Error {
     let text = named(
         gone,
         |gone| gone.0,
-        |(rank, how)| format!("{} {how}", desk.member.rank_table.describe(*rank)),
+        |(rank, how)| format!("{} {how}", shared.member.rank_table.describe(*rank)),
     );
     let ranks = gone.iter().map(|gone| gone.0).collect();
-    during(desk, call, Error::remote(text).with_fault(gone[0].1.fault(), ranks))
+    during(shared, call, Error::remote(text).with_fault(gone[0].1.fault(), ranks))
 }
 
-fn disagree(desk: &Desk, peer: usize, theirs: &str, ours: &str) -> Error {
-    let rank_table = &desk.member.rank_table;
+fn disagree(shared: &SharedState, peer: usize, theirs: &str, ours: &str) -> Error {
+    let rank_table = &shared.member.rank_table;
     let text = format!("{} {theirs}, rank {} {ours}", rank_table.describe(peer), rank_table.rank);
     Error::usage(text)
         .with_fault(Fault::Mismatch, vec![peer.min(rank_table.rank), peer.max(rank_table.rank)])
@@ -65,15 +69,20 @@ fn algorithm(call: Fingerprint) -> &'static str {
 }
 
 /// Two ranks made different calls under one number. The peer's may have been forgotten.
-pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fingerprint>) -> Error {
+pub fn call_mismatch(
+    shared: &SharedState,
+    peer: usize,
+    ours: Fingerprint,
+    theirs: Option<Fingerprint>,
+) -> Error {
     // The frames of a call on the device do not show its count.
     let whole = |rank: usize, call: Fingerprint| {
-        let report = call.is_on_device().then(|| desk.member.report_of(rank)).flatten();
+        let report = call.is_on_device().then(|| shared.member.report_of(rank)).flatten();
         let calls = report.map(|report| report.calls).unwrap_or_default();
         calls.into_iter().find(|known| known.sequence() == call.sequence()).unwrap_or(call)
     };
     let (ours, theirs) =
-        (whole(desk.member.rank_table.rank, ours), theirs.map(|theirs| whole(peer, theirs)));
+        (whole(shared.member.rank_table.rank, ours), theirs.map(|theirs| whole(peer, theirs)));
     let arguments = |call: Fingerprint| {
         let operator = Operator::name_of(call.operator()).into();
         let memory = if call.is_on_device() { "on the device" } else { "on the host" };
@@ -87,13 +96,13 @@ pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fing
     };
     let error = match theirs {
         None => disagree(
-            desk,
+            shared,
             peer,
             "has gone past this call without its part",
             &format!("passed count {}", ours.elements()),
         ),
         Some(theirs) if theirs.routine() != ours.routine() => disagree(
-            desk,
+            shared,
             peer,
             &format!("called {}", theirs.routine_name()),
             &format!("called {}", ours.routine_name()),
@@ -103,7 +112,7 @@ pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fing
         {
             let (theirs, ours) = (algorithm(theirs), algorithm(ours));
             let segments = if theirs == ours { " with other segments" } else { "" };
-            disagree(desk, peer, &format!("chose {theirs}{segments}"), &format!("chose {ours}"))
+            disagree(shared, peer, &format!("chose {theirs}{segments}"), &format!("chose {ours}"))
                 .append("; this is a bug in collrs")
         }
         Some(theirs) => {
@@ -115,25 +124,25 @@ pub fn mismatch(desk: &Desk, peer: usize, ours: Fingerprint, theirs: Option<Fing
                 .map(|((name, theirs), (_, ours))| (format!("{name} {theirs}"), ours))
                 .unzip();
             if ours.is_empty() {
-                return clash(desk, &Clash::Garbled { peer });
+                return mismatch(shared, &Mismatch::Garbled { peer });
             }
             disagree(
-                desk,
+                shared,
                 peer,
                 &format!("passed {}", theirs.join(" and ")),
                 &format!("passed {}", ours.join(" and ")),
             )
         }
     };
-    let history = [peer, desk.member.rank_table.rank]
-        .map(|rank| history(desk, rank, ours.sequence()))
+    let history = [peer, shared.member.rank_table.rank]
+        .map(|rank| history(shared, rank, ours.sequence()))
         .concat();
-    during(desk, Some(ours), error).append(&history)
+    during(shared, Some(ours), error).append(&history)
 }
 
 /// A line with the calls of `rank` that led up to number `until`, if they are known.
-fn history(desk: &Desk, rank: usize, until: u64) -> String {
-    let calls = desk.member.report_of(rank).map(|report| report.calls).unwrap_or_default();
+fn history(shared: &SharedState, rank: usize, until: u64) -> String {
+    let calls = shared.member.report_of(rank).map(|report| report.calls).unwrap_or_default();
     let calls = &calls[..calls.partition_point(|call| call.sequence() <= until)];
     let show = |call: &Fingerprint| match call.elements() {
         0 => numbered(*call),
@@ -147,22 +156,22 @@ fn history(desk: &Desk, rank: usize, until: u64) -> String {
     }
 }
 
-pub fn clash(desk: &Desk, clash: &Clash) -> Error {
-    let member = &desk.member;
-    match *clash {
-        Clash::Call { peer, ours, theirs } => {
+pub fn mismatch(shared: &SharedState, mismatch: &Mismatch) -> Error {
+    let member = &shared.member;
+    match *mismatch {
+        Mismatch::Call { peer, ours, theirs } => {
             // A frame of an earlier call was sent where this rank expected none, and one of a later
             // call means that the peer sent none here. Either way the earlier call is the cause.
             let number = ours.sequence().min(theirs.sequence());
             let recall = |rank: usize| {
-                desk.ask(rank, number)?.calls.into_iter().find(|call| call.sequence() == number)
+                shared.ask(rank, number)?.calls.into_iter().find(|call| call.sequence() == number)
             };
             let framed = |call: Fingerprint| Some(call).filter(|call| call.sequence() == number);
             match (
                 framed(ours).or_else(|| recall(member.rank_table.rank)),
                 framed(theirs).or_else(|| recall(peer)),
             ) {
-                (Some(ours), theirs) => mismatch(desk, peer, ours, theirs),
+                (Some(ours), theirs) => call_mismatch(shared, peer, ours, theirs),
                 (None, _) => {
                     let sent = format!(
                         "sent count {} of {} to this rank",
@@ -170,44 +179,44 @@ pub fn clash(desk: &Desk, clash: &Clash) -> Error {
                         theirs.type_name()
                     );
                     during(
-                        desk,
+                        shared,
                         Some(theirs),
-                        disagree(desk, peer, &sent, "made a call that expected nothing from it"),
+                        disagree(shared, peer, &sent, "made a call that expected nothing from it"),
                     )
                 }
             }
         }
-        Clash::Message { peer, ours, theirs } => {
+        Mismatch::Message { peer, ours, theirs } => {
             let error = disagree(
-                desk,
+                shared,
                 peer,
                 &format!("sent {}", theirs.content()),
                 &format!("expected {ours}"),
             );
             error.context(format!(
                 "message #{} with tag {} on {:?}",
-                theirs.number, theirs.tag, desk.name
+                theirs.number, theirs.tag, shared.name
             ))
         }
-        Clash::Garbled { peer } => {
+        Mismatch::Garbled { peer } => {
             let error = Error::remote(format!(
                 "{} sent a malformed frame",
                 member.rank_table.describe(peer)
             ));
-            during(desk, None, error.with_fault(Fault::Broken, vec![peer]))
+            during(shared, None, error.with_fault(Fault::Broken, vec![peer]))
         }
     }
 }
 
 /// The warning for a long wait, which is also the error of a timeout.
 pub fn lateness(
-    desk: &Desk,
+    shared: &SharedState,
     call: Option<Fingerprint>,
     waits: &[Wait],
     waited: Duration,
     absent: &[Absence],
 ) -> Error {
-    let rank_table = &desk.member.rank_table;
+    let rank_table = &shared.member.rank_table;
     let describe = |absence: &Absence| {
         let dated = absence.silent && rank_table.local_ranks[absence.rank].is_none();
         let last = match absence.last_call {
@@ -231,5 +240,5 @@ pub fn lateness(
         waited.as_secs_f64()
     );
     let ranks = absent.iter().map(|absence| absence.rank).collect();
-    during(desk, call, Error::new(ErrorKind::Timeout, text).with_fault(Fault::Timeout, ranks))
+    during(shared, call, Error::new(ErrorKind::Timeout, text).with_fault(Fault::Timeout, ranks))
 }

@@ -13,7 +13,7 @@ pub trait Gate: Sync {
     /// How far the input is there. The rest comes without any help from the executor.
     fn readable(&self) -> usize;
 
-    /// Lets a moment pass, when more input is needed. No bell rings for that.
+    /// Lets a moment pass, when more input is needed. No doorbell rings for that.
     fn pause(&self);
 
     /// The output is final as far as `position`.

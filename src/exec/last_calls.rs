@@ -5,9 +5,9 @@
 //! compares its history with those of the ranks before and after it. Of two neighbours, the one that
 //! leaves last sees all the calls of both.
 
-use super::desk::Desk;
 use super::explain;
 use super::queue::Executor;
+use super::shared::SharedState;
 use crate::error::Result;
 use crate::logging::emit;
 use std::sync::atomic::{Ordering::SeqCst, fence};
@@ -15,18 +15,18 @@ use std::sync::{Arc, OnceLock};
 
 /// Makes the comparison once, at the latest when it is dropped.
 pub struct LastCalls {
-    desk: Arc<Desk>,
+    shared: Arc<SharedState>,
     outcome: Arc<OnceLock<Result<()>>>,
 }
 
 impl LastCalls {
     pub fn new(executor: &Executor) -> Self {
-        Self { desk: executor.desk().clone(), outcome: Arc::default() }
+        Self { shared: executor.shared().clone(), outcome: Arc::default() }
     }
 
     /// The rank must have made its last call.
     pub fn compare(&self) -> Result<()> {
-        self.outcome.get_or_init(|| compare(&self.desk)).clone()
+        self.outcome.get_or_init(|| compare(&self.shared)).clone()
     }
 
     /// Will hold the outcome, unless that is known already.
@@ -45,22 +45,25 @@ impl Drop for LastCalls {
     }
 }
 
-fn compare(desk: &Desk) -> Result<()> {
-    let member = &desk.member;
-    if member.board().completed() == 0 || desk.failure().is_some() || member.failure().is_some() {
+fn compare(shared: &SharedState) -> Result<()> {
+    let member = &shared.member;
+    if member.status_block().completed() == 0
+        || shared.failure().is_some()
+        || member.failure().is_some()
+    {
         return Ok(());
     }
-    // Of two ranks that leave at once, one sees the other's board complete.
+    // Of two ranks that leave at once, one sees the other's status block complete.
     fence(SeqCst);
     member.swap_reports();
-    let ours = member.board().report().calls;
+    let ours = member.status_block().report().calls;
     for peer in member.rank_table.adjacent() {
         let Some(report) = member.report_of(peer) else { continue };
         // A peer that is still in a call finds the mismatch there, or when it leaves.
         for theirs in report.calls.iter().filter(|call| call.sequence() <= report.completed) {
             let same_number = ours.iter().find(|call| call.sequence() == theirs.sequence());
             if let Some(&ours) = same_number.filter(|call| !call.agrees(*theirs)) {
-                return Err(explain::mismatch(desk, peer, ours, Some(*theirs)));
+                return Err(explain::call_mismatch(shared, peer, ours, Some(*theirs)));
             }
         }
     }

@@ -6,13 +6,13 @@
 
 mod independent;
 
+use super::endpoints::{Checked, Endpoints, Mismatch, Wait, garbled};
 use super::matching::MatchQueue;
 use super::request::Ticket;
-use super::wires::{Checked, Clash, Wait, Wires, garbled};
 use super::work::Transfer;
 use crate::reduce::{self, Store};
-use crate::stats::Ledger;
-use crate::transport::{LinkId, Reach};
+use crate::stats::Counters;
+use crate::transport::{AccessMethod, LinkId};
 use crate::wire::{Envelope, Lane, Parcel};
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -37,10 +37,10 @@ pub struct Finished {
 }
 
 impl Finished {
-    pub fn count(&self, ledger: &Ledger) {
-        ledger.message(self.peer, self.received, self.bytes as u64, self.posted);
+    pub fn count(&self, counters: &Counters) {
+        counters.message(self.peer, self.received, self.bytes as u64, self.posted);
         if self.peer.is_none() {
-            ledger.message(None, !self.received, self.bytes as u64, self.posted);
+            counters.message(None, !self.received, self.bytes as u64, self.posted);
         }
     }
 }
@@ -114,7 +114,7 @@ impl Posted {
         }
         let ours = self.transfer.content();
         if !ours.matches(theirs.content()) {
-            return Err(Box::new(Clash::Message { peer, ours, theirs: *theirs }));
+            return Err(Box::new(Mismatch::Message { peer, ours, theirs: *theirs }));
         }
         // SAFETY: the receive has not finished.
         unsafe { self.transfer.matched(peer) };
@@ -246,13 +246,13 @@ impl Messages {
     }
 
     /// Gives each active peer a turn in each direction.
-    pub fn advance(&mut self, wires: &mut Wires) -> Checked<()> {
+    pub fn advance(&mut self, endpoints: &mut Endpoints) -> Checked<()> {
         for index in 0..self.active.len() {
             let link = LinkId::new(self.active[index], Lane::Message);
-            self.write(link, wires);
+            self.write(link, endpoints);
             let needed = self.partners[link.peer()].must_read();
-            if (needed || self.wildcards > 0) && !self.read(link, wires)? {
-                wires.waits.push(Wait { link, reading: true, optional: !needed });
+            if (needed || self.wildcards > 0) && !self.read(link, endpoints)? {
+                endpoints.waits.push(Wait { link, reading: true, optional: !needed });
             }
         }
         self.active.retain(|peer| {
@@ -264,7 +264,7 @@ impl Messages {
         Ok(())
     }
 
-    fn write(&mut self, link: LinkId, wires: &mut Wires) {
+    fn write(&mut self, link: LinkId, endpoints: &mut Endpoints) {
         let outbox = &mut self.partners[link.peer()].outbox;
         let Some(front) = outbox.front_mut() else { return };
         let (data, bytes) = front
@@ -275,24 +275,28 @@ impl Messages {
             None => bytes,
             Some(gate) if gate.readable() > front.sent => gate.readable().min(bytes),
             Some(gate) => {
-                wires.moved = true;
+                endpoints.moved = true;
                 return gate.pause();
             }
         };
-        wires.links.exchanging = false;
-        let reach = if wires.always_lends { Reach::Anything } else { Reach::Mapped };
+        endpoints.links.exchanging = false;
+        let access =
+            if endpoints.always_lends { AccessMethod::Anything } else { AccessMethod::Mapped };
         let (header, rest) = (front.envelope.header(), data.wrapping_add(front.sent));
-        // SAFETY: the send's buffer has `bytes` bytes, until it is finished or its loans are recalled.
+        // SAFETY: the send's buffer has `bytes` bytes, until it is finished or its zero-copy reads
+        // are revoked.
         let sent = unsafe {
             // Only a body has a receiver that is known to be reading.
             match front.envelope.parcel {
-                Parcel::Body => wires.links.lend(link, &header, rest, ready - front.sent, reach),
-                _ => wires.links.send(link, &header, rest, ready - front.sent),
+                Parcel::Body => {
+                    endpoints.links.lend(link, &header, rest, ready - front.sent, access)
+                }
+                _ => endpoints.links.send(link, &header, rest, ready - front.sent),
             }
         };
         match sent {
-            Some(sent) => (front.sent, wires.moved) = (front.sent + sent, true),
-            None => return wires.wait(link, false),
+            Some(sent) => (front.sent, endpoints.moved) = (front.sent + sent, true),
+            None => return endpoints.wait(link, false),
         }
         if front.sent == bytes {
             let send = outbox.pop_front().and_then(|done| done.send);
@@ -301,9 +305,9 @@ impl Messages {
     }
 
     /// Takes from the front frame. False if nothing was there.
-    fn read(&mut self, link: LinkId, wires: &mut Wires) -> Checked<bool> {
+    fn read(&mut self, link: LinkId, endpoints: &mut Endpoints) -> Checked<bool> {
         let peer = link.peer();
-        let Some(frame) = wires.links.front(link).map_err(|_| garbled(link))? else {
+        let Some(frame) = endpoints.links.front(link).map_err(|_| garbled(link))? else {
             return Ok(false);
         };
         let envelope = Envelope::parse(&frame.header)
@@ -324,7 +328,7 @@ impl Messages {
         }
         // SAFETY: the target has `rest` more bytes.
         let read = unsafe {
-            wires.links.read(
+            endpoints.links.read(
                 link,
                 &frame,
                 data.wrapping_add(incoming.received),
@@ -339,7 +343,7 @@ impl Messages {
             gate.written(incoming.received);
         }
         let moved = read > 0 || frame.len == 0;
-        wires.moved |= moved;
+        endpoints.moved |= moved;
         if read < rest {
             self.partners[peer].incoming = Some(incoming);
             return Ok(moved);

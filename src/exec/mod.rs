@@ -4,12 +4,15 @@
 //! whoever holds it polls it, and waits in between. That is the caller for a blocking call, and the
 //! progress thread for the others.
 
+mod autotuner;
 #[cfg(test)]
 mod census;
-mod desk;
 mod drive;
+mod endpoints;
 mod engine;
 mod explain;
+mod failure_detector;
+mod fast_path;
 mod gate;
 mod hazards;
 mod idle;
@@ -27,16 +30,12 @@ mod queue;
 mod request;
 mod run;
 mod setup;
-mod sprint;
+mod shared;
 mod stopwatch;
 mod sync;
 mod task;
-mod trial;
-mod watch;
-mod wires;
 mod work;
 
-pub use desk::Stop;
 pub use gate::{Gate, LentGate};
 pub use last_calls::LastCalls;
 pub use matching::MatchQueue;
@@ -44,7 +43,8 @@ pub use messages::LARGEST_EAGER;
 pub use queue::Executor;
 pub use request::Completion;
 pub use setup::{Setup, machine};
+pub use shared::Stop;
 pub use work::{Chain, MessageOptions, Operation, Repeat, Touch, Transfer, Work};
 
 #[cfg(any(test, fuzzing))]
-pub use {messages::Messages, request::Ticket, wires::Wires};
+pub use {endpoints::Endpoints, messages::Messages, request::Ticket};

@@ -5,11 +5,12 @@ use super::task::{Home, Kind, Port, Task};
 use crate::plan::{Action, Cut, Layout, Plan, Varying};
 use crate::reduce::{Reducer, Store};
 use crate::schedule::{Buffer, Operand, Pipeline, Span, Step};
-use crate::transport::{LinkId, Links, SMALLEST_LOAN};
+use crate::transport::{LinkId, Links, SMALLEST_ZERO_COPY_READ};
 use crate::wire::{Fingerprint, Lane, PlanCode};
 use std::sync::Arc;
 
-/// The addresses of a call's input, its output and the scratch, padded so that an index needs no check.
+/// The addresses of a call's input, its output and the scratch, padded so that an index needs no
+/// check.
 pub type Bases = [*mut u8; 4];
 pub const SCRATCH: usize = 2;
 
@@ -30,8 +31,8 @@ pub struct Shape {
 pub struct Program {
     /// Equal for calls that these tasks serve. All zero, it serves no other.
     pub key: [u64; 3],
-    /// Whether it has a key, and [can sprint](Self::can_sprint).
-    pub sprints: bool,
+    /// Whether it has a key, and [fits the fast path](Self::fits_fast_path).
+    pub has_fast_path: bool,
     pub plan_code: PlanCode,
     pub shape: Shape,
     pub pipeline: Pipeline,
@@ -236,7 +237,7 @@ impl Opener<'_> {
         );
         let near = peers.iter().filter(shares).count();
         let shared = near > 1 && Links::is_worth_sharing(bytes);
-        let lendable = near > 0 && bytes >= SMALLEST_LOAN;
+        let lendable = near > 0 && bytes >= SMALLEST_ZERO_COPY_READ;
         if shared || lendable { Kind::BulkSend { shared, lendable } } else { Kind::Send }
     }
 }

@@ -3,26 +3,26 @@
 //! A blocking call drives the engine itself if the engine is free and nothing is queued. All other
 //! work is queued, for whoever holds the engine: a blocked caller, or the progress thread.
 
-use super::desk::{Desk, Stop};
 use super::drive::{drive, drive_all, guarded};
 use super::engine::Engine;
+use super::failure_detector::known_failure;
 use super::order::Batch;
 use super::request::Completion;
 use super::setup::Setup;
+use super::shared::{SharedState, Stop};
 use super::sync::{Mutex, MutexGuard, spawn, this_thread};
-use super::watch::known_failure;
 use super::work::{Repeat, Work};
 use crate::control::Membership;
 use crate::error::{Error, Result};
 use crate::os::interrupt;
-use crate::stats::Ledger;
+use crate::stats::Counters;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 pub struct Executor {
-    desk: Arc<Desk>,
+    shared: Arc<SharedState>,
     engine: Arc<Mutex<Engine>>,
     /// Whether dropping this ends the progress thread.
     is_owner: bool,
@@ -35,7 +35,7 @@ struct Driver<'a>(MutexGuard<'a, Engine>);
 impl<'a> Driver<'a> {
     #[inline]
     fn new(engine: MutexGuard<'a, Engine>) -> Self {
-        engine.desk.driver.store(this_thread(), Relaxed);
+        engine.shared.driver.store(this_thread(), Relaxed);
         Self(engine)
     }
 }
@@ -59,73 +59,77 @@ impl DerefMut for Driver<'_> {
 impl Drop for Driver<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.desk.driver.store(0, Relaxed);
+        self.shared.driver.store(0, Relaxed);
     }
 }
 
 impl Executor {
     pub fn new(member: Membership, setup: Setup) -> Self {
         let engine = setup.engine(member);
-        Self { desk: engine.desk.clone(), engine: Arc::new(Mutex::new(engine)), is_owner: true }
+        Self { shared: engine.shared.clone(), engine: Arc::new(Mutex::new(engine)), is_owner: true }
     }
 
     /// The same executor, for a thread that ends before this is dropped.
     pub fn share(&self) -> Self {
-        Self { desk: self.desk.clone(), engine: self.engine.clone(), is_owner: false }
+        Self { shared: self.shared.clone(), engine: self.engine.clone(), is_owner: false }
     }
 
     pub fn member(&self) -> &Membership {
-        &self.desk.member
+        &self.shared.member
     }
 
-    pub(super) fn desk(&self) -> &Arc<Desk> {
-        &self.desk
+    pub(super) fn shared(&self) -> &Arc<SharedState> {
+        &self.shared
     }
 
     pub fn name(&self) -> &str {
-        &self.desk.name
+        &self.shared.name
     }
 
-    pub fn ledger(&self) -> &Arc<Ledger> {
-        &self.desk.ledger
+    pub fn counters(&self) -> &Arc<Counters> {
+        &self.shared.counters
     }
 
     pub fn set_timeout(&self, timeout: Option<Duration>) {
-        self.desk.inbox.lock().timeout = timeout;
+        self.shared.inbox.lock().timeout = timeout;
     }
 
     pub fn timeout(&self) -> Option<Duration> {
-        self.desk.timeout()
+        self.shared.timeout()
     }
 
     /// The ranks that hold up the wait that another thread is in, if one is.
     pub fn absent(&self) -> Vec<usize> {
-        let board = self.desk.member.board();
-        let completed = board.completed();
-        let is_idle = || !self.engine.is_locked() && self.desk.queued.load(Relaxed) == 0;
-        self.desk.inquiry.ask(|| is_idle() || board.completed() != completed)
+        let status_block = self.shared.member.status_block();
+        let completed = status_block.completed();
+        let is_idle = || !self.engine.is_locked() && self.shared.queued.load(Relaxed) == 0;
+        self.shared.inquiry.ask(|| is_idle() || status_block.completed() != completed)
     }
 
     /// Why the communicator has stopped working, or is about to.
     pub fn status(&self) -> Result<()> {
-        self.desk.failure().cloned().or_else(|| known_failure(&self.desk, None)).map_or(Ok(()), Err)
+        self.shared
+            .failure()
+            .cloned()
+            .or_else(|| known_failure(&self.shared, None))
+            .map_or(Ok(()), Err)
     }
 
     /// The error that has stopped this rank, and that all its calls now give.
     pub fn check_failure(&self) -> Result<()> {
-        self.desk.failure().cloned().map_or(Ok(()), Err)
+        self.shared.failure().cloned().map_or(Ok(()), Err)
     }
 
     /// Fails the communicator on every rank, for a cause in this process.
     pub fn break_down(&self, error: Error) {
-        self.desk.member.cannot_go_on(error);
+        self.shared.member.cannot_go_on(error);
         if let Some(mut engine) = self.hold() {
             guarded(&mut engine, Engine::attend);
         }
     }
 
     fn is_driven_here(&self) -> bool {
-        self.desk.driver.load(Relaxed) == this_thread()
+        self.shared.driver.load(Relaxed) == this_thread()
     }
 
     /// Waits for the engine. `None` if this thread is driving it, and so reads the events soon.
@@ -137,7 +141,7 @@ impl Executor {
     #[inline(always)]
     fn claim(&self) -> Option<MutexGuard<'_, Engine>> {
         // The lock comes first: until it is held, another driver may start a batch and leave.
-        self.engine.try_lock().filter(|_| self.desk.queued.load(Relaxed) == 0)
+        self.engine.try_lock().filter(|_| self.shared.queued.load(Relaxed) == 0)
     }
 
     /// Does one piece of work, and returns when it is finished.
@@ -162,8 +166,8 @@ impl Executor {
     /// As for [`run`](Self::run).
     #[inline(never)]
     pub unsafe fn repeat(&self, repeat: &Repeat) -> Option<Result<()>> {
-        let mut engine = self.claim().filter(|engine| engine.can_sprint(repeat))?;
-        guarded(&mut engine, |engine| engine.sprint(repeat));
+        let mut engine = self.claim().filter(|engine| engine.fits_fast_path(repeat))?;
+        guarded(&mut engine, |engine| engine.fast_path(repeat));
         Some(if engine.own == 0 { engine.take_result() } else { Self::drive_own(engine, |_| {}) })
     }
 
@@ -223,7 +227,7 @@ impl Executor {
                 return result;
             }
             if interrupt::poll(since) {
-                executors.iter().for_each(|executor| executor.desk.post(Stop::Interrupt));
+                executors.iter().for_each(|executor| executor.shared.post(Stop::Interrupt));
             }
         }
     }
@@ -235,40 +239,40 @@ impl Executor {
     pub unsafe fn start_all(batches: Vec<(&Self, Vec<Work>)>) -> Result<Arc<Completion>> {
         batches.iter().try_for_each(|(executor, _)| executor.start_thread())?;
         let completion = Completion::new(batches.len());
-        for (Self { desk, .. }, works) in batches {
-            let mut inbox = desk.inbox.lock();
-            desk.queued.fetch_add(1, Relaxed);
+        for (Self { shared, .. }, works) in batches {
+            let mut inbox = shared.inbox.lock();
+            shared.queued.fetch_add(1, Relaxed);
             inbox.batches.push(Batch { works, completion: completion.clone() });
-            desk.member.alert();
-            desk.posted.notify_one();
+            shared.member.alert();
+            shared.posted.notify_one();
         }
         Ok(completion)
     }
 
     fn start_thread(&self) -> Result<()> {
-        let mut inbox = self.desk.inbox.lock();
+        let mut inbox = self.shared.inbox.lock();
         if inbox.thread.is_none() {
-            let (desk, engine) = (self.desk.clone(), self.engine.clone());
-            inbox.thread = Some(spawn("collrs-progress", move || progress(&desk, &engine))?);
+            let (shared, engine) = (self.shared.clone(), self.engine.clone());
+            inbox.thread = Some(spawn("collrs-progress", move || progress(&shared, &engine))?);
         }
         Ok(())
     }
 
     /// Ends all work with an error, and returns when no buffer is in use any more.
     pub fn stop(&self, stop: Stop) {
-        self.desk.post(stop);
+        self.shared.post(stop);
         let Some(mut engine) = self.hold() else { return };
         guarded(&mut engine, Engine::attend);
         if stop == Stop::Abort {
-            self.desk.member.board().depart(true);
+            self.shared.member.status_block().depart(true);
         }
-        engine.wires.links.finish_sending();
+        engine.endpoints.links.finish_sending();
     }
 
     /// Returns when the work that has been queued is finished.
     pub fn finish_requests(&self) {
-        // Acquires the release in `Desk::batch_done`.
-        if self.desk.queued.load(Acquire) > 0
+        // Acquires the release in `SharedState::batch_done`.
+        if self.shared.queued.load(Acquire) > 0
             && let Some(mut engine) = self.hold()
         {
             finish_queued(&mut engine);
@@ -279,8 +283,8 @@ impl Executor {
     pub fn finalize(&self) {
         let Some(mut engine) = self.hold() else { return };
         finish_queued(&mut engine);
-        self.desk.member.board().depart(false);
-        engine.wires.links.finish_sending();
+        self.shared.member.status_block().depart(false);
+        engine.endpoints.links.finish_sending();
     }
 }
 
@@ -291,16 +295,16 @@ fn finish_queued(engine: &mut Engine) {
     });
 }
 
-fn progress(desk: &Desk, engine: &Mutex<Engine>) {
+fn progress(shared: &SharedState, engine: &Mutex<Engine>) {
     loop {
-        let mut inbox = desk.inbox.lock();
+        let mut inbox = shared.inbox.lock();
         // A caller may finish the queued work at any moment, so an empty queue alone is no reason
         // to end.
-        while desk.queued.load(Relaxed) == 0 {
+        while shared.queued.load(Relaxed) == 0 {
             if inbox.closing {
                 return;
             }
-            desk.posted.wait(&mut inbox);
+            shared.posted.wait(&mut inbox);
         }
         drop(inbox);
         finish_queued(&mut Driver::new(engine.lock()));
@@ -313,11 +317,11 @@ impl Drop for Executor {
             return;
         }
         let thread = {
-            let mut inbox = self.desk.inbox.lock();
+            let mut inbox = self.shared.inbox.lock();
             inbox.closing = true;
             inbox.thread.take()
         };
-        self.desk.posted.notify_one();
+        self.shared.posted.notify_one();
         // An operator may drop its own communicator. The progress thread then ends by itself.
         if let Some(thread) = thread.filter(|_| !self.is_driven_here()) {
             let _ = thread.join();

@@ -3,19 +3,20 @@
 mod count;
 mod prepare;
 
+use super::autotuner::Autotuner;
+use super::endpoints::{Checked, Endpoints};
 use super::gate::LentGate;
 use super::program::{Bases, Program, SCRATCH};
 use super::task::{FINISHED, Kind, Workbench};
-use super::trial::Trial;
-use super::wires::{Checked, Wires};
 use super::work::{Key, Operation, Repeat};
 use crate::error::Result;
 use crate::os::{self, memory::Mapping};
 use crate::plan::{Limits, Planner};
-use crate::transport::{Links, Reach, SMALLEST_LOAN};
+use crate::transport::{AccessMethod, Links, SMALLEST_ZERO_COPY_READ};
 use crate::wire::{Fingerprint, PlanCode};
 
-/// How many programs are kept: a power of two, and at most the bits that a board has for their ways.
+/// How many programs are kept: a power of two, and at most the bits that a status block has for
+/// their ways.
 const PROGRAMS: usize = 32;
 
 /// Where the program for `key` is kept. Calls that differ only in their root are neighbours.
@@ -40,7 +41,7 @@ pub struct Run {
     scratch: Option<Mapping>,
     bench: Workbench,
     programs: Box<[Program; PROGRAMS]>,
-    trials: Box<[Trial; PROGRAMS]>,
+    autotuners: Box<[Autotuner; PROGRAMS]>,
 
     current: usize,
     /// The key of the call, even if its program is not kept.
@@ -49,8 +50,8 @@ pub struct Run {
     /// How many operations of the call came before this one.
     pub stage: u8,
     bases: Bases,
-    reach: Reach,
-    /// When the call began, if it is timed for its trial.
+    access: AccessMethod,
+    /// When the call began, if it is timed for the autotuner.
     started: Option<u64>,
     /// The tasks of this tick from the first that is unfinished.
     window: std::ops::Range<usize>,
@@ -81,8 +82,8 @@ impl Run {
             scratch: None,
             bench: Workbench::default(),
             programs: Box::default(),
-            trials: Box::default(),
-            reach: Reach::Nothing,
+            autotuners: Box::default(),
+            access: AccessMethod::Nothing,
             started: None,
             current: 0,
             key: [0; 3],
@@ -107,17 +108,18 @@ impl Run {
     #[inline(always)]
     fn reset(&mut self) {
         (self.window, self.next_end, self.ticks_left) = (0..0, 0, 0..0);
-        self.reach = Reach::Nothing;
+        self.access = AccessMethod::Nothing;
     }
 
-    /// Whether a program is kept for `key` that can sprint.
+    /// Whether a program is kept for `key` that fits the fast path.
     #[inline(always)]
-    pub fn can_sprint(&self, key: &Key) -> bool {
+    pub fn fits_fast_path(&self, key: &Key) -> bool {
         let program = &self.programs[place(key)];
-        program.sprints && is_same(&program.key, key)
+        program.has_fast_path && is_same(&program.key, key)
     }
 
-    /// The fingerprint of an operation that [can sprint](Self::can_sprint), with no number yet.
+    /// The fingerprint of an operation that [fits the fast path](Self::fits_fast_path), with no
+    /// number yet.
     #[inline(always)]
     pub fn repeated(&self, key: &Key) -> Fingerprint {
         Fingerprint([0, key[0], key[1]]).planned(self.programs[place(key)].plan_code)
@@ -129,9 +131,10 @@ impl Run {
         self.call.plan()
     }
 
-    /// Starts an operation that [can sprint](Self::can_sprint). True if that has finished it.
+    /// Starts an operation that [fits the fast path](Self::fits_fast_path). True if that has
+    /// finished it.
     #[inline(always)]
-    pub fn sprint(
+    pub fn fast_path(
         &mut self,
         &Repeat { key, input, output }: &Repeat,
         call: Fingerprint,
@@ -140,7 +143,7 @@ impl Run {
     ) -> bool {
         self.select(key, call, input, output);
         let program = &mut self.programs[self.current % PROGRAMS];
-        let Err(stall) = program.sprint(call, &self.bases, links, lingers) else { return true };
+        let Err(stall) = program.fast_path(call, &self.bases, links, lingers) else { return true };
         program.resume(call, &self.bases, stall);
         self.reset();
         false
@@ -156,8 +159,8 @@ impl Run {
     ) -> Result<()> {
         self.select(operation.key(self.rank), call, operation.input, operation.output);
         self.reset();
-        // What a device has written is in no core's cache, so lending it needs no trial.
-        self.reach = Reach::Mapped;
+        // What a device has written is in no core's cache, so lending it needs no timing.
+        self.access = AccessMethod::Mapped;
         self.prepare(operation, links, Some(gate))
     }
 
@@ -167,59 +170,59 @@ impl Run {
         &mut self,
         operation: &mut Operation,
         call: Fingerprint,
-        wires: &Wires,
+        endpoints: &Endpoints,
     ) -> Result<()> {
         let key = operation.key(self.rank);
         self.select(key, call, operation.input, operation.output);
         self.reset();
         let program = &mut self.programs[self.current];
         if !is_same(&program.key, &key) || operation.varying.is_some() {
-            self.prepare(operation, &wires.links, None)?;
+            self.prepare(operation, &endpoints.links, None)?;
         } else {
             self.call = call.planned(program.plan_code.at_stage(self.stage));
             program.rewind(self.call, &self.bases);
         }
-        self.reach = Reach::Mapped;
+        self.access = AccessMethod::Mapped;
         let bytes = operation.count * operation.element_size();
-        if bytes >= SMALLEST_LOAN || wires.always_lends {
-            self.choose_reach(bytes, wires);
+        if bytes >= SMALLEST_ZERO_COPY_READ || endpoints.always_lends {
+            self.choose_access(bytes, endpoints);
         }
         Ok(())
     }
 
-    /// Decides what a call with blocks of `bytes` lends, and starts its clock if this rank holds
-    /// the trial.
+    /// Decides what a call with blocks of `bytes` lends, and starts its clock if this rank runs the
+    /// autotuner.
     #[inline(never)]
-    fn choose_reach(&mut self, bytes: usize, wires: &Wires) {
+    fn choose_access(&mut self, bytes: usize, endpoints: &Endpoints) {
         let folds = self.programs[self.current].reducer.is_some();
-        let most = if folds { Reach::Mapped } else { Reach::Anything };
-        if wires.always_lends {
-            self.reach = most;
+        let most = if folds { AccessMethod::Mapped } else { AccessMethod::Anything };
+        if endpoints.always_lends {
+            self.access = most;
             return;
         }
-        let needed = wires.links.reach_for(&self.bases[..SCRATCH], bytes);
-        let needed = if needed <= most { needed } else { Reach::Nothing };
-        let (mapped, slot) = (needed == Reach::Mapped, self.current);
-        let (lead, is_leader) = wires.links.lead();
+        let needed = endpoints.links.access_for(&self.bases[..SCRATCH], bytes);
+        let needed = if needed <= most { needed } else { AccessMethod::Nothing };
+        let (mapped, slot) = (needed == AccessMethod::Mapped, self.current);
+        let (lead, is_leader) = endpoints.links.lead();
         if is_leader {
             let key = [self.key[0], self.key[1], self.key[2] << 1 | u64::from(mapped)];
-            let trial = &mut self.trials[slot];
-            if trial.key != key {
-                *trial = Trial::new(key, bytes);
+            let autotuner = &mut self.autotuners[slot];
+            if autotuner.key != key {
+                *autotuner = Autotuner::new(key, bytes);
             }
-            lead.set_unusual(slot, trial.is_unusual());
-            self.started = (needed != Reach::Nothing).then(os::ticks);
+            lead.set_unusual(slot, autotuner.is_unusual());
+            self.started = (needed != AccessMethod::Nothing).then(os::ticks);
         }
-        let lends = needed != Reach::Nothing && mapped != lead.is_unusual(slot);
-        self.reach = if lends { needed } else { Reach::Nothing };
+        let lends = needed != AccessMethod::Nothing && mapped != lead.is_unusual(slot);
+        self.access = if lends { needed } else { AccessMethod::Nothing };
     }
 
     /// Gives every task a turn, and goes on to later ticks while none is left. True at the end.
     #[inline(always)]
-    pub fn advance(&mut self, wires: &mut Wires) -> Checked<bool> {
+    pub fn advance(&mut self, endpoints: &mut Endpoints) -> Checked<bool> {
         let Program { tasks, ports, ends, reducer, key, shape, .. } =
             &mut self.programs[self.current % PROGRAMS];
-        wires.links.exchanging = shape.plan.exchanges;
+        endpoints.links.exchanging = shape.plan.exchanges;
         loop {
             let mut finished = true;
             for index in self.window.clone() {
@@ -230,18 +233,18 @@ impl Run {
                     let limit =
                         if read == FINISHED { task.total } else { read / task.unit } - task.done;
                     match (task.kind, &*reducer) {
-                        (Kind::Send, _) => task.send(ports, wires),
+                        (Kind::Send, _) => task.send(ports, endpoints),
                         // A reader learns only after a fold that the sender had failed and reused
                         // its buffer. A caller's operator must never see such bytes.
                         (Kind::BulkSend { .. }, Some(reducer)) if reducer.is_custom() => {
-                            task.send_bulk(ports, wires, self.rank, Reach::Nothing)
+                            task.send_bulk(ports, endpoints, self.rank, AccessMethod::Nothing)
                         }
                         (Kind::BulkSend { .. }, _) => {
-                            task.send_bulk(ports, wires, self.rank, self.reach)
+                            task.send_bulk(ports, endpoints, self.rank, self.access)
                         }
-                        (Kind::Copy, _) => task.copy(&ports[0], limit, wires)?,
+                        (Kind::Copy, _) => task.copy(&ports[0], limit, endpoints)?,
                         (Kind::Fold { .. }, Some(reducer)) => {
-                            task.fold(ports, limit, reducer, &mut self.bench, wires)?
+                            task.fold(ports, limit, reducer, &mut self.bench, endpoints)?
                         }
                         (Kind::Fold { .. }, None) => unreachable!("only a reduction folds"),
                     }
@@ -251,7 +254,7 @@ impl Run {
             }
             match ends.get(self.next_end) {
                 _ if !finished => {
-                    wires.has_ticks_left = !self.ticks_left.is_empty();
+                    endpoints.has_ticks_left = !self.ticks_left.is_empty();
                     return Ok(false);
                 }
                 Some(&end) => (self.window.end, self.next_end) = (end, self.next_end + 1),
@@ -261,14 +264,14 @@ impl Run {
                         *reducer = None;
                     }
                     if let Some(started) = self.started.take() {
-                        let trial = &mut self.trials[self.current];
-                        trial.record(os::ticks().wrapping_sub(started));
-                        wires.links.lead().0.set_unusual(self.current, trial.is_unusual());
+                        let autotuner = &mut self.autotuners[self.current];
+                        autotuner.record(os::ticks().wrapping_sub(started));
+                        endpoints.links.lead().0.set_unusual(self.current, autotuner.is_unusual());
                     }
                     return Ok(true);
                 }
                 None => {
-                    self.open_next_tick(wires);
+                    self.open_next_tick(endpoints);
                     return Ok(false);
                 }
             }
@@ -282,21 +285,21 @@ impl Run {
 
     /// The tasks get their turn in the next pass, after peers are woken and the events are read.
     #[inline(never)]
-    fn open_next_tick(&mut self, wires: &mut Wires) {
+    fn open_next_tick(&mut self, endpoints: &mut Endpoints) {
         let program = &mut self.programs[self.current];
         while let Some(tick) = self.ticks_left.clone().next() {
             if let Some(gate) = self.gate
                 && !program.may_open(tick, &gate)
             {
-                wires.moved = true;
+                endpoints.moved = true;
                 return gate.pause();
             }
             self.ticks_left.start += 1;
-            program.open(tick..tick + 1, self.call, &self.bases, &wires.links);
+            program.open(tick..tick + 1, self.call, &self.bases, &endpoints.links);
             if !program.tasks.is_empty() {
                 break;
             }
         }
-        (self.window, self.next_end, wires.moved) = (0..0, 0, true);
+        (self.window, self.next_end, endpoints.moved) = (0..0, 0, true);
     }
 }

@@ -1,10 +1,10 @@
 //! Makes a rank's engine, from its membership and its settings.
 
-use super::desk::Desk;
+use super::endpoints::Endpoints;
 use super::engine::Engine;
+use super::failure_detector::FailureDetector;
 use super::run::Run;
-use super::watch::Watch;
-use super::wires::Wires;
+use super::shared::SharedState;
 use super::{idle, stopwatch};
 use crate::algorithms::{Algorithm, Forced};
 use crate::config::{Settings, Transport, ZeroCopy};
@@ -12,7 +12,7 @@ use crate::control::Membership;
 use crate::cost::Machine;
 use crate::plan::{Limits, Planner};
 use crate::schedule::Topology;
-use crate::stats::Ledger;
+use crate::stats::Counters;
 use crate::transport::{Links, Neighbour};
 use crate::tuning::Rules;
 use crate::types::Collective;
@@ -32,18 +32,23 @@ impl Setup<'_> {
         let Self { name, timeout, settings, forced, rules } = self;
         let rank_table = &member.rank_table;
         let (rank, ranks) = (rank_table.rank, rank_table.members.len());
-        let mut wires = Wires::new(links(&member, settings), ranks);
-        wires.always_lends = settings.zero_copy == ZeroCopy::Always;
+        let mut endpoints = Endpoints::new(links(&member, settings), ranks);
+        endpoints.always_lends = settings.zero_copy == ZeroCopy::Always;
         let limits =
             Limits { scratch_bytes: settings.staging_size, depth: settings.pipeline_depth };
         let planner = Planner::new(machine(&member, settings), rank, forced).with_rules(rules);
         let run = Run::new(planner, limits, rank, ranks, settings.deterministic);
-        let watch = Watch::new(
+        let detector = FailureDetector::new(
             idle::spins(rank_table.own().crowded, member.uses_tcp()),
             settings.warn_interval,
         );
-        let ledger = ledger(&member, settings);
-        Engine::new(Arc::new(Desk::new(member, name, ledger, timeout)), wires, run, watch)
+        let counters = counters(&member, settings);
+        Engine::new(
+            Arc::new(SharedState::new(member, name, counters, timeout)),
+            endpoints,
+            run,
+            detector,
+        )
     }
 }
 
@@ -84,11 +89,11 @@ fn links(member: &Membership, settings: &Settings) -> Links {
     links
 }
 
-fn ledger(member: &Membership, settings: &Settings) -> Ledger {
+fn counters(member: &Membership, settings: &Settings) -> Counters {
     stopwatch::calibrate();
     let algorithms = Collective::ALL.iter().flat_map(|&collective| {
         Algorithm::of(collective).map(move |algorithm| (collective.routine(), algorithm.name()))
     });
     let shared_memory = member.rank_table.local_ranks.iter().map(Option::is_some).collect();
-    Ledger::new(shared_memory, algorithms, settings.trace.is_some())
+    Counters::new(shared_memory, algorithms, settings.trace.is_some())
 }

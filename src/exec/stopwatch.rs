@@ -38,7 +38,7 @@ impl Stopwatch {
     #[inline]
     pub fn lap<'a>(&mut self, engines: impl Iterator<Item = &'a Engine> + Clone) {
         let now = os::ticks();
-        let traced = engines.clone().any(|engine| engine.desk.ledger.is_tracing());
+        let traced = engines.clone().any(|engine| engine.shared.counters.is_tracing());
         let bits = if traced { TRACED_PERIOD_BITS } else { PERIOD_BITS };
         if now >> bits > self.mark >> bits {
             self.book(now, bits, engines);
@@ -54,13 +54,13 @@ impl Stopwatch {
         let all_ticks = now.saturating_sub(tick).max(ticks);
         let nanos = instant.elapsed().as_nanos() * u128::from(ticks) / u128::from(all_ticks);
         let more = Duration::from_nanos(nanos as u64);
-        for engine in engines.filter(|engine| !engine.wires.waits.is_empty()) {
+        for engine in engines.filter(|engine| !engine.endpoints.waits.is_empty()) {
             // A receive from any rank waits for none in particular.
-            let needed = engine.wires.waits.iter().filter(|wait| !wait.optional);
+            let needed = engine.endpoints.waits.iter().filter(|wait| !wait.optional);
             let mut peers: Vec<_> = needed.map(|wait| wait.link.peer()).collect();
             peers.sort_unstable();
             peers.dedup();
-            engine.desk.ledger.wait(&peers, self.booked, more);
+            engine.shared.counters.wait(&peers, self.booked, more);
         }
         (self.mark, self.booked) = (now, self.booked + more);
     }

@@ -1,9 +1,9 @@
 //! One step of a schedule over one contiguous piece of memory, advanced a frame at a time.
 
+use super::endpoints::{Checked, Endpoints, Mismatch, garbled};
 use super::program::Bases;
-use super::wires::{Checked, Clash, Wires, garbled};
 use crate::reduce::{self, Reducer, Source, Store};
-use crate::transport::{Frame, LinkId, Links, Reach};
+use crate::transport::{AccessMethod, Frame, LinkId, Links};
 use crate::wire::{Fingerprint, Lane};
 
 /// The most bytes that a step handles in one turn when no link limits it. Steps that read the same
@@ -32,7 +32,7 @@ pub enum Kind {
 enum Protocol {
     Staged,
     Shared,
-    Lent(Reach),
+    Lent(AccessMethod),
 }
 
 /// A place in the buffers of whichever call a task is run for.
@@ -106,7 +106,7 @@ impl Task {
             if ours.matches(theirs) {
                 return Ok(());
             }
-            Err(Box::new(Clash::Call { peer, ours, theirs }))
+            Err(Box::new(Mismatch::Call { peer, ours, theirs }))
         }
         let (ours, theirs) = (self.call.0, frame.header);
         if (ours[0] ^ theirs[0]) | (ours[1] ^ theirs[1]) | (ours[2] ^ theirs[2]) != 0 {
@@ -116,74 +116,82 @@ impl Task {
     }
 
     #[inline(always)]
-    fn advance(&mut self, units: usize, wires: &mut Wires) {
+    fn advance(&mut self, units: usize, endpoints: &mut Endpoints) {
         self.done += units;
         if self.done == self.total {
             self.done = FINISHED;
         }
-        wires.moved = true;
+        endpoints.moved = true;
     }
 
     #[inline(always)]
-    pub fn send(&mut self, ports: &mut [Port], wires: &mut Wires) {
-        self.send_each(ports, wires, Protocol::Staged);
+    pub fn send(&mut self, ports: &mut [Port], endpoints: &mut Endpoints) {
+        self.send_each(ports, endpoints, Protocol::Staged);
     }
 
     /// `own` is this rank, whose hold stands for the staging that shared sends use.
     #[inline(never)]
-    pub fn send_bulk(&mut self, ports: &mut [Port], wires: &mut Wires, own: usize, reach: Reach) {
+    pub fn send_bulk(
+        &mut self,
+        ports: &mut [Port],
+        endpoints: &mut Endpoints,
+        own: usize,
+        access: AccessMethod,
+    ) {
         let Kind::BulkSend { shared, lendable } = self.kind else { return };
-        let links = &wires.links;
+        let links = &endpoints.links;
         let mut near = (ports.iter().filter_map(|port| port.peer))
             .filter(|peer| links.is_shared_memory(link_to(*peer)));
         let protocol = if lendable
-            && (!shared || near.all(|peer| links.would_lend(peer, self.data, self.total, reach)))
+            && (!shared || near.all(|peer| links.would_lend(peer, self.data, self.total, access)))
         {
-            Protocol::Lent(reach)
+            Protocol::Lent(access)
         } else {
-            self.send_shared(ports, wires, own);
+            self.send_shared(ports, endpoints, own);
             Protocol::Shared
         };
-        self.send_each(ports, wires, protocol);
+        self.send_each(ports, endpoints, protocol);
     }
 
     #[inline(always)]
-    fn send_each(&mut self, ports: &mut [Port], wires: &mut Wires, protocol: Protocol) {
+    fn send_each(&mut self, ports: &mut [Port], endpoints: &mut Endpoints, protocol: Protocol) {
         let shared = protocol == Protocol::Shared;
         self.done = FINISHED;
         for port in ports.iter_mut().filter(|port| port.sent != FINISHED) {
             let Some(peer) = port.peer else { continue };
             let link = link_to(peer);
-            if !(wires.is_held(peer, false) || shared && wires.links.is_shared_memory(link)) {
+            if !(endpoints.is_held(peer, false) || shared && endpoints.links.is_shared_memory(link))
+            {
                 let (rest, len) = (self.data.wrapping_add(port.sent), self.total - port.sent);
                 // SAFETY: the task's buffer has `total` bytes. Nothing writes those of a lendable
-                // task before it is finished, and an engine that gives up recalls its loans.
+                // task before it is finished, and an engine that gives up revokes its zero-copy
+                // reads.
                 let sent = unsafe {
                     match protocol {
-                        Protocol::Lent(reach) => {
-                            wires.links.lend(link, &self.call.0, rest, len, reach)
+                        Protocol::Lent(access) => {
+                            endpoints.links.lend(link, &self.call.0, rest, len, access)
                         }
-                        _ => wires.links.send(link, &self.call.0, rest, len),
+                        _ => endpoints.links.send(link, &self.call.0, rest, len),
                     }
                 };
                 match sent {
                     Some(sent) if port.sent + sent == self.total => {
-                        (port.sent, wires.moved) = (FINISHED, true);
+                        (port.sent, endpoints.moved) = (FINISHED, true);
                         continue;
                     }
-                    Some(sent) => (port.sent, wires.moved) = (port.sent + sent, true),
-                    None => wires.wait(link, false),
+                    Some(sent) => (port.sent, endpoints.moved) = (port.sent + sent, true),
+                    None => endpoints.wait(link, false),
                 }
             }
-            wires.hold(peer, false);
+            endpoints.hold(peer, false);
             self.done = self.done.min(port.sent);
         }
     }
 
     /// The ports in shared memory come first, and move together.
-    fn send_shared(&mut self, ports: &mut [Port], wires: &mut Wires, own: usize) {
+    fn send_shared(&mut self, ports: &mut [Port], endpoints: &mut Endpoints, own: usize) {
         let sharing = ports.partition_point(|port| {
-            port.peer.is_some_and(|peer| wires.links.is_shared_memory(link_to(peer)))
+            port.peer.is_some_and(|peer| endpoints.links.is_shared_memory(link_to(peer)))
         });
         let ports = &mut ports[..sharing];
         let mut sent = ports[0].sent;
@@ -191,28 +199,33 @@ impl Task {
             return;
         }
         let peers = ports.iter().filter_map(|port| port.peer);
-        if !peers.clone().chain([own]).any(|peer| wires.is_held(peer, false)) {
+        if !peers.clone().chain([own]).any(|peer| endpoints.is_held(peer, false)) {
             let rest = self.data.wrapping_add(sent);
             // SAFETY: the task's buffer has `total` bytes.
             match unsafe {
-                wires.links.send_to_all(peers.map(link_to), &self.call.0, rest, self.total - sent)
+                endpoints.links.send_to_all(
+                    peers.map(link_to),
+                    &self.call.0,
+                    rest,
+                    self.total - sent,
+                )
             } {
                 Ok(more) => {
                     sent = if sent + more == self.total { FINISHED } else { sent + more };
                     ports.iter_mut().for_each(|port| port.sent = sent);
-                    wires.moved = true;
+                    endpoints.moved = true;
                 }
-                Err(full) => wires.wait(full, false),
+                Err(full) => endpoints.wait(full, false),
             }
         }
         if sent != FINISHED {
-            wires.hold(own, false);
+            endpoints.hold(own, false);
         }
     }
 
     /// `limit` is how many units may be written now.
     #[inline(always)]
-    pub fn copy(&mut self, from: &Port, limit: usize, wires: &mut Wires) -> Checked<()> {
+    pub fn copy(&mut self, from: &Port, limit: usize, endpoints: &mut Endpoints) -> Checked<()> {
         let into = self.data.wrapping_add(self.done);
         let may_move = limit > 0 || self.total == 0;
         let Some(peer) = from.peer else {
@@ -220,26 +233,26 @@ impl Task {
                 let bytes = limit.min(TURN_BYTES);
                 // SAFETY: both buffers have `total` bytes, and a copy onto itself is never opened.
                 unsafe { reduce::copy(into, from.data.wrapping_add(self.done), bytes, self.store) };
-                self.advance(bytes, wires);
+                self.advance(bytes, endpoints);
             }
             return Ok(());
         };
         let link = link_to(peer);
-        if may_move && !wires.is_held(peer, true) {
-            match wires.links.front(link).map_err(|_| garbled(link))? {
+        if may_move && !endpoints.is_held(peer, true) {
+            match endpoints.links.front(link).map_err(|_| garbled(link))? {
                 Some(frame) => {
                     self.check(peer, &frame)?;
                     // SAFETY: `limit` bytes remain in the task's buffer.
-                    match unsafe { wires.links.read(link, &frame, into, limit, self.store) } {
-                        0 if frame.len > 0 && self.total > 0 => wires.wait(link, true),
-                        bytes => self.advance(bytes, wires),
+                    match unsafe { endpoints.links.read(link, &frame, into, limit, self.store) } {
+                        0 if frame.len > 0 && self.total > 0 => endpoints.wait(link, true),
+                        bytes => self.advance(bytes, endpoints),
                     }
                 }
-                None => wires.wait(link, true),
+                None => endpoints.wait(link, true),
             }
         }
         if self.done != FINISHED {
-            wires.hold(peer, true);
+            endpoints.hold(peer, true);
         }
         Ok(())
     }
@@ -251,7 +264,7 @@ impl Task {
         limit: usize,
         reducer: &Reducer,
         bench: &mut Workbench,
-        wires: &mut Wires,
+        endpoints: &mut Endpoints,
     ) -> Checked<()> {
         let mut count = limit.min(TURN_BYTES);
         let mut ready = true;
@@ -259,10 +272,10 @@ impl Task {
         for port in ports {
             let mut data = port.data.wrapping_add(self.done * port.width);
             if let Some(peer) = port.peer {
-                let arrived = if wires.is_held(peer, true) {
+                let arrived = if endpoints.is_held(peer, true) {
                     None
                 } else {
-                    self.operand(peer, port.width, bench, wires)?
+                    self.operand(peer, port.width, bench, endpoints)?
                 };
                 match arrived {
                     Some((start, bytes)) if bytes < count * port.width => {
@@ -285,20 +298,20 @@ impl Task {
             for port in ports {
                 match port.peer {
                     Some(peer) if bench.is_carrying(peer) => bench.drop_carry(peer),
-                    // A recalled operand never comes again, so the task waits to hear why.
-                    Some(peer) if !wires.links.consume(link_to(peer), count * port.width) => {
-                        wires.wait(link_to(peer), true);
+                    // A revoked operand never comes again, so the task waits to hear why.
+                    Some(peer) if !endpoints.links.consume(link_to(peer), count * port.width) => {
+                        endpoints.wait(link_to(peer), true);
                         ready = false;
                     }
                     _ => {}
                 }
             }
             if ready {
-                self.advance(count, wires);
+                self.advance(count, endpoints);
             }
         }
         if self.done != FINISHED {
-            ports.iter().filter_map(|port| port.peer).for_each(|peer| wires.hold(peer, true));
+            ports.iter().filter_map(|port| port.peer).for_each(|peer| endpoints.hold(peer, true));
         }
         Ok(())
     }
@@ -310,22 +323,22 @@ impl Task {
         peer: usize,
         width: usize,
         bench: &mut Workbench,
-        wires: &mut Wires,
+        endpoints: &mut Endpoints,
     ) -> Checked<Option<(*const u8, usize)>> {
         if bench.is_carrying(peer) && bench.carries[peer].len() == width {
             return Ok(Some((bench.carries[peer].as_ptr(), width)));
         }
         let link = link_to(peer);
-        let Some(frame) = wires.links.peek(link).map_err(|_| garbled(link))? else {
-            wires.wait(link, true);
+        let Some(frame) = endpoints.links.peek(link).map_err(|_| garbled(link))? else {
+            endpoints.wait(link, true);
             return Ok(None);
         };
         self.check(peer, &frame)?;
         if (frame.len >= width || self.total == 0) && !bench.is_carrying(peer) {
             return Ok(Some((frame.data, frame.len)));
         }
-        bench.carry(peer, width, &frame, &mut wires.links);
-        wires.moved = true;
+        bench.carry(peer, width, &frame, &mut endpoints.links);
+        endpoints.moved = true;
         Ok(None)
     }
 }

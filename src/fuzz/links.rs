@@ -1,7 +1,7 @@
 //! What a peer may put in a connection or in shared memory. Rank 0 is the peer, and rank 1 reads.
 
 use super::records::describe;
-use crate::exec::{Messages, Ticket, Transfer, Wires};
+use crate::exec::{Endpoints, Messages, Ticket, Transfer};
 use crate::os::fork::Private;
 use crate::reduce::Store;
 use crate::transport::shm::Segment;
@@ -158,24 +158,25 @@ pub fn ring(input: &[u8]) -> bool {
     accepted
 }
 
-pub fn boards() -> Vec<Vec<u8>> {
+pub fn status_blocks() -> Vec<Vec<u8>> {
     let segment = Segment::solitary().unwrap();
-    let board = segment.board(0);
+    let status_block = segment.status_block(0);
     for (sequence, code) in [(1, 7), (2, Fingerprint::opaque_type(24))] {
-        board.begin(Fingerprint::new(Routine::AllReduce, 100, code, 1, 0).numbered(0, sequence));
+        status_block
+            .begin(Fingerprint::new(Routine::AllReduce, 100, code, 1, 0).numbered(0, sequence));
     }
-    board.complete(1);
+    status_block.complete(1);
     // SAFETY: the segment is this thread's.
-    vec![unsafe { snapshot(board) }]
+    vec![unsafe { snapshot(status_block) }]
 }
 
 /// What a rank shows of its last calls.
-pub fn board(input: &[u8]) -> bool {
+pub fn status_block(input: &[u8]) -> bool {
     let segment = Segment::solitary().unwrap();
-    let board = segment.board(0);
+    let status_block = segment.status_block(0);
     // SAFETY: the segment is this thread's.
-    unsafe { overwrite(board, input) };
-    let calls = board.report().calls;
+    unsafe { overwrite(status_block, input) };
+    let calls = status_block.report().calls;
     assert!(calls.is_sorted_by_key(|call| call.sequence()));
     calls.iter().copied().for_each(describe);
     !calls.is_empty() && calls.iter().all(|call| call.routine().is_some())
@@ -199,7 +200,7 @@ pub fn conversations() -> Vec<Vec<u8>> {
 /// posted a large send and some receives. No receive may be overrun.
 pub fn envelopes(mut input: &[u8]) -> bool {
     let (_segment, [mut peer, links]) = shared();
-    let (mut wires, mut messages) = (Wires::new(links, 2), Messages::new(1, 2, 0));
+    let (mut endpoints, mut messages) = (Endpoints::new(links, 2), Messages::new(1, 2, 0));
     let transfer = |data: *mut u8, bytes, peer, tag| Transfer {
         gate: None,
         options: None,
@@ -227,8 +228,8 @@ pub fn envelopes(mut input: &[u8]) -> bool {
             assert_eq!(envelope.header(), header);
         }
         send(&mut peer, LinkId::new(1, Lane::Message), &header, payload);
-        wires.begin_pass();
-        valid = messages.advance(&mut wires).is_ok();
+        endpoints.begin_pass();
+        valid = messages.advance(&mut endpoints).is_ok();
     }
     valid = valid && receive(&mut messages, late, Some(0), 2);
     assert!(messages.finished.len() <= 4, "more finished than was posted");

@@ -1,8 +1,8 @@
 //! What a communicator counts, and the forms in which it is shown.
 
+mod counters;
 mod file;
 mod job;
-mod ledger;
 mod names;
 mod path;
 mod report;
@@ -12,8 +12,8 @@ mod sums;
 mod tests;
 mod timeline;
 
+pub use counters::{Counters, Entry, Message};
 pub use file::Origin;
 pub use job::{JobStatistics, Traffic};
-pub use ledger::{Entry, Ledger, Message};
 pub use path::Destination;
 pub use snapshot::{Statistic, Statistics, Totals};

@@ -1,14 +1,14 @@
-//! The ledger against a plain model, and the timeline's bound.
+//! The counters against a plain model, and the timeline's bound.
 
-use super::{Ledger, Origin, Statistic};
+use super::{Counters, Origin, Statistic};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-fn ledger(tracing: bool) -> Ledger {
-    Ledger::new(vec![true, true, false], std::iter::empty(), tracing)
+fn counters(tracing: bool) -> Counters {
+    Counters::new(vec![true, true, false], std::iter::empty(), tracing)
 }
 
 proptest! {
@@ -21,28 +21,28 @@ proptest! {
     fn cached_entries_add_up_as_single_calls_do(
         steps in prop::collection::vec((0..100, 1..3usize, prop_oneof![0..3u64, 0..300u64]), 0..2000)
     ) {
-        let (ledger, mut on) = (ledger(false), true);
+        let (counters, mut on) = (counters(false), true);
         let mut model = BTreeMap::<usize, Vec<u64>>::new();
         for (action, peer, bytes) in steps.into_iter().chain([(2, 1, 0), (2, 2, 0)]) {
             match action {
                 0 => {
-                    ledger.reset();
+                    counters.reset();
                     model.clear();
                 }
                 1 => {
                     on = bytes > 0;
-                    ledger.switch(on);
+                    counters.switch(on);
                 }
                 2 => {
                     let sizes = model.entry(peer).or_default();
                     let (value, max) = (sizes.iter().sum(), *sizes.iter().max().unwrap_or(&0));
                     let expected = Some(Statistic { count: sizes.len() as u64, value, max });
-                    let (all, transport) = (ledger.snapshot(), ["", "shm", "tcp"][peer]);
+                    let (all, transport) = (counters.snapshot(), ["", "shm", "tcp"][peer]);
                     prop_assert_eq!(all.get(&format!("peer-{peer}-payload-send")), expected);
                     prop_assert_eq!(all.get(&format!("{transport}-payload-send")), expected);
                 }
                 _ => {
-                    ledger.message(Some(peer), false, bytes, None);
+                    counters.message(Some(peer), false, bytes, None);
                     model.entry(peer).or_default().extend((on && bytes > 0).then_some(bytes));
                 }
             }
@@ -52,11 +52,11 @@ proptest! {
 
 #[test]
 fn a_wait_counts_once_and_for_each_peer() {
-    let (ledger, step) = (ledger(false), Duration::from_nanos(10));
-    ledger.wait(&[1, 2], Duration::ZERO, step);
-    ledger.wait(&[1, 2], step, step);
-    ledger.wait(&[2], Duration::ZERO, step);
-    let all = ledger.snapshot();
+    let (counters, step) = (counters(false), Duration::from_nanos(10));
+    counters.wait(&[1, 2], Duration::ZERO, step);
+    counters.wait(&[1, 2], step, step);
+    counters.wait(&[2], Duration::ZERO, step);
+    let all = counters.snapshot();
     assert_eq!(all.get("peer-1-wait-time"), Some(Statistic { count: 1, value: 20, max: 20 }));
     assert_eq!(all.get("peer-2-wait-time"), Some(Statistic { count: 2, value: 30, max: 20 }));
     assert_eq!(all.get("wait-time"), all.get("peer-2-wait-time"));
@@ -64,25 +64,25 @@ fn a_wait_counts_once_and_for_each_peer() {
 
 #[test]
 fn sums_stop_at_the_largest_integer() {
-    let ledger = ledger(false);
-    (0..2).for_each(|_| ledger.add("large", u64::MAX - 1).unwrap());
+    let counters = counters(false);
+    (0..2).for_each(|_| counters.add("large", u64::MAX - 1).unwrap());
     let expected = Statistic { count: 2, value: u64::MAX, max: u64::MAX - 1 };
-    assert_eq!(ledger.snapshot().get("large"), Some(expected));
+    assert_eq!(counters.snapshot().get("large"), Some(expected));
 }
 
 #[test]
 fn a_timeline_keeps_the_latest_events_and_the_running_call() {
-    let ledger = ledger(true);
+    let counters = counters(true);
     let routine = crate::types::Routine::Barrier;
     for sequence in 1..=65_540 {
-        ledger.begin(routine.name(), sequence);
-        ledger.record(None, routine, |entry| entry.call = Some(0));
+        counters.begin(routine.name(), sequence);
+        counters.record(None, routine, |entry| entry.call = Some(0));
     }
-    ledger.begin("gather", 65_541);
+    counters.begin("gather", 65_541);
     let (communicator, id, host) = ("world".into(), "0".into(), "left".into());
     let origin = Origin { communicator, id, rank: 0, size: 3, host, pid: 1, started: 0 };
     let mut text = Vec::new();
-    ledger.timeline().unwrap().write(&mut text, &origin).unwrap();
+    counters.timeline().unwrap().write(&mut text, &origin).unwrap();
     let trace: Value = serde_json::from_slice(&text).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
     assert_eq!((events.len(), &trace["otherData"]["dropped"]), (1 + 65_536 + 1, &4.into()));

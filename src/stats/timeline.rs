@@ -1,7 +1,7 @@
 //! The most recent calls, messages and waits of one rank, in the Trace Event Format.
 
+use super::counters::Entry;
 use super::file::Origin;
-use super::ledger::Entry;
 use serde_json::{Value, json};
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

@@ -1,9 +1,9 @@
 //! The lent protocol: a frame that only says where its bytes lie in the sender's memory.
 //!
-//! A link has one loan out at a time. The borrower answers with the number of bytes that it took,
-//! and whatever it could not reach is staged. So no failure to map or read is ever an error.
+//! A link has one zero-copy read out at a time. The reader answers with the number of bytes that it
+//! took, and whatever it could not reach is staged. So no failure to map or read is ever an error.
 
-use super::shm::{Board, ShmLink};
+use super::shm::{ShmLink, StatusBlock};
 use super::{Broken, Frame, Link, LinkId, LinkRequest, Links};
 use crate::error::Result;
 use crate::os::heap::{self, MOST_SLABS};
@@ -13,16 +13,18 @@ use crate::os::sandbox::ReadPermission;
 use crate::wire::Header;
 use std::sync::Arc;
 
-/// Less is one frame, and staging is done before a borrower's answer could be back.
-pub const SMALLEST_LOAN: usize = (8 << 10) + 1;
+/// Less is one frame, and staging is done before a reader's answer could be back.
+pub const SMALLEST_ZERO_COPY_READ: usize = (8 << 10) + 1;
 /// Below this, the system call costs more than the copy that it saves.
 const SMALLEST_PULL: usize = 32 << 10;
-/// A lender sees no progress during a loan, and would count a longer one towards its timeout.
-const LARGEST_LOAN: usize = 16 << 20;
-/// What a borrower takes in one turn.
+/// A lender sees no progress during a zero-copy read, and would count a longer one towards its
+/// timeout.
+const LARGEST_ZERO_COPY_READ: usize = 16 << 20;
+/// What a reader takes in one turn.
 const TURN_BYTES: usize = 256 << 10;
 
-/// The first word of a loan's cell says how to reach its bytes, and the others where they are.
+/// The first word of a zero-copy read's cell says how to reach its bytes, and the others where they
+/// are.
 const BY_ADDRESS: u64 = 0;
 const BY_SLAB: u64 = 1;
 const BY_PULL: u64 = 2;
@@ -38,7 +40,7 @@ pub enum Neighbour {
 
 /// Which memory a send may lend.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum AccessMethod {
     Nothing,
     /// What the peer has, or can have, in its address space.
     Mapped,
@@ -66,7 +68,7 @@ pub(super) struct Accounts {
     has_threads: bool,
     /// Present if this rank and some peer may pull from each other.
     pulling: Option<ReadPermission>,
-    /// A random word that only this process has at this address. A borrower pulls it along with the
+    /// A random word that only this process has at this address. A reader pulls it along with the
     /// bytes, because a process id may name another process: in another namespace, or after a death.
     token: Option<(Mapping, u64)>,
 }
@@ -125,27 +127,34 @@ impl Links {
         }
     }
 
-    /// The board of the rank that decides for this host what is lent, and whether it is this one.
-    pub fn lead(&self) -> (&Board, bool) {
-        (self.segment.board(0), self.local_rank == 0)
+    /// The status block of the rank that decides for this host what is lent, and whether it is this
+    /// one.
+    pub fn lead(&self) -> (&StatusBlock, bool) {
+        (self.segment.status_block(0), self.local_rank == 0)
     }
 
     /// The least reach that lends pieces of `len` bytes from one of `buffers` to some peer.
-    pub fn reach_for(&self, buffers: &[*mut u8], len: usize) -> Reach {
+    pub fn access_for(&self, buffers: &[*mut u8], len: usize) -> AccessMethod {
         let is_mapped = |start: &*mut u8| heap::find(*start, 1).is_some();
         if self.accounts.has_threads || buffers.iter().any(is_mapped) {
-            Reach::Mapped
+            AccessMethod::Mapped
         } else if self.accounts.pulling.is_some() && len >= SMALLEST_PULL {
-            Reach::Anything
+            AccessMethod::Anything
         } else {
-            Reach::Nothing
+            AccessMethod::Nothing
         }
     }
 
     /// Whether `peer` would be lent this buffer. The answer holds while a call has the buffer.
-    pub fn would_lend(&self, peer: usize, data: *const u8, len: usize, reach: Reach) -> bool {
-        let pull = reach == Reach::Anything;
-        match self.accounts.peers[peer].neighbour.filter(|_| reach != Reach::Nothing) {
+    pub fn would_lend(
+        &self,
+        peer: usize,
+        data: *const u8,
+        len: usize,
+        access: AccessMethod,
+    ) -> bool {
+        let pull = access == AccessMethod::Anything;
+        match self.accounts.peers[peer].neighbour.filter(|_| access != AccessMethod::Nothing) {
             None => false,
             Some(Neighbour::Thread) => true,
             Some(Neighbour::Process(pid)) => {
@@ -159,17 +168,17 @@ impl Links {
     ///
     /// # Safety
     /// `data` is readable for `len` bytes, and stays so, unchanged, until this has taken them or
-    /// [`recall`](Self::recall) has returned.
+    /// [`revoke`](Self::revoke) has returned.
     pub unsafe fn lend(
         &mut self,
         id: LinkId,
         header: &Header,
         data: *const u8,
         len: usize,
-        reach: Reach,
+        access: AccessMethod,
     ) -> Option<usize> {
         if let Link::Shm(link) = &mut self.links[id.0] {
-            if link.has_loan_out() {
+            if link.awaits_reader() {
                 let (way, lent, taken) = link.settle()?;
                 self.accounts.peers[id.peer()].learn(way, taken == lent);
                 if taken > 0 {
@@ -177,8 +186,10 @@ impl Links {
                 }
             } else if !link.has_cell() {
                 return None;
-            } else if let Some(terms) = self.terms(id.peer(), data, len, reach) {
-                self.with_link(id, |link| link.lend(header, len.min(LARGEST_LOAN), &terms));
+            } else if let Some(terms) = self.terms(id.peer(), data, len, access) {
+                self.with_link(id, |link| {
+                    link.lend(header, len.min(LARGEST_ZERO_COPY_READ), &terms)
+                });
                 return None;
             }
         }
@@ -191,9 +202,9 @@ impl Links {
         peer: usize,
         data: *const u8,
         len: usize,
-        reach: Reach,
+        access: AccessMethod,
     ) -> Option<[u64; 4]> {
-        if reach == Reach::Nothing || len < SMALLEST_LOAN {
+        if access == AccessMethod::Nothing || len < SMALLEST_ZERO_COPY_READ {
             return None;
         }
         let account = &mut self.accounts.peers[peer];
@@ -211,7 +222,11 @@ impl Links {
             account.shunned = account.shunned.saturating_sub(1);
             return ready.then_some([BY_SLAB, offset as u64, slab as u64, 0]);
         }
-        if reach != Reach::Anything || pid.is_none() || account.cannot_pull || len < SMALLEST_PULL {
+        if access != AccessMethod::Anything
+            || pid.is_none()
+            || account.cannot_pull
+            || len < SMALLEST_PULL
+        {
             return None;
         }
         let [place, value] = self.accounts.token().ok()?;
@@ -229,19 +244,23 @@ impl Links {
         result
     }
 
-    /// Shows the front frame, which is a loan or is broken. If it must be pulled, its `data` is null;
-    /// that is only for a caller that is `copying`.
+    /// Shows the front frame, which is a zero-copy read or is broken. If it must be pulled, its
+    /// `data` is null; that is only for a caller that is `copying`.
     #[inline(never)]
     pub(super) fn borrow(&mut self, id: LinkId, copying: bool) -> Result<Option<Frame>, Broken> {
-        let Some(loan) = self.with_link(id, ShmLink::loan)? else { return Ok(None) };
-        let [way, start, slab, _] = loan.terms.map(|word| word as usize);
+        let Some(zero_copy_read) = self.with_link(id, ShmLink::zero_copy_read)? else {
+            return Ok(None);
+        };
+        let [way, start, slab, _] = zero_copy_read.terms.map(|word| word as usize);
         let account = &self.accounts.peers[id.peer()];
         let base = match (way as u64, account.neighbour) {
             (BY_ADDRESS, Some(Neighbour::Thread)) => {
                 self.with_link(id, ShmLink::pin).then(|| std::ptr::with_exposed_provenance(start))
             }
             (BY_SLAB, _) => match account.slabs.get(slab).and_then(Option::as_ref) {
-                Some(slab) if loan.len > slab.size().saturating_sub(start) => return Err(Broken),
+                Some(slab) if zero_copy_read.len > slab.size().saturating_sub(start) => {
+                    return Err(Broken);
+                }
                 slab => slab.map(|slab| slab.base().wrapping_add(start).cast_const()),
             },
             (BY_PULL, Some(Neighbour::Process(Some(_)))) if copying => Some(std::ptr::null()),
@@ -252,22 +271,28 @@ impl Links {
             self.with_link(id, ShmLink::give_back);
             return Ok(None);
         };
-        let data = if way as u64 == BY_PULL { base } else { base.wrapping_add(loan.taken) };
-        Ok(Some(Frame { header: loan.header, data, len: (loan.len - loan.taken).min(TURN_BYTES) }))
+        let data =
+            if way as u64 == BY_PULL { base } else { base.wrapping_add(zero_copy_read.taken) };
+        Ok(Some(Frame {
+            header: zero_copy_read.header,
+            data,
+            len: (zero_copy_read.len - zero_copy_read.taken).min(TURN_BYTES),
+        }))
     }
 
-    /// Has the kernel copy `len` bytes of the loan that [`borrow`](Self::borrow) has just shown.
+    /// Has the kernel copy `len` bytes of the zero-copy read that [`borrow`](Self::borrow) has just
+    /// shown.
     ///
     /// # Safety
     /// `into` is writable for `len` bytes.
     pub(super) unsafe fn pull(&mut self, id: LinkId, into: *mut u8, len: usize) -> usize {
-        let (Ok(Some(loan)), Some(Neighbour::Process(Some(pid)))) =
-            (self.with_link(id, ShmLink::loan), self.accounts.peers[id.peer()].neighbour)
+        let (Ok(Some(zero_copy_read)), Some(Neighbour::Process(Some(pid)))) =
+            (self.with_link(id, ShmLink::zero_copy_read), self.accounts.peers[id.peer()].neighbour)
         else {
             return 0;
         };
-        let ([_, start, place, value], mut token) = (loan.terms, 0u64);
-        let from = (start as usize).wrapping_add(loan.taken);
+        let ([_, start, place, value], mut token) = (zero_copy_read.terms, 0u64);
+        let from = (start as usize).wrapping_add(zero_copy_read.taken);
         let pieces = [((&raw mut token).cast(), place as usize, 8), (into, from, len)];
         let is_safe = self.accounts.pulling.as_mut().is_some_and(|pulling| pulling.check(pid));
         // SAFETY: the token has 8 bytes, and the caller vouches for the rest.
@@ -278,11 +303,11 @@ impl Links {
         0
     }
 
-    /// Ends every loan of this rank, for good. Its buffers may then be changed and freed.
-    pub fn recall(&mut self) {
-        // Two threads that recall at once must not wait for each other's pins.
+    /// Ends every zero-copy read of this rank, for good. Its buffers may then be changed and freed.
+    pub fn revoke(&mut self) {
+        // Two threads that revoke at once must not wait for each other's pins.
         self.wake_peers();
-        self.segment.board(self.local_rank).recall().announce();
+        self.segment.status_block(self.local_rank).revoke().announce();
         for (id, link) in self.links.iter().enumerate() {
             if let Link::Shm(link) = link
                 && self.accounts.peers[LinkId(id).peer()].neighbour == Some(Neighbour::Thread)
@@ -310,7 +335,7 @@ impl Account {
 impl Drop for Links {
     fn drop(&mut self) {
         if !self.segment.is_inherited() {
-            self.recall();
+            self.revoke();
         }
     }
 }

@@ -15,11 +15,11 @@ use crate::os::net::Socket;
 use crate::reduce::{self, Store};
 use crate::wire::{Header, Lane};
 use lending::Accounts;
-use shm::{Common, INLINE_BYTES, Segment, ShmLink, bell};
+use shm::{Common, INLINE_BYTES, Segment, ShmLink, doorbell};
 use std::sync::Arc;
 use tcp::TcpLink;
 
-pub use lending::{Neighbour, Reach, SMALLEST_LOAN};
+pub use lending::{AccessMethod, Neighbour, SMALLEST_ZERO_COPY_READ};
 pub use socket::{Backlog, DataSocket};
 
 /// When the bytes go straight to their destination, a larger read-ahead would cost more to copy
@@ -299,7 +299,7 @@ impl Links {
         if self.owing.is_empty() {
             return;
         }
-        bell::before_ringing();
+        doorbell::before_ringing();
         while let Some(id) = self.owing.pop() {
             if let Link::Shm(link) = &mut self.links[id.0] {
                 link.pay();

@@ -15,7 +15,7 @@ impl Links {
 
     /// The link, which will now owe its peer something.
     #[inline(always)]
-    fn debtor(&mut self, id: LinkId) -> Option<&mut ShmLink> {
+    fn consuming_link(&mut self, id: LinkId) -> Option<&mut ShmLink> {
         let Some(Link::Shm(link)) = self.links.get_mut(id.0) else { return None };
         if link.incur() {
             self.owing.push(id);
@@ -36,10 +36,10 @@ impl Links {
         len: usize,
     ) -> Option<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.debtor(id)?.send(header, data, len, true) }.map(drop)
+        unsafe { self.consuming_link(id)?.send(header, data, len, true) }.map(drop)
     }
 
-    /// The bytes of the front frame, if it has this header and length, and is not a loan.
+    /// The bytes of the front frame, if it has this header and length, and is not a zero-copy read.
     #[inline(always)]
     pub fn expect(
         &mut self,
@@ -55,7 +55,7 @@ impl Links {
     /// Drops the frame that [`expect`](Self::expect) has shown.
     #[inline(always)]
     pub fn consume_whole(&mut self, id: LinkId) {
-        if let Some(link) = self.debtor(id) {
+        if let Some(link) = self.consuming_link(id) {
             link.pop();
         }
     }

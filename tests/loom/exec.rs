@@ -1,7 +1,5 @@
 //! The library's queue, over an engine that moves no data.
 
-#[path = "../../src/exec/desk.rs"]
-pub mod desk;
 #[path = "../../src/exec/drive.rs"]
 mod drive;
 #[path = "../../src/exec/hazards.rs"]
@@ -12,6 +10,8 @@ mod order;
 pub mod queue;
 #[path = "../../src/exec/request.rs"]
 pub mod request;
+#[path = "../../src/exec/shared.rs"]
+pub mod shared;
 
 mod engine;
 
@@ -63,14 +63,14 @@ pub mod work {
 }
 
 pub mod setup {
-    use super::{desk::Desk, engine::Engine};
-    use crate::{control::Membership, stats::Ledger};
+    use super::{engine::Engine, shared::SharedState};
+    use crate::{control::Membership, stats::Counters};
 
     pub struct Setup;
 
     impl Setup {
         pub fn engine(self, member: Membership) -> Engine {
-            Engine::new(Desk::new(member, String::new(), Ledger, None).into())
+            Engine::new(SharedState::new(member, String::new(), Counters, None).into())
         }
     }
 }
@@ -100,16 +100,16 @@ mod idle {
 }
 
 /// No peer fails.
-mod watch {
-    use super::desk::Desk;
+mod failure_detector {
+    use super::shared::SharedState;
     use crate::error::Error;
 
     #[derive(Default)]
-    pub struct Watch {
+    pub struct FailureDetector {
         pub spins: u32,
     }
 
-    pub fn known_failure(_: &Desk, _: Option<()>) -> Option<Error> {
+    pub fn known_failure(_: &SharedState, _: Option<()>) -> Option<Error> {
         None
     }
 }

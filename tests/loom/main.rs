@@ -18,9 +18,9 @@ use stand_ins::{control, error, os, stats, wire};
 mod transport {
     #[path = "transport/shm"]
     pub mod shm {
-        pub mod bell;
-        pub mod loan;
+        pub mod doorbell;
         pub mod ring;
+        pub mod zero_copy_read;
 
         pub mod sync {
             pub use crate::primitives::futex;

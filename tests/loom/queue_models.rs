@@ -2,10 +2,10 @@
 
 use crate::control::Membership;
 use crate::error::Result;
-use crate::exec::desk::Stop;
 use crate::exec::queue::Executor;
 use crate::exec::request::Completion;
 use crate::exec::setup::Setup;
+use crate::exec::shared::Stop;
 use crate::exec::work::{Operation, Transfer, Work};
 use crate::primitives::{BUG, Bug, JoinHandle, Mutex, futex, spawn};
 use std::mem::ManuallyDrop;

@@ -1,8 +1,8 @@
-//! The shared-memory ring, the sleep handshake, and the recall of memory that a peer reads.
+//! The shared-memory ring, the sleep handshake, and the revoke of memory that a peer reads.
 
-use crate::transport::shm::bell::{self, Bell};
+use crate::transport::shm::doorbell::{self, Doorbell};
 use crate::transport::shm::ring::{Reader, Ring, Writer};
-use crate::transport::shm::{loan, sync};
+use crate::transport::shm::{sync, zero_copy_read};
 use loom::cell::UnsafeCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,25 +14,25 @@ const LINE: usize = 64;
 struct Link {
     ring: Ring<2>,
     staging: [UnsafeCell<u64>; 2],
-    writer_bell: Bell,
-    reader_bell: Bell,
+    writer_doorbell: Doorbell,
+    reader_doorbell: Doorbell,
 }
 
 // SAFETY: that the ring orders the accesses to `staging` is what the models check.
 unsafe impl Sync for Link {}
 
 /// The executor's way to wait: look, arm, look again, sleep.
-fn wait_for<T>(bell: &Bell, reason: u32, mut look: impl FnMut() -> Option<T>) -> T {
+fn wait_for<T>(doorbell: &Doorbell, reason: u32, mut look: impl FnMut() -> Option<T>) -> T {
     loop {
         if let Some(found) = look() {
             return found;
         }
-        bell.arm(reason | bell::EVENTS);
+        doorbell.arm(reason | doorbell::EVENTS);
         let found = look();
         if found.is_none() {
-            bell.sleep(reason | bell::EVENTS, std::time::Duration::MAX);
+            doorbell.sleep(reason | doorbell::EVENTS, std::time::Duration::MAX);
         }
-        bell.disarm();
+        doorbell.disarm();
         if let Some(found) = found {
             return found;
         }
@@ -50,8 +50,9 @@ fn model(staged: &'static [usize], before_ringing: fn()) {
         let writer = loom::thread::spawn(move || {
             let (link, mut writer) = (theirs, Writer::<2>::new(2 * LINE));
             for (number, &bytes) in (1..).zip(staged) {
-                let offset =
-                    wait_for(&link.writer_bell, bell::ROOM, || writer.reserve(&link.ring, bytes));
+                let offset = wait_for(&link.writer_doorbell, doorbell::ROOM, || {
+                    writer.reserve(&link.ring, bytes)
+                });
                 if bytes > 0 {
                     // SAFETY: loom checks that nobody else has the line.
                     link.staging[offset / LINE].with_mut(|line| unsafe { *line = number });
@@ -60,12 +61,12 @@ fn model(staged: &'static [usize], before_ringing: fn()) {
                     writer.post(&link.ring, bytes as u32, &[number; 3], &[offset as u64; 4]);
                 assert!(!writer.is_consumed(posted));
                 before_ringing();
-                link.reader_bell.ring(bell::DATA);
+                link.reader_doorbell.ring(doorbell::DATA);
             }
         });
         let mut reader = Reader::default();
         for (number, &bytes) in (1..).zip(staged) {
-            let cell = wait_for(&link.reader_bell, bell::DATA, || reader.front(&link.ring));
+            let cell = wait_for(&link.reader_doorbell, doorbell::DATA, || reader.front(&link.ring));
             assert_eq!(
                 (cell.descriptor.load(Relaxed) as usize, cell.header[2].load(Relaxed)),
                 (bytes, number)
@@ -77,7 +78,7 @@ fn model(staged: &'static [usize], before_ringing: fn()) {
             }
             reader.pop(&link.ring);
             before_ringing();
-            link.writer_bell.ring(bell::ROOM);
+            link.writer_doorbell.ring(doorbell::ROOM);
         }
         writer.join().unwrap();
     });
@@ -85,12 +86,12 @@ fn model(staged: &'static [usize], before_ringing: fn()) {
 
 #[test]
 fn cells_are_reused_without_a_race_or_a_lost_wake_up() {
-    model(&[0, 0, 0], bell::before_ringing);
+    model(&[0, 0, 0], doorbell::before_ringing);
 }
 
 #[test]
 fn staging_is_reused_without_a_race_or_a_lost_wake_up() {
-    model(&[LINE, 40, LINE], bell::before_ringing);
+    model(&[LINE, 40, LINE], doorbell::before_ringing);
 }
 
 #[test]
@@ -99,58 +100,61 @@ fn without_the_fence_a_wake_up_is_lost() {
     model(&[0], || {});
 }
 
-/// A loan's words, and the memory: a word that the lender may change, and one that it may unmap.
+/// A zero-copy read's words, and the memory: a word that the lender may change, and one that it may
+/// unmap.
 #[derive(Default)]
-struct Loan {
-    recall: loan::Recall,
+struct ZeroCopyRead {
+    revoke: zero_copy_read::Revocation,
     ring: Ring<2>,
     changed: sync::AtomicU32,
     unmapped: UnsafeCell<u64>,
 }
 
 // SAFETY: that the pin orders the accesses to `unmapped` is what the model checks.
-unsafe impl Sync for Loan {}
+unsafe impl Sync for ZeroCopyRead {}
 
-fn recall_model(lender: fn(&Loan), borrower: fn(&Loan)) {
+fn revoke_model(lender: fn(&ZeroCopyRead), reader: fn(&ZeroCopyRead)) {
     loom::model(move || {
-        let loan = Arc::new(Loan::default());
-        let theirs = loan.clone();
-        let borrower = loom::thread::spawn(move || borrower(&theirs));
-        loan.recall.announce();
-        lender(&loan);
-        borrower.join().unwrap();
+        let zero_copy_read = Arc::new(ZeroCopyRead::default());
+        let theirs = zero_copy_read.clone();
+        let reader = loom::thread::spawn(move || reader(&theirs));
+        zero_copy_read.revoke.announce();
+        lender(&zero_copy_read);
+        reader.join().unwrap();
     });
 }
 
 #[test]
-fn a_borrower_notices_memory_that_changed_after_a_recall() {
-    recall_model(
-        |loan| loan.changed.store(1, Relaxed),
-        |loan| assert!(loan.changed.load(Relaxed) == 0 || loan.recall.spoils()),
+fn a_reader_notices_memory_that_changed_after_a_revoke() {
+    revoke_model(
+        |zero_copy_read| zero_copy_read.changed.store(1, Relaxed),
+        |zero_copy_read| {
+            assert!(zero_copy_read.changed.load(Relaxed) == 0 || zero_copy_read.revoke.spoils())
+        },
     );
 }
 
-fn read_pinned(loan: &Loan) {
-    if loan.ring.receipt().pin(&loan.recall) {
-        loan.unmapped.with(|_| ());
+fn read_pinned(zero_copy_read: &ZeroCopyRead) {
+    if zero_copy_read.ring.receipt().pin(&zero_copy_read.revoke) {
+        zero_copy_read.unmapped.with(|_| ());
     }
-    loan.ring.receipt().unpin();
+    zero_copy_read.ring.receipt().unpin();
 }
 
 #[test]
 fn a_lender_unmaps_nothing_that_is_pinned() {
-    let unmap = |loan: &Loan| {
-        while loan.ring.receipt().is_pinned() {
+    let unmap = |zero_copy_read: &ZeroCopyRead| {
+        while zero_copy_read.ring.receipt().is_pinned() {
             loom::thread::yield_now();
         }
-        assert_eq!(loan.ring.receipt().taken.load(Relaxed), 0);
-        loan.unmapped.with_mut(|_| ());
+        assert_eq!(zero_copy_read.ring.receipt().taken.load(Relaxed), 0);
+        zero_copy_read.unmapped.with_mut(|_| ());
     };
-    recall_model(unmap, read_pinned);
+    revoke_model(unmap, read_pinned);
 }
 
 #[test]
 #[should_panic(expected = "Causality violation")]
-fn without_the_wait_a_pinned_loan_is_unmapped() {
-    recall_model(|loan| loan.unmapped.with_mut(|_| ()), read_pinned);
+fn without_the_wait_a_pinned_zero_copy_read_is_unmapped() {
+    revoke_model(|zero_copy_read| zero_copy_read.unmapped.with_mut(|_| ()), read_pinned);
 }

@@ -20,7 +20,7 @@ pub mod error {
 }
 
 pub mod stats {
-    pub struct Ledger;
+    pub struct Counters;
 }
 
 pub mod wire {
@@ -71,7 +71,7 @@ pub mod os {
 pub mod control {
     use super::{error::Error, wire::Report};
     use crate::primitives::{BUG, Bug};
-    use crate::transport::shm::bell::{self, Bell};
+    use crate::transport::shm::doorbell::{self, Doorbell};
     use loom::sync::atomic::{AtomicBool, AtomicU32};
     use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -83,7 +83,7 @@ pub mod control {
     #[derive(Default)]
     pub struct Membership {
         version: AtomicU32,
-        bell: Bell,
+        doorbell: Doorbell,
         /// Whether the one frame that a peer sends is there.
         frame: AtomicBool,
     }
@@ -97,28 +97,28 @@ pub mod control {
         pub fn alert(&self) {
             self.version.fetch_add(1, Release);
             if BUG.get() != Some(Bug::AlertWithoutFence) {
-                bell::before_ringing();
+                doorbell::before_ringing();
             }
-            self.bell.ring(bell::EVENTS);
+            self.doorbell.ring(doorbell::EVENTS);
         }
 
         /// Acts as the peer.
         pub fn deliver_frame(&self) {
             self.frame.store(true, Release);
-            bell::before_ringing();
-            self.bell.ring(bell::DATA);
+            doorbell::before_ringing();
+            self.doorbell.ring(doorbell::DATA);
         }
 
         pub fn has_frame(&self) -> bool {
             self.frame.load(Acquire)
         }
 
-        pub fn board(&self) -> &Self {
+        pub fn status_block(&self) -> &Self {
             self
         }
 
-        pub fn bell(&self) -> &Bell {
-            &self.bell
+        pub fn doorbell(&self) -> &Doorbell {
+            &self.doorbell
         }
 
         pub fn completed(&self) -> u64 {

@@ -109,9 +109,9 @@ impl Courier {
         let (mut book, mut backoff) = (self.book.lock(), Backoff::default());
         // A stream that no longer waits may be past its buffers already.
         while !book.closing && !self.flags.done().is_aborted() {
-            let (number, last_posted) = (self.flags.bell().get(), book.last_number);
+            let (number, last_posted) = (self.flags.doorbell().get(), book.last_number);
             if number != 0 {
-                self.flags.bell().set(0);
+                self.flags.doorbell().set(0);
                 book.is_busy = true;
                 return Some(number);
             }

@@ -3,7 +3,7 @@
 //!
 //! | The stream | The courier |
 //! |---|---|
-//! | copies the small inputs, and rings `bell` with the job's number | clears `bell`, starts the job |
+//! | copies the small inputs, and rings `doorbell` with the job's number | clears `doorbell`, starts the job |
 //! | copies each chunk of input, and counts it in `copied` | works as far as `copied` allows |
 //! | waits on `done` for each chunk of output, and copies it | counts final chunks in `done` |
 //! | waits on `done` for the end, clears it, copies the small outputs | signals the end |
@@ -26,7 +26,7 @@ use super::flag::{Flag, Signal};
 use super::hold::{Hold, Release};
 use super::memory::{Memory, Registered};
 use super::order::{Life, Order};
-use super::stream::{Event, OwnStream, Reach, Stream};
+use super::stream::{AccessMethod, Event, OwnStream, Stream};
 use super::supply;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
@@ -68,7 +68,7 @@ impl Flags {
         unsafe { &*self.0.mapping.base().cast() }
     }
 
-    fn bell(&self) -> &Flag {
+    fn doorbell(&self) -> &Flag {
         &self.all()[0]
     }
 
@@ -225,16 +225,16 @@ impl Bridge {
         trip.forks = graph.is_none() && !inbound.is_empty() && !outbound.is_empty();
         trip.graph = graph.clone();
         let number = self.courier.post(trip.job.take().expect("a trip departs once"), graph);
-        let [bell, copied, ..] = self.courier.flags.addresses();
+        let [doorbell, copied, ..] = self.courier.flags.addresses();
         // SAFETY: the caller answers for the buffers; the pool and the flags outlast the streams.
         unsafe {
             copy(stream, before, true)?;
-            stream.signal(&[Signal::Set(copied, 0), Signal::Set(bell, number)])?;
+            stream.signal(&[Signal::Set(copied, 0), Signal::Set(doorbell, number)])?;
             if let Some(relay) = &trip.relay {
                 relay.enqueue(stream, &self.courier.flags, true)?;
             }
             if trip.forks {
-                stream.record(&self.fork, Reach::Ordinary)?;
+                stream.record(&self.fork, AccessMethod::Ordinary)?;
             }
             inbound.iter().zip(1..).try_for_each(|(chunk, count)| {
                 copy(stream, chunk, true)?;
@@ -251,7 +251,7 @@ impl Bridge {
         let [_, _, done, ..] = self.courier.flags.addresses();
         let back = if trip.forks { self.side.stream } else { stream };
         if trip.forks {
-            back.wait(&self.fork, Reach::Ordinary)?;
+            back.wait(&self.fork, AccessMethod::Ordinary)?;
         }
         let mut last = vec![Signal::Await(done, trip.finish), Signal::Set(done, 0)];
         last.extend(trip.graph.iter().flat_map(|graph| self.replays.steps(graph)));

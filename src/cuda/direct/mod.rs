@@ -147,11 +147,11 @@ impl Direct {
         // These messages are the init's, not the caller's. A peer may still be compiling the kernels.
         let timeout = executor.timeout();
         executor.set_timeout(settings.init_timeout);
-        executor.ledger().switch(false);
+        executor.counters().switch(false);
         let connected = circle
             .connect(own.as_ref().map(drop).map_err(Error::clone))
             .map_err(|error| error.context(format!("init, while setting {variable} up")))?;
-        executor.ledger().switch(true);
+        executor.counters().switch(true);
         executor.set_timeout(timeout);
         let (Connected { stagings, flags }, (kernels, scratch)) = match (connected, own) {
             (Ok(connected), Ok(own)) => (connected, own),

@@ -117,7 +117,7 @@ impl Local {
         works: Vec<(Work, bool)>,
     ) -> Result<(Pending<'a>, Vec<Work>)> {
         let (member, rank) = (executor.member(), self.rank);
-        let (ready, posted) = (self.meeting.mark(stream)?, executor.ledger().now());
+        let (ready, posted) = (self.meeting.mark(stream)?, executor.counters().now());
         let mut pending = Pending { local: self, executor, stream, calls: Vec::new(), posted };
         let (mut for_host, mut last_collective) = (Vec::new(), None);
         for (call, on_device) in works {

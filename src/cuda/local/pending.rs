@@ -40,7 +40,12 @@ impl Pending<'_> {
                         // SAFETY: the receive has not finished.
                         unsafe { transfer.matched(launched.peer) };
                         let bytes = transfer.bytes as u64;
-                        self.executor.ledger().device_message(peer, *received, bytes, self.posted);
+                        self.executor.counters().device_message(
+                            peer,
+                            *received,
+                            bytes,
+                            self.posted,
+                        );
                     }
                 }
                 Some(Err(error)) => result = result.and(Err(error.clone())),
@@ -62,7 +67,7 @@ impl Pending<'_> {
     /// Fails the communicator on every rank.
     pub(super) fn announce(&self, error: Error) -> Error {
         let (member, error) = (self.executor.member(), self.in_context(error));
-        member.announce_failure(member.board().completed() + 1, error.clone());
+        member.announce_failure(member.status_block().completed() + 1, error.clone());
         error
     }
 
@@ -101,7 +106,7 @@ impl Pending<'_> {
                 meeting.changed.wait_for(&mut agenda, LOOK_EVERY);
                 drop(agenda);
                 let more = began.elapsed() - booked;
-                executor.ledger().wait(&awaited, booked, more);
+                executor.counters().wait(&awaited, booked, more);
                 booked += more;
                 if interrupt::poll(began) {
                     executor.stop(Stop::Interrupt);
@@ -123,8 +128,11 @@ impl Pending<'_> {
         let member = self.executor.member();
         let ranks = member.rank_table.members.len();
         // A rank may have gone before this one came to the meeting.
-        let has_left =
-            |rank| member.board_of(rank).is_some_and(|board| board.departure().is_some());
+        let has_left = |rank| {
+            member
+                .status_block_of(rank)
+                .is_some_and(|status_block| status_block.departure().is_some())
+        };
         let mut awaited = Vec::new();
         for (transfer, _) in self.open().flatten() {
             let fits =
@@ -144,7 +152,7 @@ impl Pending<'_> {
 
     fn departure(&self, rank: usize) -> Error {
         let member = self.executor.member();
-        let how = member.board_of(rank).and_then(|board| board.departure());
+        let how = member.status_block_of(rank).and_then(|status_block| status_block.departure());
         let how = how.unwrap_or(Departure::Left);
         let error = Error::remote(format!("{} {how}", member.rank_table.describe(rank)));
         error.with_fault(how.fault(), vec![rank])

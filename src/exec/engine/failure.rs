@@ -2,20 +2,20 @@
 
 use super::Engine;
 use crate::error::{Error, ErrorKind, Fault, Result};
-use crate::exec::desk::Stop;
+use crate::exec::endpoints::Mismatch;
 use crate::exec::explain;
-use crate::exec::watch::known_failure;
-use crate::exec::wires::Clash;
+use crate::exec::failure_detector::known_failure;
+use crate::exec::shared::Stop;
 use crate::logging::emit;
 use std::time::Instant;
 
 impl Engine {
     pub(super) fn stop(&mut self, stop: Stop) {
         // A revoke that answers a fault passes that on, or it would hide the cause from the others.
-        if stop == Stop::Revoke && known_failure(&self.desk, None).is_some() {
+        if stop == Stop::Revoke && known_failure(&self.shared, None).is_some() {
             return self.fail_by_event();
         }
-        let rank_table = &self.desk.member.rank_table;
+        let rank_table = &self.shared.member.rank_table;
         let (verb, fault, kind) = match stop {
             Stop::Abort => ("aborted", Fault::Aborted, ErrorKind::Remote),
             Stop::Interrupt => ("was interrupted, and stopped", Fault::Aborted, ErrorKind::Remote),
@@ -26,7 +26,7 @@ impl Engine {
             rank_table.describe(rank_table.rank)
         ));
         let error = explain::during(
-            &self.desk,
+            &self.shared,
             self.call(),
             error.with_fault(fault, vec![rank_table.rank]),
         );
@@ -35,7 +35,7 @@ impl Engine {
             && self.current.is_none()
             && self.messages.all_have(|options| options.independent)
         {
-            self.desk.record_failure(error);
+            self.shared.record_failure(error);
             return self.give_up();
         }
         self.fail_as(error, kind);
@@ -48,10 +48,10 @@ impl Engine {
             if self.current.is_some() { *self.stalled_since.get_or_insert(since) } else { since };
         let is_timed =
             || self.current.is_some() || !self.messages.all_have(|options| options.untimed);
-        self.watch.inspect(
-            &self.desk,
+        self.detector.inspect(
+            &self.shared,
             self.current.as_ref().map(|current| current.call),
-            &self.wires,
+            &self.endpoints,
             since,
             is_timed,
         )
@@ -62,7 +62,7 @@ impl Engine {
     #[cold]
     pub fn fail_wait(&mut self, error: Error) {
         let mut is_settled = false;
-        for (peer, error) in std::mem::take(&mut self.watch.stranded) {
+        for (peer, error) in std::mem::take(&mut self.detector.stranded) {
             for ticket in self.messages.drop_independent(peer) {
                 self.finish(ticket, Some(error.clone()));
                 is_settled = true;
@@ -74,25 +74,25 @@ impl Engine {
     }
 
     #[cold]
-    pub(super) fn clash(&mut self, clash: &Clash) {
-        self.fail(explain::clash(&self.desk, clash));
+    pub(super) fn mismatch(&mut self, mismatch: &Mismatch) {
+        self.fail(explain::mismatch(&self.shared, mismatch));
     }
 
     #[cold]
     pub(super) fn fail_by_event(&mut self) {
         self.fail(
-            known_failure(&self.desk, self.call()).expect("the events have a failure or a death"),
+            known_failure(&self.shared, self.call()).expect("the events have a failure or a death"),
         );
     }
 
     /// Fails for a cause in this process: a resource that ran out, or a panic.
     #[cold]
     pub fn break_down(&mut self, error: Error) {
-        let rank_table = &self.desk.member.rank_table;
+        let rank_table = &self.shared.member.rank_table;
         let error = error
             .context(rank_table.describe(rank_table.rank))
             .with_fault(Fault::Broken, vec![rank_table.rank]);
-        self.fail_as(explain::during(&self.desk, self.call(), error), ErrorKind::Remote);
+        self.fail_as(explain::during(&self.shared, self.call(), error), ErrorKind::Remote);
     }
 
     #[cold]
@@ -105,9 +105,9 @@ impl Engine {
     fn fail_as(&mut self, error: Error, kind: ErrorKind) {
         if !self.failed {
             emit!(Info, "{error}");
-            self.desk.record_failure(error.clone());
-            self.board().fail();
-            self.desk.member.announce_failure(self.completed + 1, error.with_kind(kind));
+            self.shared.record_failure(error.clone());
+            self.status_block().fail();
+            self.shared.member.announce_failure(self.completed + 1, error.with_kind(kind));
         }
         self.give_up();
     }
@@ -115,10 +115,10 @@ impl Engine {
     /// Drops all work, with the error that was recorded.
     #[cold]
     pub(super) fn give_up(&mut self) {
-        let error = self.desk.failure().cloned();
+        let error = self.shared.failure().cloned();
         // First of all, because a chain may have lent memory that it owns.
-        self.wires.links.recall();
-        (self.failed, self.wires.moved, self.current) = (true, true, None);
+        self.endpoints.links.revoke();
+        (self.failed, self.endpoints.moved, self.current) = (true, true, None);
         self.waiting.clear();
         self.run.abandon();
         self.messages.clear();
@@ -126,7 +126,7 @@ impl Engine {
             self.own_error = error.clone();
         }
         for completion in self.order.drain() {
-            self.desk.batch_done();
+            self.shared.batch_done();
             completion.finish_part(error.clone());
         }
     }

@@ -88,7 +88,7 @@ impl Run {
             && matches!(operation.op, None | Some(Operator::Builtin(_)));
         let program = &mut self.programs[self.current];
         program.plan_code = plan_code;
-        (program.key, program.sprints, program.reducer) = ([0; 3], false, reducer);
+        (program.key, program.has_fast_path, program.reducer) = ([0; 3], false, reducer);
         program.pipeline = Pipeline::new(layout.segments, plan.rounds.len(), depth);
         let streams_output = output_bytes >= STREAMED_OUTPUT_BYTES;
         program.shape =
@@ -109,7 +109,7 @@ impl Run {
         }..ticks;
         program.open(0..self.ticks_left.start, self.call, &self.bases, links);
         if repeatable {
-            (program.key, program.sprints) = (self.key, program.can_sprint(links));
+            (program.key, program.has_fast_path) = (self.key, program.fits_fast_path(links));
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::reduce::{self, Store};
 use std::collections::VecDeque;
 
 /// A reader that has yet to finish with a frame.
-struct Loan {
+struct ZeroCopyRead {
     position: u64,
     peer: usize,
     number: u32,
@@ -17,7 +17,7 @@ pub struct Common {
     staging: Staging,
     space: Space,
     /// Oldest first.
-    loans: VecDeque<Loan>,
+    zero_copy_reads: VecDeque<ZeroCopyRead>,
     /// The position of the frame last written.
     newest: u64,
 }
@@ -25,7 +25,7 @@ pub struct Common {
 impl Common {
     pub fn new(staging: Staging) -> Self {
         let space = Space::new(staging.bytes);
-        Self { staging, space, loans: VecDeque::new(), newest: 0 }
+        Self { staging, space, zero_copy_reads: VecDeque::new(), newest: 0 }
     }
 
     /// Stages the first frame of `data` and gives its offset and length, or else the peer that
@@ -43,12 +43,15 @@ impl Common {
     ) -> Result<(usize, usize), usize> {
         let len = frame_bytes(len, self.staging.bytes, busy);
         // Asking a reader costs a cache miss, so ask only for room, or to keep the list short.
-        while self.loans.len() > 1024 && has_consumed(self.loans[0].peer, self.loans[0].number) {
-            self.loans.pop_front();
+        while self.zero_copy_reads.len() > 1024
+            && has_consumed(self.zero_copy_reads[0].peer, self.zero_copy_reads[0].number)
+        {
+            self.zero_copy_reads.pop_front();
         }
         loop {
-            let oldest = self.loans.front();
-            if let Some((position, offset)) = self.space.take(len, oldest.map(|loan| loan.position))
+            let oldest = self.zero_copy_reads.front();
+            if let Some((position, offset)) =
+                self.space.take(len, oldest.map(|zero_copy_read| zero_copy_read.position))
             {
                 self.newest = position;
                 // SAFETY: the caller's promise; the bytes are in the staging, and no reader has them.
@@ -59,12 +62,12 @@ impl Common {
             if !has_consumed(oldest.peer, oldest.number) {
                 return Err(oldest.peer);
             }
-            self.loans.pop_front();
+            self.zero_copy_reads.pop_front();
         }
     }
 
     /// Notes that `peer` got the frame last written as its frame `number`.
     pub fn lend(&mut self, peer: usize, number: u32) {
-        self.loans.push_back(Loan { position: self.newest, peer, number });
+        self.zero_copy_reads.push_back(ZeroCopyRead { position: self.newest, peer, number });
     }
 }

@@ -1,11 +1,11 @@
 //! One lane between two ranks, over a ring in each direction.
 
-mod loans;
+mod zero_copy_reads;
 
-use super::bell;
-use super::board::Board;
+use super::doorbell;
 use super::ring::{Cell, INLINE_BYTES, Reader, Ring, Writer};
 use super::segment::{CELLS, Segment, Staging};
+use super::status_block::StatusBlock;
 use super::store::StoreChoice;
 use crate::reduce::{self, Store};
 use crate::transport::{Broken, Frame};
@@ -24,11 +24,11 @@ const UNPIN: u32 = 1 << 31;
 const LISTED: u32 = 1 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Borrowing {
+enum Reading {
     No,
-    /// The front frame is a loan.
+    /// The front frame is a zero-copy read.
     Yes,
-    /// The peer has recalled a loan that was being read. The link shows no frame any more.
+    /// The peer has revoked a zero-copy read that was under way. The link shows no frame any more.
     Spoiled,
 }
 
@@ -52,18 +52,18 @@ pub fn frame_bytes(len: usize, staging: usize, busy: bool) -> usize {
 pub struct ShmLink {
     outgoing: *const Ring<CELLS>,
     incoming: *const Ring<CELLS>,
-    peer: *const Board,
-    /// The reasons for which the peer's bell has yet to be rung, [`UNPIN`] and [`LISTED`].
+    peer: *const StatusBlock,
+    /// The reasons for which the peer's doorbell has yet to be rung, [`UNPIN`] and [`LISTED`].
     owed: u32,
     reader: Reader,
     /// Bytes of the front frame already consumed.
     offset: usize,
     /// The length of the front frame, as last peeked.
     length: usize,
-    borrowing: Borrowing,
+    borrowing: Reading,
     /// By place, where the peer stages: for us alone, and for all. The other two are empty.
     sources: [Staging; 4],
-    /// The loan that is out: its frame's number, its first term and its length.
+    /// The zero-copy read that is out: its frame's number, its first term and its length.
     lent: Option<(u32, u64, usize)>,
     staging: Staging,
     store: StoreChoice,
@@ -78,12 +78,12 @@ impl ShmLink {
         Self {
             outgoing,
             incoming,
-            peer: segment.board(peer),
+            peer: segment.status_block(peer),
             owed: 0,
             reader: Reader::default(),
             offset: 0,
             length: 0,
-            borrowing: Borrowing::No,
+            borrowing: Reading::No,
             sources: [nowhere, source, segment.common(peer), nowhere],
             lent: None,
             staging,
@@ -99,14 +99,14 @@ impl ShmLink {
     }
 
     #[inline(always)]
-    fn peer(&self) -> &Board {
+    fn peer(&self) -> &StatusBlock {
         // SAFETY: the segment outlives this link.
         unsafe { &*self.peer }
     }
 
     #[inline(always)]
     fn post(&mut self, place: u32, len: usize, header: &Header, body: &[u64; 4]) -> u32 {
-        self.owed |= bell::DATA;
+        self.owed |= doorbell::DATA;
         self.writer.post(self.rings().0, place << PLACE_SHIFT | len as u32, header, body)
     }
 
@@ -201,7 +201,7 @@ impl ShmLink {
         (length == len && is_same(0) && is_same(1) && is_same(2)).then_some(base)
     }
 
-    /// A loan counts as broken here: ask [`loan`](Self::loan) next.
+    /// A zero-copy read counts as broken here: ask [`zero_copy_read`](Self::zero_copy_read) next.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Frame>, Broken> {
         let Some(cell) = self.reader.front(self.rings().1) else { return Ok(None) };
@@ -212,10 +212,10 @@ impl ShmLink {
         Ok(Some(Frame { header, data: base.wrapping_add(self.offset), len: length - self.offset }))
     }
 
-    /// False if the bytes were lent, and have been recalled: what was read of them is worthless.
+    /// False if the bytes were lent, and have been revoked: what was read of them is worthless.
     #[inline(always)]
     pub fn consume(&mut self, bytes: usize) -> bool {
-        if self.borrowing != Borrowing::No {
+        if self.borrowing != Reading::No {
             return self.consume_lent(bytes);
         }
         self.offset += bytes;
@@ -229,7 +229,7 @@ impl ShmLink {
     pub fn pop(&mut self) {
         self.offset = 0;
         self.reader.pop(self.rings().1);
-        self.owed |= bell::ROOM;
+        self.owed |= doorbell::ROOM;
     }
 
     #[inline(always)]
@@ -245,13 +245,13 @@ impl ShmLink {
         owed == 0
     }
 
-    /// Follows [`bell::before_ringing`].
+    /// Follows [`doorbell::before_ringing`].
     #[inline(always)]
     pub fn pay(&mut self) {
         let owed = std::mem::take(&mut self.owed);
         if owed & UNPIN != 0 {
             self.rings().1.receipt().unpin();
         }
-        self.peer().bell().ring(owed);
+        self.peer().doorbell().ring(owed);
     }
 }

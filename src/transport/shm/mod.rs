@@ -1,17 +1,17 @@
 //! Links through memory that ranks share.
 
-pub mod bell;
-mod board;
 mod common;
+pub mod doorbell;
 mod link;
-mod loan;
 mod ring;
 mod segment;
+mod status_block;
 mod store;
 mod sync;
+mod zero_copy_read;
 
-pub use board::Board;
 pub(super) use common::Common;
 pub(super) use link::ShmLink;
 pub(super) use ring::INLINE_BYTES;
 pub use segment::Segment;
+pub use status_block::StatusBlock;

@@ -3,8 +3,8 @@
 //! Each cache line has one writer: the cells are the writer's and `consumed` is the reader's. The
 //! writer reads `consumed` only when it runs out of room.
 
-use super::loan::Receipt;
 use super::sync::{AtomicU32, AtomicU64, tally};
+use super::zero_copy_read::Receipt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// Bytes of payload that travel in the cell itself.

@@ -1,11 +1,11 @@
 //! The memory that a communicator's ranks on one host share, and where each thing lies in it.
 //!
-//! After a page with the proof come the ranks' boards, then an area for each rank: the staging
+//! After a page with the proof come the ranks' status blocks, then an area for each rank: the staging
 //! that all its peers read, and a ring with its own staging for each lane and peer. Pages that no
 //! call touches cost nothing.
 
-use super::board::Board;
 use super::ring::Ring;
+use super::status_block::StatusBlock;
 use crate::error::{Error, Result};
 use crate::os::fork::Private;
 use crate::os::memory::{self, Mapping};
@@ -42,13 +42,13 @@ impl Geometry {
     }
 
     fn area(&self, rank: usize) -> usize {
-        let boards = (self.ranks * size_of::<Board>()).next_multiple_of(PAGE);
+        let status_blocks = (self.ranks * size_of::<StatusBlock>()).next_multiple_of(PAGE);
         let lanes = self.lane_bytes(Lane::Collective) + self.lane_bytes(Lane::Message);
         match self.ranks {
-            1 => PAGE + boards,
+            1 => PAGE + status_blocks,
             _ => {
                 let area = (self.staging[0] + lanes).next_multiple_of(FAULT_AROUND);
-                (PAGE + boards).next_multiple_of(FAULT_AROUND) + rank * area
+                (PAGE + status_blocks).next_multiple_of(FAULT_AROUND) + rank * area
             }
         }
     }
@@ -73,7 +73,7 @@ pub struct Staging {
 }
 
 impl Segment {
-    /// For a rank that shares memory with nobody: just its board, in private memory.
+    /// For a rank that shares memory with nobody: just its status block, in private memory.
     pub fn solitary() -> Result<Self> {
         let geometry = Geometry::new(1, PAGE);
         Ok(Self { mapping: Arc::new(Mapping::private(geometry.bytes())?), geometry })
@@ -119,10 +119,11 @@ impl Segment {
     }
 
     #[inline]
-    pub fn board(&self, local_rank: usize) -> &Board {
+    pub fn status_block(&self, local_rank: usize) -> &StatusBlock {
         assert!(local_rank < self.geometry.ranks);
-        // SAFETY: in bounds and aligned by the geometry; a board is atomics, valid in any state.
-        unsafe { &*self.at(PAGE + local_rank * size_of::<Board>()).cast() }
+        // SAFETY: in bounds and aligned by the geometry; a status block is atomics, valid in any
+        // state.
+        unsafe { &*self.at(PAGE + local_rank * size_of::<StatusBlock>()).cast() }
     }
 
     /// Whether this is a forked child, which lacks the memory.

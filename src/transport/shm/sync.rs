@@ -1,4 +1,5 @@
-//! The primitives under `ring` and `bell`. The loom models compile those two files over their own.
+//! The primitives under `ring` and `doorbell`. The loom models compile those two files over their
+//! own.
 
 pub use crate::os::futex;
 pub(super) use crate::tally;

@@ -1,9 +1,9 @@
 //! Takes, orders and ends work in the same steps as the library's engine.
 
-use super::desk::Desk;
+use super::failure_detector::FailureDetector;
 use super::order::Order;
 use super::request::Ticket;
-use super::watch::Watch;
+use super::shared::SharedState;
 use super::work::{Operation, Repeat, Work};
 use crate::error::{Error, Result};
 use crate::primitives::futex::FOR_EVER;
@@ -30,13 +30,13 @@ impl Links {
 }
 
 #[derive(Default)]
-pub struct Wires {
+pub struct Endpoints {
     pub links: Links,
     pub waits: Vec<Wait>,
     moved: bool,
 }
 
-impl Wires {
+impl Endpoints {
     pub fn linger(&self) {}
 }
 
@@ -49,9 +49,9 @@ struct Running {
 }
 
 pub struct Engine {
-    pub desk: Arc<Desk>,
-    pub wires: Wires,
-    pub watch: Watch,
+    pub shared: Arc<SharedState>,
+    pub endpoints: Endpoints,
+    pub detector: FailureDetector,
     pub seen: u32,
     pub own: usize,
     own_error: Option<Error>,
@@ -60,9 +60,9 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(desk: Arc<Desk>) -> Self {
-        let (wires, watch, order, running) = Default::default();
-        Self { desk, wires, watch, seen: 0, own: 0, own_error: None, order, running }
+    pub fn new(shared: Arc<SharedState>) -> Self {
+        let (endpoints, detector, order, running) = Default::default();
+        Self { shared, endpoints, detector, seen: 0, own: 0, own_error: None, order, running }
     }
 
     /// No peer fails, and no sleep has a deadline to hide a lost wake-up.
@@ -89,11 +89,11 @@ impl Engine {
         self.submit(Work::Collective(*operation));
     }
 
-    pub fn can_sprint(&self, _: &Repeat) -> bool {
-        self.desk.member.version() == self.seen && self.desk.failure().is_none()
+    pub fn fits_fast_path(&self, _: &Repeat) -> bool {
+        self.shared.member.version() == self.seen && self.shared.failure().is_none()
     }
 
-    pub fn sprint(&mut self, operation: &Repeat) {
+    pub fn fast_path(&mut self, operation: &Repeat) {
         assert!(self.is_idle(), "a caller took an engine that has work");
         self.own = 1;
         self.accept(Work::Collective(*operation), Ticket::Driver);
@@ -104,9 +104,9 @@ impl Engine {
     }
 
     fn accept(&mut self, work: Work, ticket: Ticket) {
-        self.wires.moved = true;
+        self.endpoints.moved = true;
         match work {
-            _ if self.desk.failure().is_some() => self.give_up(),
+            _ if self.shared.failure().is_some() => self.give_up(),
             Work::Collective(operation) => self.running.collectives.push_back((operation, ticket)),
             Work::Send(send) => self.running.sends.push((send.tag, ticket)),
             Work::Receive(receive) => self.running.receives.push((receive.tag, ticket)),
@@ -115,12 +115,12 @@ impl Engine {
     }
 
     fn finish(&mut self, ticket: Ticket) {
-        self.wires.moved = true;
+        self.endpoints.moved = true;
         match ticket {
             Ticket::Driver => self.own -= 1,
             Ticket::Batch(number) => {
                 if let Some((completion, error)) = self.order.finish(number, None) {
-                    self.desk.batch_done();
+                    self.shared.batch_done();
                     completion.finish_part(error);
                 }
             }
@@ -128,11 +128,11 @@ impl Engine {
     }
 
     pub fn poll(&mut self) -> bool {
-        self.wires = Wires::default();
+        self.endpoints = Endpoints::default();
         self.attend();
         if let Some(&(operation, ticket)) = self.running.collectives.front() {
-            if operation.needs_frame && !self.desk.member.has_frame() {
-                self.wires.waits.push(Wait { link: 0, reading: true });
+            if operation.needs_frame && !self.shared.member.has_frame() {
+                self.endpoints.waits.push(Wait { link: 0, reading: true });
             } else {
                 self.running.collectives.pop_front();
                 self.finish(ticket);
@@ -152,14 +152,14 @@ impl Engine {
         while let Some((number, works)) = self.order.release() {
             works.into_iter().for_each(|work| self.accept(work, Ticket::Batch(number)));
         }
-        self.wires.moved
+        self.endpoints.moved
     }
 
     pub fn attend(&mut self) {
-        let version = self.desk.member.version();
+        let version = self.shared.member.version();
         if std::mem::replace(&mut self.seen, version) != version {
-            self.desk.take_batches().into_iter().for_each(|batch| self.order.add(batch, 2));
-            if self.desk.stop().is_some() {
+            self.shared.take_batches().into_iter().for_each(|batch| self.order.add(batch, 2));
+            if self.shared.stop().is_some() {
                 self.fail(Error::usage("stopped"));
             }
         }
@@ -170,18 +170,18 @@ impl Engine {
     }
 
     pub fn fail(&mut self, error: Error) {
-        self.desk.record_failure(error);
+        self.shared.record_failure(error);
         self.give_up();
     }
 
     fn give_up(&mut self) {
-        let error = self.desk.failure().cloned();
-        (self.running, self.wires.moved) = (Running::default(), true);
+        let error = self.shared.failure().cloned();
+        (self.running, self.endpoints.moved) = (Running::default(), true);
         if take(&mut self.own) > 0 {
             self.own_error = error.clone();
         }
         for completion in self.order.drain() {
-            self.desk.batch_done();
+            self.shared.batch_done();
             completion.finish_part(error.clone());
         }
     }

@@ -1,7 +1,7 @@
 //! How a rank sleeps, and how others wake it.
 //!
-//! The sleeper arms its bell, fences, and looks for work once more. A waker publishes its work,
-//! fences, and reads the bell. The two fences are ordered, so one of them sees the other.
+//! The sleeper arms its doorbell, fences, and looks for work once more. A waker publishes its work,
+//! fences, and reads the doorbell. The two fences are ordered, so one of them sees the other.
 
 use super::sync::{AtomicU32, fence, futex};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -17,15 +17,15 @@ pub const EVENTS: u32 = 4;
 /// The reasons for which a rank wants waking; zero while it is awake.
 #[derive(Default)]
 #[repr(transparent)]
-pub struct Bell(AtomicU32);
+pub struct Doorbell(AtomicU32);
 
-/// Comes between publishing work and [`Bell::ring`]. One serves any number of bells.
+/// Comes between publishing work and [`Doorbell::ring`]. One serves any number of doorbells.
 #[inline]
 pub fn before_ringing() {
     fence(SeqCst);
 }
 
-impl Bell {
+impl Doorbell {
     /// After this, look for work once more; then [`sleep`](Self::sleep) if there is none.
     pub fn arm(&self, reasons: u32) {
         self.0.store(reasons, Relaxed);

@@ -1,57 +1,57 @@
 //! Frames whose bytes stay in the sender's memory.
 
-use super::{Borrowing, LENT, ShmLink, UNPIN, unpack};
+use super::{LENT, Reading, ShmLink, UNPIN, unpack};
 use crate::transport::Broken;
 use crate::wire::Header;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The loan at the front of a link.
-pub struct Loan {
+/// The zero-copy read at the front of a link.
+pub struct ZeroCopyRead {
     pub header: Header,
     pub terms: [u64; 4],
     pub len: usize,
     pub taken: usize,
 }
 
-/// The lender's side of a loan.
+/// The lender's side of a zero-copy read.
 impl ShmLink {
     /// Follows [`has_cell`](Self::has_cell).
     pub fn lend(&mut self, header: &Header, len: usize, terms: &[u64; 4]) {
         self.lent = Some((self.post(LENT, len, header, terms), terms[0], len));
     }
 
-    pub fn has_loan_out(&self) -> bool {
+    pub fn awaits_reader(&self) -> bool {
         self.lent.is_some()
     }
 
-    /// Once the borrower is done: the loan's first term, its length, and how much was taken.
+    /// Once the reader is done: the zero-copy read's first term, its length, and how much was taken.
     pub fn settle(&mut self) -> Option<(u64, usize, usize)> {
         let (_, way, len) = self.lent.filter(|(number, ..)| self.has_consumed(*number))?;
         self.lent = None;
         Some((way, len, len.min(self.rings().0.receipt().taken.load(Relaxed) as usize)))
     }
 
-    /// Follows a recall. A pin lasts for one pass of its holder, which does not wait meanwhile.
+    /// Follows a revoke. A pin lasts for one pass of its holder, which does not wait meanwhile.
     pub fn wait_until_unpinned(&self) {
-        while self.has_loan_out() && self.rings().0.receipt().is_pinned() {
+        while self.awaits_reader() && self.rings().0.receipt().is_pinned() {
             std::thread::yield_now();
         }
     }
 }
 
-/// The borrower's side.
+/// The reader's side.
 impl ShmLink {
-    pub fn loan(&mut self) -> Result<Option<Loan>, Broken> {
+    pub fn zero_copy_read(&mut self) -> Result<Option<ZeroCopyRead>, Broken> {
         let front = self.reader.front(self.rings().1);
-        let Some(cell) = front.filter(|_| self.borrowing != Borrowing::Spoiled) else {
+        let Some(cell) = front.filter(|_| self.borrowing != Reading::Spoiled) else {
             return Ok(None);
         };
         let (place, len) = unpack(cell.descriptor.load(Relaxed));
         if place != LENT || len <= self.offset {
             return Err(Broken);
         }
-        (self.borrowing, self.length) = (Borrowing::Yes, len);
-        Ok(Some(Loan {
+        (self.borrowing, self.length) = (Reading::Yes, len);
+        Ok(Some(ZeroCopyRead {
             header: cell.header.each_ref().map(|word| word.load(Relaxed)),
             terms: cell.body.each_ref().map(|word| word.load(Relaxed)),
             len,
@@ -59,16 +59,16 @@ impl ShmLink {
         }))
     }
 
-    /// True if the peer keeps the loan mapped until the next [`pay`](Self::pay).
+    /// True if the peer keeps the memory mapped until the next [`pay`](Self::pay).
     pub fn pin(&mut self) -> bool {
         self.owed |= UNPIN;
-        self.rings().1.receipt().pin(self.peer().recall())
+        self.rings().1.receipt().pin(self.peer().revoke())
     }
 
     #[inline(never)]
     pub(super) fn consume_lent(&mut self, bytes: usize) -> bool {
-        if self.peer().recall().spoils() {
-            self.borrowing = Borrowing::Spoiled;
+        if self.peer().revoke().spoils() {
+            self.borrowing = Reading::Spoiled;
             return false;
         }
         self.offset += bytes;
@@ -78,10 +78,10 @@ impl ShmLink {
         true
     }
 
-    /// Ends the loan with what has been consumed of it.
+    /// Ends the zero-copy read with what has been consumed of it.
     pub fn give_back(&mut self) {
         self.rings().1.receipt().taken.store(self.offset as u32, Relaxed);
-        self.borrowing = Borrowing::No;
+        self.borrowing = Reading::No;
         self.pop();
     }
 }

@@ -1,27 +1,29 @@
 //! The words by which a rank can take back the memory that it has lent, whenever it likes.
 //!
-//! A borrower in another process cannot fault on that memory, so it reads first and asks afterwards
-//! whether the loan still stood. One in the lender's own process could, so it also *pins* the loan
-//! for as long as it reads, and the lender waits for that.
+//! A reader in another process cannot fault on that memory, so it reads first and then checks that
+//! the sender has not revoked it. One in the sender's own process could, so it also *pins* the
+//! memory while it reads, and the sender waits for that.
 
 use super::sync::{AtomicU32, fence};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-/// The lender's word, for all its loans on a communicator. They are recalled once, and for good.
+/// The lender's word, for all its zero-copy reads on a communicator. They are revoked once, and
+/// for good.
 #[derive(Default)]
 #[repr(transparent)]
-pub struct Recall(AtomicU32);
+pub struct Revocation(AtomicU32);
 
-/// The borrower's words, on one link.
+/// The reader's words, on one link.
 #[derive(Default)]
 #[repr(C)]
 pub struct Receipt {
     pinned: AtomicU32,
-    /// The bytes of the last loan that it took. The release of the loan's cell covers it.
+    /// The bytes of the last zero-copy read that it took. The release of that read's cell
+    /// covers it.
     pub taken: AtomicU32,
 }
 
-impl Recall {
+impl Revocation {
     /// After this, the lender may write its buffers; and unmap them, once no receipt is pinned.
     pub fn announce(&self) {
         self.0.store(1, Relaxed);
@@ -29,7 +31,7 @@ impl Recall {
         fence(SeqCst);
     }
 
-    /// Whether what was read of a loan before this call may be stale.
+    /// Whether what was read before this call may be stale.
     #[inline]
     pub fn spoils(&self) -> bool {
         fence(Acquire);
@@ -38,11 +40,12 @@ impl Recall {
 }
 
 impl Receipt {
-    /// True if the loan stays mapped until [`unpin`](Self::unpin), which must follow in any case.
-    pub fn pin(&self, recall: &Recall) -> bool {
+    /// True if the memory stays mapped until [`unpin`](Self::unpin), which must follow in
+    /// any case.
+    pub fn pin(&self, revoke: &Revocation) -> bool {
         self.pinned.store(1, Relaxed);
         fence(SeqCst);
-        recall.0.load(Relaxed) == 0
+        revoke.0.load(Relaxed) == 0
     }
 
     pub fn unpin(&self) {

@@ -13,7 +13,7 @@ pub struct Wait {
 }
 
 /// What a peer sent that this rank cannot accept.
-pub enum Clash {
+pub enum Mismatch {
     /// A frame of another call, or of this call with other arguments.
     Call {
         peer: usize,
@@ -32,14 +32,14 @@ pub enum Clash {
 }
 
 /// Boxed to keep the good case small.
-pub type Checked<T> = Result<T, Box<Clash>>;
+pub type Checked<T> = Result<T, Box<Mismatch>>;
 
 #[cold]
-pub fn garbled(link: LinkId) -> Box<Clash> {
-    Box::new(Clash::Garbled { peer: link.peer() })
+pub fn garbled(link: LinkId) -> Box<Mismatch> {
+    Box::new(Mismatch::Garbled { peer: link.peer() })
 }
 
-pub struct Wires {
+pub struct Endpoints {
     pub links: Links,
     /// What this pass is stuck on.
     pub waits: Vec<Wait>,
@@ -47,7 +47,7 @@ pub struct Wires {
     pub moved: bool,
     /// Whether the running operation has ticks that it has not opened.
     pub has_ticks_left: bool,
-    /// Whether to lend all that can be, with no trial.
+    /// Whether to lend all that can be, without the autotuner.
     pub always_lends: bool,
     /// For each peer and direction of the collective lane, the last pass in which an unfinished
     /// step held it. That keeps later steps off it.
@@ -55,7 +55,7 @@ pub struct Wires {
     pass: u64,
 }
 
-impl Wires {
+impl Endpoints {
     pub fn new(links: Links, ranks: usize) -> Self {
         Self {
             links,

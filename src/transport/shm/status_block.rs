@@ -1,9 +1,9 @@
-//! What a rank shows of itself: its bell, how far it has come, and its last calls.
+//! What a rank shows of itself: its doorbell, how far it has come, and its last calls.
 //!
 //! Peers on its host read this directly, so it speaks for a rank that is stopped or dead too.
 
-use super::bell::Bell;
-use super::loan::Recall;
+use super::doorbell::Doorbell;
+use super::zero_copy_read::Revocation;
 use crate::wire::{Departure, Fingerprint, Report};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
@@ -15,18 +15,18 @@ const HISTORY: usize = 64;
 struct Apart<T>(T);
 
 #[repr(C)]
-struct Loans {
-    recall: Recall,
-    /// A bit for each slot of [`Board::is_unusual`].
+struct ZeroCopyReads {
+    revoke: Revocation,
+    /// A bit for each slot of [`StatusBlock::is_unusual`].
     unusual: AtomicU32,
 }
 
-/// All zeros is a rank that has made no call. Only that rank writes it, the bell aside.
+/// All zeros is a rank that has made no call. Only that rank writes it, the doorbell aside.
 #[repr(C)]
-pub struct Board {
-    bell: Apart<Bell>,
+pub struct StatusBlock {
+    doorbell: Apart<Doorbell>,
     /// Seldom written.
-    loans: Apart<Loans>,
+    zero_copy_reads: Apart<ZeroCopyReads>,
     completed: AtomicU64,
     departure: AtomicU32,
     pulse: AtomicU32,
@@ -34,25 +34,25 @@ pub struct Board {
     calls: [[AtomicU64; 3]; HISTORY],
 }
 
-impl Board {
+impl StatusBlock {
     #[inline]
-    pub fn bell(&self) -> &Bell {
-        &self.bell.0
+    pub fn doorbell(&self) -> &Doorbell {
+        &self.doorbell.0
     }
 
-    pub fn recall(&self) -> &Recall {
-        &self.loans.0.recall
+    pub fn revoke(&self) -> &Revocation {
+        &self.zero_copy_reads.0.revoke
     }
 
-    /// On a host's first board: whether the calls in this slot should lend what is usually staged,
-    /// and the reverse. It is only advice, so it needs no ordering.
+    /// On a host's first status block: whether the calls in this slot should lend what is usually
+    /// staged, and the reverse. It is only advice, so it needs no ordering.
     pub fn is_unusual(&self, slot: usize) -> bool {
-        self.loans.0.unusual.load(Relaxed) >> slot & 1 != 0
+        self.zero_copy_reads.0.unusual.load(Relaxed) >> slot & 1 != 0
     }
 
     pub fn set_unusual(&self, slot: usize, unusual: bool) {
         if self.is_unusual(slot) != unusual {
-            self.loans.0.unusual.fetch_xor(1 << slot, Relaxed);
+            self.zero_copy_reads.0.unusual.fetch_xor(1 << slot, Relaxed);
         }
     }
 

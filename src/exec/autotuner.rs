@@ -1,13 +1,13 @@
 //! Finds out whether a shape of call is faster lent or staged.
 //!
 //! No rule can say. Lending saves a copy, but a line that the lender has just written comes from its
-//! cache, and must be taken back from the borrower's before the next write. Between cores that
+//! cache, and must be taken back from the reader's before the next write. Between cores that
 //! share no cache, that costs more than two copies through memory. So each shape of call is timed
 //! as the program makes it. The *usual* way lends mapped memory and stages the rest, and the unusual
 //! way is tried now and then. The bits are the same either way.
 //!
-//! A host's first rank holds the trial, and the others follow it. Left to themselves they would all
-//! lend, since the lender saves the copy and the borrower pays.
+//! A host's first rank runs the autotuner, and the others follow it. Left to themselves they would
+//! all lend, since the lender saves the copy and the reader pays.
 
 /// Calls in a turn of the way that is behind. The first only settles the caches, and a later
 /// one that takes twice as long as the other way ends the turn.
@@ -20,7 +20,7 @@ const FIRST_CALLS: usize = 8;
 const FIRST_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, Default)]
-pub struct Trial {
+pub struct Autotuner {
     /// What is tried. All zero, nothing is.
     pub key: [u64; 3],
     /// The last times of the usual way and of the other, newest first.
@@ -31,7 +31,7 @@ pub struct Trial {
     countdown: u32,
 }
 
-impl Trial {
+impl Autotuner {
     /// For calls that send `bytes`, which are more than none.
     pub fn new(key: [u64; 3], bytes: usize) -> Self {
         let countdown = FIRST_CALLS.max(FIRST_BYTES / bytes) as u32;
@@ -74,10 +74,10 @@ mod tests {
     use super::*;
 
     /// The share of 10,000 calls that go the unusual way, in percent, given the time of each.
-    fn unusual_share(trial: &mut Trial, time: impl Fn(bool, u64) -> u64) -> usize {
+    fn unusual_share(autotuner: &mut Autotuner, time: impl Fn(bool, u64) -> u64) -> usize {
         let call = |number: &u64| {
-            let unusual = trial.is_unusual();
-            trial.record(time(unusual, *number));
+            let unusual = autotuner.is_unusual();
+            autotuner.record(time(unusual, *number));
             unusual
         };
         (0..10_000).filter(call).count() / 100
@@ -85,28 +85,29 @@ mod tests {
 
     #[test]
     fn the_faster_way_gets_nearly_every_call_and_a_change_is_followed() {
-        let mut trial = Trial::new([1; 3], 1 << 20);
+        let mut autotuner = Autotuner::new([1; 3], 1 << 20);
         for winner in [true, false, true, false] {
-            let share = unusual_share(&mut trial, |way, _| if way == winner { 70 } else { 100 });
+            let share =
+                unusual_share(&mut autotuner, |way, _| if way == winner { 70 } else { 100 });
             assert!(if winner { share >= 90 } else { share <= 2 }, "{share}");
         }
     }
 
     #[test]
     fn a_way_that_turns_slow_is_left_at_once() {
-        let mut trial = Trial::new([1; 3], 1 << 20);
-        (0..20).for_each(|_| trial.record(if trial.is_unusual() { 70 } else { 100 }));
-        assert!(trial.is_unusual());
-        (0..3).for_each(|_| trial.record(200));
-        assert!(!trial.is_unusual());
+        let mut autotuner = Autotuner::new([1; 3], 1 << 20);
+        (0..20).for_each(|_| autotuner.record(if autotuner.is_unusual() { 70 } else { 100 }));
+        assert!(autotuner.is_unusual());
+        (0..3).for_each(|_| autotuner.record(200));
+        assert!(!autotuner.is_unusual());
     }
 
     #[test]
     fn a_late_peer_does_not_decide() {
-        let mut trial = Trial::new([1; 3], 1 << 20);
+        let mut autotuner = Autotuner::new([1; 3], 1 << 20);
         let time = |unusual| if unusual { 300 } else { 100 };
-        assert!(unusual_share(&mut trial, |way, call| time(way) + call % 2 * 50_000) <= 1);
+        assert!(unusual_share(&mut autotuner, |way, call| time(way) + call % 2 * 50_000) <= 1);
         let always_late = |way, call| time(way) + 50_000 + call * 7919 % 3000;
-        assert!(unusual_share(&mut trial, always_late) <= 1);
+        assert!(unusual_share(&mut autotuner, always_late) <= 1);
     }
 }

@@ -1,6 +1,6 @@
 //! One communicator's counters, shared by the thread that drives it and any that ask.
 //!
-//! Programs repeat their calls, and a repeated call moves the same messages. So the ledger keeps an
+//! Programs repeat their calls, and a repeated call moves the same messages. So the counters keep an
 //! [`Entry`] for each recent shape of call, and a repeat only bumps that entry's counter, however
 //! many peers it has. The counters have one writer, the holder of the engine, and never go back.
 //! *Settling* adds the repeats not yet seen to the sums, under the lock; a query, a reset and a
@@ -70,7 +70,7 @@ struct Books {
     timeline: Option<Timeline>,
 }
 
-pub struct Ledger {
+pub struct Counters {
     slots: [Slot; SLOTS],
     tracing: bool,
     books: Mutex<Books>,
@@ -98,7 +98,7 @@ impl Books {
     }
 }
 
-impl Ledger {
+impl Counters {
     /// `shared_memory` says of each rank whether it is reached that way. `algorithms` are listed
     /// even before they have run.
     pub fn new(

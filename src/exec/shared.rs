@@ -5,7 +5,7 @@ use super::order::Batch;
 use super::sync::{AtomicUsize, Condvar, JoinHandle, Mutex};
 use crate::control::Membership;
 use crate::error::Error;
-use crate::stats::Ledger;
+use crate::stats::Counters;
 use crate::wire::Report;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
@@ -36,32 +36,33 @@ pub(super) struct Inbox {
 }
 
 /// What other threads may touch while one holds the engine.
-pub struct Desk {
+pub struct SharedState {
     pub member: Membership,
     pub name: String,
-    pub ledger: Arc<Ledger>,
+    pub counters: Arc<Counters>,
     pub(super) inquiry: Inquiry,
     failure: OnceLock<Error>,
     pub(super) inbox: Mutex<Inbox>,
     /// Tells the progress thread of work, or of the end.
     pub(super) posted: Condvar,
-    /// Batches that are not finished. It rises with the inbox locked, and falls with the engine locked.
+    /// Batches that are not finished. It rises with the inbox locked, and falls with the engine
+    /// locked.
     pub(super) queued: AtomicUsize,
     /// The thread that is driving the engine, or zero.
     pub(super) driver: AtomicU64,
 }
 
-impl Desk {
+impl SharedState {
     pub(super) fn new(
         member: Membership,
         name: String,
-        ledger: Ledger,
+        counters: Counters,
         timeout: Option<Duration>,
     ) -> Self {
         Self {
             member,
             name,
-            ledger: Arc::new(ledger),
+            counters: Arc::new(counters),
             inquiry: Inquiry::default(),
             failure: OnceLock::new(),
             inbox: Mutex::new(Inbox { timeout, ..Inbox::default() }),

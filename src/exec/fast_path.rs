@@ -1,30 +1,30 @@
 //! Runs a small program straight through.
 //!
 //! When every message is one frame in shared memory, tasks need not take turns: each is done whole,
-//! in order, with none of the books that turns need. At the first that cannot be, the sprint stops,
-//! and the program goes on from there a turn at a time.
+//! in order, without the bookkeeping that turns need. At the first that cannot be, the fast path
+//! stops, and the program goes on from there a turn at a time.
 
 use super::program::{Bases, Program};
 use super::task::{FINISHED, Kind, Port, Task, link_to};
 use crate::reduce::{self, Reducer, Source, Store};
-use crate::transport::{Links, SMALLEST_LOAN};
+use crate::transport::{Links, SMALLEST_ZERO_COPY_READ};
 use crate::wire::{Fingerprint, Header};
 use std::mem::MaybeUninit;
 
 const MOST_OPERANDS: usize = 8;
 
-/// Where a sprint stopped: at a task, of whose ports so many have been sent to.
+/// Where the fast path stopped: at a task, of whose ports so many have been sent to.
 pub struct Stall(usize, usize);
 
 impl Program {
-    /// Whether the tasks, which are those of the whole call, are worth a sprint.
-    pub fn can_sprint(&self, links: &Links) -> bool {
+    /// Whether the tasks, which are those of the whole call, suit the fast path.
+    pub fn fits_fast_path(&self, links: &Links) -> bool {
         let is_send = |task: &Task| matches!(task.kind, Kind::Send | Kind::BulkSend { .. });
         let is_small = |task: &Task| {
             let ports = &self.ports[task.ports.clone()];
             let is_one_frame = |port: &Port| {
                 let bytes = task.total * if task.is_fold() { port.width } else { 1 };
-                bytes < SMALLEST_LOAN
+                bytes < SMALLEST_ZERO_COPY_READ
                     && port.peer.is_none_or(|peer| links.takes_whole(link_to(peer), bytes))
             };
             (!task.is_fold() || ports.len() <= MOST_OPERANDS) && ports.iter().all(is_one_frame)
@@ -44,7 +44,7 @@ impl Program {
     /// Runs the tasks as `call`. It looks for each frame
     /// for a moment if it `lingers`, and otherwise once.
     #[inline(always)]
-    pub fn sprint(
+    pub fn fast_path(
         &self,
         call: Fingerprint,
         bases: &Bases,
@@ -72,7 +72,7 @@ impl Program {
         Ok(())
     }
 
-    /// Makes the tasks ready to go on as `call`, from where its sprint stopped.
+    /// Makes the tasks ready to go on as `call`, from where the fast path stopped.
     #[inline(never)]
     pub fn resume(&mut self, call: Fingerprint, bases: &Bases, Stall(index, sent): Stall) {
         self.rewind(call, bases);
@@ -82,7 +82,8 @@ impl Program {
     }
 }
 
-/// One task of a sprint. Its methods need `data`, and each port's home, to hold the task's bytes.
+/// One task on the fast path. Its methods need `data`, and each port's home, to hold the task's
+/// bytes.
 struct Leg<'a> {
     task: &'a Task,
     header: Header,
