@@ -114,7 +114,16 @@ impl Call<'_> {
             let bytes = buffer_bytes(data, count, dtype.size(), 1, name, argument)?;
             let (data, source) = (data.cast_mut(), ptr::null_mut());
             let dtype = (!matches_any_type).then_some(dtype);
-            Ok(Transfer { data, bytes, dtype, peer, tag, source, options: None, gate: None })
+            Ok(Transfer {
+                data,
+                bytes,
+                dtype,
+                peer,
+                tag,
+                source,
+                options: None,
+                progress_flags: None,
+            })
         };
         match self.kind {
             Kind::Send { count, peer, tag } => {

@@ -41,7 +41,7 @@ impl Prepare for FlaggedMessage {
         let bytes = buffer_bytes(data, bytes, 1, 1, name, buffer)?;
         let options = Some(options);
         let transfer =
-            Transfer { data, bytes, dtype: None, peer, tag, source, options, gate: None };
+            Transfer { data, bytes, dtype: None, peer, tag, source, options, progress_flags: None };
         Ok(if is_send { Work::Send(transfer) } else { Work::Receive(transfer) })
     }
 }

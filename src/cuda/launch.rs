@@ -47,7 +47,7 @@ struct Launch<'a> {
 enum Way<'a> {
     /// Over the bridge, beside the collectives that go from device to device.
     Bridged(&'a Bridge, Box<Trip>, Vec<Course>),
-    /// To the meeting of one context's ranks, which it has not been posted at yet.
+    /// To the matcher of one context's ranks, which does not have it yet.
     Unposted(&'a Local, Vec<(Work, bool)>),
     /// With the work that the executor has to do before that wait.
     Posted(Pending<'a>, Vec<Work>),
@@ -226,19 +226,19 @@ pub unsafe fn launch<'a>(
     // So the batches keep the caller's order.
     let steps = [Launch::depart, Launch::cross, Launch::arrive];
     let enqueued = steps.into_iter().try_for_each(|step| each(&mut launches, step));
-    let (mut bridged, mut meeting): (Vec<_>, Vec<_>) =
+    let (mut bridged, mut matcher): (Vec<_>, Vec<_>) =
         launches.into_iter().partition(|launch| matches!(launch.way, Way::Bridged(..)));
     // Part of a call may be on a stream, so there is no way back.
     if let Err(error) = enqueued.and(each(&mut bridged, Launch::part)) {
-        for Launch { device, executor, .. } in bridged.iter().chain(&meeting) {
+        for Launch { device, executor, .. } in bridged.iter().chain(&matcher) {
             executor.break_down(error.clone());
             device.path.fail(&executor.check_failure().err().unwrap_or_else(|| error.clone()));
         }
-        meeting.iter_mut().for_each(|launch| drop(launch.leave()));
+        matcher.iter_mut().for_each(|launch| drop(launch.leave()));
         return Err(error);
     }
     drop((bridged, enqueuing));
-    let shadows = meeting.iter_mut().filter_map(|launch| match &mut launch.way {
+    let control_calls = matcher.iter_mut().filter_map(|launch| match &mut launch.way {
         Way::Posted(_, works) if !works.is_empty() => Some((launch.executor, take(works))),
         Way::Copied(_, works) => {
             let works = one_rank::record(launch.executor, take(works));
@@ -246,6 +246,6 @@ pub unsafe fn launch<'a>(
         }
         _ => None,
     });
-    let result = on_host(shadows.collect());
-    Ok(meeting.iter_mut().map(Launch::leave).fold(result, Result::and))
+    let result = on_host(control_calls.collect());
+    Ok(matcher.iter_mut().map(Launch::leave).fold(result, Result::and))
 }

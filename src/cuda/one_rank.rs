@@ -2,9 +2,9 @@
 
 use super::blocks::{given, taken};
 use super::context::Context;
+use super::control_call::Outline;
 use super::driver::sys::CUdeviceptr;
 use super::memory::Memory;
-use super::shadow::Outline;
 use super::stream::Stream;
 use crate::algorithms;
 use crate::error::Result;
@@ -83,10 +83,13 @@ pub fn copies(context: &Context, works: &[Work]) -> Result<Option<Vec<DeviceCopy
 
 /// Counts the messages among `works`, and gives the work that numbers and counts the collectives.
 pub fn record(executor: &Executor, works: Vec<Work>) -> Vec<Work> {
-    let shadow = |work| match work {
+    let control_call = |work| match work {
         Work::Collective(operation) if !moves_nothing(&operation) => {
             let algorithm = algorithms::direct(operation.collective).name();
-            Some(Outline::new(executor.member(), &operation, algorithm, Vec::new()).shadow(None))
+            Some(
+                Outline::new(executor.member(), &operation, algorithm, Vec::new())
+                    .control_call(None),
+            )
         }
         Work::Local(send, receive) => {
             let (counters, bytes) = (executor.counters(), send.bytes as u64);
@@ -99,5 +102,5 @@ pub fn record(executor: &Executor, works: Vec<Work>) -> Vec<Work> {
         }
         other => Some(other),
     };
-    works.into_iter().filter_map(shadow).collect()
+    works.into_iter().filter_map(control_call).collect()
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 /// A communicator, by the number that its ranks share, and an occasion.
 type Key = (u64, Vec<u8>);
 
-/// How many ranks have yet to come to each meeting that has begun.
+/// How many ranks have yet to come to each barrier that has begun.
 static ABSENT: PerProcess<Mutex<HashMap<Key, usize>>> = PerProcess::new();
 
 /// Returns when all of `executor`'s ranks in this process have come with the same `occasion`. It
@@ -31,11 +31,11 @@ pub fn await_other_gpus(
     }
     let key = (executor.member().context, occasion.to_vec());
     {
-        let mut meetings = ABSENT.get().lock();
-        let absent = meetings.entry(key.clone()).or_insert(gpus.len());
+        let mut barriers = ABSENT.get().lock();
+        let absent = barriers.entry(key.clone()).or_insert(gpus.len());
         *absent -= 1;
         if *absent == 0 {
-            meetings.remove(&key);
+            barriers.remove(&key);
         }
     }
     let (began, mut backoff) = (Instant::now(), Backoff::default());

@@ -242,9 +242,15 @@ impl Engine {
                 Ok(Some(operation)) if operation.is_empty() => {}
                 Ok(Some(mut operation)) => {
                     let stage = call.with_count(operation.count);
-                    let Some(gate) = chain.gate() else { return self.start(&mut operation, stage) };
-                    let started =
-                        self.run.start_gated(&mut operation, stage, &self.endpoints.links, gate);
+                    let Some(progress_flags) = chain.progress_flags() else {
+                        return self.start(&mut operation, stage);
+                    };
+                    let started = self.run.start_paced(
+                        &mut operation,
+                        stage,
+                        &self.endpoints.links,
+                        progress_flags,
+                    );
                     return self.show_plan(started);
                 }
                 Ok(None) => return self.end_without_run(call, None),

@@ -271,12 +271,14 @@ impl Messages {
             .send
             .as_ref()
             .map_or((std::ptr::null_mut(), 0), |send| (send.transfer.data, send.transfer.bytes));
-        let ready = match front.send.as_ref().and_then(|send| send.transfer.gate) {
+        let ready = match front.send.as_ref().and_then(|send| send.transfer.progress_flags) {
             None => bytes,
-            Some(gate) if gate.readable() > front.sent => gate.readable().min(bytes),
-            Some(gate) => {
+            Some(progress_flags) if progress_flags.readable() > front.sent => {
+                progress_flags.readable().min(bytes)
+            }
+            Some(progress_flags) => {
                 endpoints.moved = true;
-                return gate.pause();
+                return progress_flags.pause();
             }
         };
         endpoints.links.exchanging = false;
@@ -337,10 +339,12 @@ impl Messages {
             )
         };
         incoming.received += read;
-        if let Target::Receive(Posted { transfer: Transfer { gate: Some(gate), .. }, .. }) =
-            &incoming.target
+        if let Target::Receive(Posted {
+            transfer: Transfer { progress_flags: Some(progress_flags), .. },
+            ..
+        }) = &incoming.target
         {
-            gate.written(incoming.received);
+            progress_flags.written(incoming.received);
         }
         let moved = read > 0 || frame.len == 0;
         endpoints.moved |= moved;

@@ -13,7 +13,6 @@ mod engine;
 mod explain;
 mod failure_detector;
 mod fast_path;
-mod gate;
 mod hazards;
 mod idle;
 mod inquiry;
@@ -26,6 +25,7 @@ mod order_tests;
 #[cfg(test)]
 mod plan_tests;
 mod program;
+mod progress_flags;
 mod queue;
 mod request;
 mod run;
@@ -36,10 +36,10 @@ mod sync;
 mod task;
 mod work;
 
-pub use gate::{Gate, LentGate};
 pub use last_calls::LastCalls;
 pub use matching::MatchQueue;
 pub use messages::LARGEST_EAGER;
+pub use progress_flags::{ProgressFlags, ProgressRef};
 pub use queue::Executor;
 pub use request::Completion;
 pub use setup::{Setup, machine};

@@ -16,7 +16,7 @@ fn work(&(kind, first, second, bytes, tag, peer): &Sample) -> Work {
         peer,
         tag,
         source: std::ptr::null_mut(),
-        gate: None,
+        progress_flags: None,
         options: None,
     };
     match kind {

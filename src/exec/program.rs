@@ -1,6 +1,6 @@
 //! The tasks of one shape of call. Programs repeat their calls, so these are kept and run again.
 
-use super::gate::LentGate;
+use super::progress_flags::ProgressRef;
 use super::task::{Home, Kind, Port, Task};
 use crate::plan::{Action, Cut, Layout, Plan, Varying};
 use crate::reduce::{Reducer, Store};
@@ -99,13 +99,14 @@ impl Program {
         }
     }
 
-    /// Tells `gate` what the ticks before `tick` have finished. True if that one's input is there.
-    pub fn may_open(&self, tick: usize, gate: &LentGate) -> bool {
+    /// Tells `progress_flags` what the ticks before `tick` have finished. True if that one's input
+    /// is there.
+    pub fn may_open(&self, tick: usize, progress_flags: &ProgressRef) -> bool {
         let bytes = self.shape.layout.advance() * self.shape.widths[0];
         let mut segments = self.pipeline.at(tick).map(|(segment, _)| segment);
         let oldest = segments.next().expect("every tick has a segment");
-        gate.written(oldest * bytes);
-        gate.readable() >= (segments.last().unwrap_or(oldest) + 1) * bytes
+        progress_flags.written(oldest * bytes);
+        progress_flags.readable() >= (segments.last().unwrap_or(oldest) + 1) * bytes
     }
 
     /// Makes the tasks ready to run again, as `call`.

@@ -5,8 +5,8 @@ mod prepare;
 
 use super::autotuner::Autotuner;
 use super::endpoints::{Checked, Endpoints};
-use super::gate::LentGate;
 use super::program::{Bases, Program, SCRATCH};
+use super::progress_flags::ProgressRef;
 use super::task::{FINISHED, Kind, Workbench};
 use super::work::{Key, Operation, Repeat};
 use crate::error::Result;
@@ -59,7 +59,7 @@ pub struct Run {
     next_end: usize,
     ticks_left: std::ops::Range<usize>,
     /// What paces the operation that was last prepared.
-    gate: Option<LentGate>,
+    progress_flags: Option<ProgressRef>,
 }
 
 // SAFETY: the pointers lead to the scratch, and to buffers that are lent to the executor.
@@ -93,7 +93,7 @@ impl Run {
             window: 0..0,
             next_end: 0,
             ticks_left: 0..0,
-            gate: None,
+            progress_flags: None,
         }
     }
 
@@ -149,19 +149,19 @@ impl Run {
         false
     }
 
-    /// As [`start`](Self::start), for buffers that are behind `gate`.
-    pub fn start_gated(
+    /// As [`start`](Self::start), for buffers that are behind `progress_flags`.
+    pub fn start_paced(
         &mut self,
         operation: &mut Operation,
         call: Fingerprint,
         links: &Links,
-        gate: LentGate,
+        progress_flags: ProgressRef,
     ) -> Result<()> {
         self.select(operation.key(self.rank), call, operation.input, operation.output);
         self.reset();
         // What a device has written is in no core's cache, so lending it needs no timing.
         self.access = AccessMethod::Mapped;
-        self.prepare(operation, links, Some(gate))
+        self.prepare(operation, links, Some(progress_flags))
     }
 
     /// Starts `operation`, whose frames will carry `call`.
@@ -288,11 +288,11 @@ impl Run {
     fn open_next_tick(&mut self, endpoints: &mut Endpoints) {
         let program = &mut self.programs[self.current];
         while let Some(tick) = self.ticks_left.clone().next() {
-            if let Some(gate) = self.gate
-                && !program.may_open(tick, &gate)
+            if let Some(progress_flags) = self.progress_flags
+                && !program.may_open(tick, &progress_flags)
             {
                 endpoints.moved = true;
-                return gate.pause();
+                return progress_flags.pause();
             }
             self.ticks_left.start += 1;
             program.open(tick..tick + 1, self.call, &self.bases, &endpoints.links);

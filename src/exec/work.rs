@@ -1,7 +1,7 @@
 //! What the executor is given to do. The arguments have been checked, and whoever submits the
 //! work keeps its buffers valid until it is finished.
 
-use super::gate::LentGate;
+use super::progress_flags::ProgressRef;
 use crate::error::Result;
 use crate::plan::Varying;
 use crate::reduce::Operator;
@@ -70,7 +70,7 @@ pub trait Chain: Send {
     fn touches(&self) -> Vec<Touch>;
 
     /// What paces its operations.
-    fn gate(&self) -> Option<LentGate> {
+    fn progress_flags(&self) -> Option<ProgressRef> {
         None
     }
 
@@ -91,7 +91,7 @@ pub struct Transfer {
     /// Unless null, gets the rank that a receive was matched with.
     pub source: *mut i32,
     pub options: Option<MessageOptions>,
-    pub gate: Option<LentGate>,
+    pub progress_flags: Option<ProgressRef>,
 }
 
 /// How a message of host memory departs from the usual rules.

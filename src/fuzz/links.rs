@@ -202,7 +202,7 @@ pub fn envelopes(mut input: &[u8]) -> bool {
     let (_segment, [mut peer, links]) = shared();
     let (mut endpoints, mut messages) = (Endpoints::new(links, 2), Messages::new(1, 2, 0));
     let transfer = |data: *mut u8, bytes, peer, tag| Transfer {
-        gate: None,
+        progress_flags: None,
         options: None,
         data,
         bytes,

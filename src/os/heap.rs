@@ -43,7 +43,7 @@ static HEAP: PerProcess<Heap> = PerProcess::new();
 
 /// Where bytes lie in the heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct Allocation {
     pub slab: usize,
     pub offset: usize,
 }
@@ -157,10 +157,10 @@ pub unsafe fn free(start: *mut u8) -> bool {
 
 /// Where peers can find `len` bytes at `start`, if they can. It takes no lock.
 #[inline]
-pub fn find(start: *const u8, len: usize) -> Option<Place> {
+pub fn find(start: *const u8, len: usize) -> Option<Allocation> {
     let (index, slab) = HEAP.get().slab_of(start.addr())?;
     let offset = start.addr() - slab.base;
-    (slab.file.is_some() && len <= slab.len - offset).then_some(Place { slab: index, offset })
+    (slab.file.is_some() && len <= slab.len - offset).then_some(Allocation { slab: index, offset })
 }
 
 /// The file of a slab that [`find`] has named.

@@ -212,7 +212,7 @@ impl Links {
         let Neighbour::Process(pid) = account.neighbour? else {
             return Some([BY_ADDRESS, address, 0, 0]);
         };
-        if let Some(heap::Place { slab, offset }) = heap::find(data, len) {
+        if let Some(heap::Allocation { slab, offset }) = heap::find(data, len) {
             if account.offered & 1 << slab == 0 {
                 account.offered |= 1 << slab;
                 self.link_requests.push(LinkRequest::Offer { peer, slab });

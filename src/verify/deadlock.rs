@@ -1,13 +1,13 @@
 //! Looks for deadlock. A link is first in, first out; a fold needs all its operands at once; and a
 //! send to several peers moves in lock step, after the rank's earlier sends to several peers.
 
-use super::{Job, Messages, Trails, Verdict};
+use super::{Messages, Ranks, Trails, Verdict};
 use crate::schedule::Pipeline;
 
 /// Without buffers, the steps that messages join must all run at once, as a *cluster*. A step that
 /// trails a send joins its cluster too, for the one slot that this takes. The clusters of a round
 /// must then have an order that agrees with that of every link.
-pub fn unbuffered(job: &Job, messages: &Messages, trails: &Trails) -> Verdict {
+pub fn unbuffered(job: &Ranks, messages: &Messages, trails: &Trails) -> Verdict {
     for (round, messages) in messages.iter().enumerate() {
         // Steps are numbered through the ranks in turn.
         let mut firsts = vec![0];
@@ -104,7 +104,7 @@ struct Task {
 }
 
 struct Network<'a> {
-    job: &'a Job,
+    job: &'a Ranks,
     trails: &'a Trails,
     pipeline: Pipeline,
     senders: Vec<Counter>,
@@ -113,7 +113,7 @@ struct Network<'a> {
 }
 
 /// Runs the segments frame by frame, each rank going through the ticks at its own pace.
-pub fn pipelined(job: &Job, trails: &Trails, segments: usize, depth: usize) -> Verdict {
+pub fn pipelined(job: &Ranks, trails: &Trails, segments: usize, depth: usize) -> Verdict {
     let (size, pipeline) = (job.size(), Pipeline::new(segments, job.rounds(), depth));
     let counters = |count| vec![Counter::default(); count];
     let (senders, receivers) = (counters(size * size), counters(size * size));

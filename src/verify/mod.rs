@@ -19,7 +19,7 @@ type Verdict<T = ()> = Result<T, String>;
 
 /// One call, with the schedule of every rank.
 #[derive(Clone, PartialEq)]
-struct Job {
+struct Ranks {
     collective: Collective,
     root: usize,
     /// Whether a reduction must follow the fixed tree, or only take each contribution once.
@@ -29,7 +29,7 @@ struct Job {
     schedules: Vec<Schedule>,
 }
 
-impl Job {
+impl Ranks {
     fn new(collective: Collective, algorithm: Algorithm, topology: &Topology, root: usize) -> Self {
         let size = topology.size();
         let build =

@@ -1,24 +1,29 @@
 //! The checker refuses each kind of broken schedule, for the right reason.
 
-use super::Job;
+use super::Ranks;
 use crate::algorithms::Algorithm::{self, *};
 use crate::schedule::{Buffer, Operand, Span, Step, Topology};
 use crate::types::Collective::{self, *};
 
 /// Breaks a sound job.
-fn broken(collective: Collective, algorithm: Algorithm, size: usize, edit: fn(&mut Job)) -> Job {
-    let mut job = Job::new(collective, algorithm, &Topology::single_host(size), 0);
+fn broken(
+    collective: Collective,
+    algorithm: Algorithm,
+    size: usize,
+    edit: fn(&mut Ranks),
+) -> Ranks {
+    let mut job = Ranks::new(collective, algorithm, &Topology::single_host(size), 0);
     job.check().unwrap();
     edit(&mut job);
     job
 }
 
-fn steps(job: &mut Job, rank: usize, round: usize) -> &mut Vec<Step> {
+fn steps(job: &mut Ranks, rank: usize, round: usize) -> &mut Vec<Step> {
     &mut job.schedules[rank].rounds[round]
 }
 
 /// The destination and the operands of the first fold of a round.
-fn fold(job: &mut Job, rank: usize, round: usize) -> (&mut Span, &mut Vec<Operand>) {
+fn fold(job: &mut Ranks, rank: usize, round: usize) -> (&mut Span, &mut Vec<Operand>) {
     let fold = steps(job, rank, round).iter_mut().find_map(|step| match step {
         Step::Fold { into, operands } => Some((into, operands)),
         _ => None,

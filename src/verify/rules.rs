@@ -1,10 +1,10 @@
 //! The rules of the schedule format, which hold whatever the values are.
 
-use super::{Job, Message, Messages, Trail, Trails, Verdict};
+use super::{Message, Messages, Ranks, Trail, Trails, Verdict};
 use crate::schedule::{Buffer, Operand, Span, Step};
 
 /// What all ranks must agree on, and what each step must be like by itself.
-pub fn shapes(job: &Job) -> Verdict {
+pub fn shapes(job: &Ranks) -> Verdict {
     let first = &job.schedules[0];
     if first.blocks == 0 || !job.is_cut() && first.blocks != job.size() {
         return Err(format!("{} is the wrong number of blocks", first.blocks));
@@ -48,7 +48,7 @@ pub fn shapes(job: &Job) -> Verdict {
     Ok(())
 }
 
-fn step_shape(job: &Job, rank: usize, step: &Step) -> Result<(), &'static str> {
+fn step_shape(job: &Ranks, rank: usize, step: &Step) -> Result<(), &'static str> {
     for span in step.spans_read().chain([step.span()]) {
         span_shape(job, rank, span)?;
         if span.len != step.span().len {
@@ -72,7 +72,7 @@ fn step_shape(job: &Job, rank: usize, step: &Step) -> Result<(), &'static str> {
     }
 }
 
-fn span_shape(job: &Job, rank: usize, span: Span) -> Result<(), &'static str> {
+fn span_shape(job: &Ranks, rank: usize, span: Span) -> Result<(), &'static str> {
     if !job.has(rank, span.buffer) {
         return Err("uses a buffer that only the root has");
     }
@@ -91,11 +91,11 @@ fn span_shape(job: &Job, rank: usize, span: Span) -> Result<(), &'static str> {
 }
 
 /// Pairs each round's sends with its receives.
-pub fn messages(job: &Job) -> Verdict<Messages> {
+pub fn messages(job: &Ranks) -> Verdict<Messages> {
     (0..job.rounds()).map(|round| round_messages(job, round)).collect()
 }
 
-fn round_messages(job: &Job, round: usize) -> Verdict<Vec<Message>> {
+fn round_messages(job: &Ranks, round: usize) -> Verdict<Vec<Message>> {
     // For each rank, the `(sender, step)` of the messages sent to it, in that order.
     let mut inboxes = vec![Vec::new(); job.size()];
     for from in 0..job.size() {
@@ -137,7 +137,7 @@ fn round_messages(job: &Job, round: usize) -> Verdict<Vec<Message>> {
 
 /// Finds the steps that trail a send, and refuses any other meeting of steps on a written block. A
 /// copy of blocks onto themselves writes nothing.
-pub fn trails(job: &Job, in_place: bool) -> Verdict<Trails> {
+pub fn trails(job: &Ranks, in_place: bool) -> Verdict<Trails> {
     let mut trails = vec![Vec::new(); job.rounds()];
     // The `(rank, round, step)` that last wrote each cell.
     let mut writers = vec![(usize::MAX, 0, 0); job.cell_count()];

@@ -1,6 +1,6 @@
 //! Puts every algorithm through the checker.
 
-use super::{Job, hosts, interleaved};
+use super::{Ranks, hosts, interleaved};
 use crate::algorithms::{self, Algorithm};
 use crate::schedule::{Step, Topology};
 use crate::types::Collective;
@@ -35,7 +35,7 @@ fn check(collective: Collective, cases: &[(&Topology, usize)], pipelines: &[(usi
         let mut previous = None;
         for &(topology, root) in cases {
             let root = if collective.is_rooted() { root } else { 0 };
-            let job = Job::new(collective, algorithm, topology, root);
+            let job = Ranks::new(collective, algorithm, topology, root);
             if previous.as_ref() == Some(&job) {
                 continue;
             }
@@ -105,7 +105,7 @@ fn direct_schedules_suit_blocks_of_any_size() {
     for collective in [AllGather, ReduceScatter, AllToAll, Gather, Scatter] {
         for topology in [1, 2, 7].into_iter().flat_map(layouts) {
             let root = if collective.is_rooted() { topology.size() / 2 } else { 0 };
-            let job = Job::new(collective, algorithms::direct(collective), &topology, root);
+            let job = Ranks::new(collective, algorithms::direct(collective), &topology, root);
             for schedule in job.schedules {
                 assert_eq!((schedule.rounds.len(), schedule.scratch_bound), (1, 0));
                 assert!(schedule.rounds[0].iter().map(Step::span).all(|span| span.len == 1));

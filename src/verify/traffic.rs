@@ -1,6 +1,6 @@
 //! What the schedules send, and between whom.
 
-use super::{Job, hosts, interleaved};
+use super::{Ranks, hosts, interleaved};
 use crate::algorithms::Algorithm::{self, *};
 use crate::schedule::{Span, Topology};
 use crate::types::Collective::{self, *};
@@ -9,7 +9,7 @@ use crate::types::Collective::{self, *};
 const M: usize = 8 * 15 * 1000;
 
 /// Every message of a job, as `(from, to, span)`.
-fn messages(job: &Job) -> impl Iterator<Item = (usize, usize, Span)> {
+fn messages(job: &Ranks) -> impl Iterator<Item = (usize, usize, Span)> {
     job.schedules.iter().enumerate().flat_map(|(from, schedule)| {
         let steps = schedule.rounds.iter().flatten();
         steps.flat_map(move |step| {
@@ -19,7 +19,7 @@ fn messages(job: &Job) -> impl Iterator<Item = (usize, usize, Span)> {
 }
 
 /// The bytes that cross hosts when the larger buffer has `M`, and partials are `widening` as wide.
-fn crossing(job: &Job, topology: &Topology, widening: usize) -> usize {
+fn crossing(job: &Ranks, topology: &Topology, widening: usize) -> usize {
     let block = M / job.schedules[0].blocks;
     messages(job)
         .filter(|&(from, to, _)| topology.host_of(from) != topology.host_of(to))
@@ -28,7 +28,7 @@ fn crossing(job: &Job, topology: &Topology, widening: usize) -> usize {
 }
 
 fn bytes(collective: Collective, algorithm: Algorithm, topology: &Topology, root: usize) -> usize {
-    crossing(&Job::new(collective, algorithm, topology, root), topology, 1)
+    crossing(&Ranks::new(collective, algorithm, topology, root), topology, 1)
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn four_and_four_send_one_partial_a_host() {
     assert_eq!(bytes(AllReduce, HierarchicalTwoShot, &topology, 0), 2 * M);
     assert_eq!(bytes(AllReduce, TwoShot, &topology, 0), 8 * M);
     // bf16: partials cross as f32, and the result at its own width.
-    let job = Job::new(AllReduce, HierarchicalTwoShot, &topology, 0);
+    let job = Ranks::new(AllReduce, HierarchicalTwoShot, &topology, 0);
     assert_eq!(crossing(&job, &topology, 2), 3 * M);
 }
 
@@ -97,14 +97,14 @@ fn logarithmic_algorithms_have_few_rounds_and_peers_at_any_count() {
             (Scatter, Binomial),
             (Barrier, Dissemination),
         ] {
-            let job = Job::new(collective, algorithm, &topology, 0);
+            let job = Ranks::new(collective, algorithm, &topology, 0);
             assert_eq!(job.rounds(), log);
             assert!(most_peers(&job) <= 2 * log, "{collective}:{algorithm} on {size}");
         }
     }
 }
 
-fn most_peers(job: &Job) -> usize {
+fn most_peers(job: &Ranks) -> usize {
     let mut peers = vec![std::collections::BTreeSet::new(); job.size()];
     for (from, to, _) in messages(job) {
         peers[from].insert(to);

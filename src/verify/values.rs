@@ -1,6 +1,6 @@
 //! Runs a job on symbols in place of numbers, and compares the outputs with what was promised.
 
-use super::{Job, Messages, Verdict};
+use super::{Messages, Ranks, Verdict};
 use crate::schedule::{Buffer, Operand, Span, Step};
 use crate::types::Collective;
 use std::collections::HashMap;
@@ -83,7 +83,7 @@ impl Forest {
     }
 }
 
-pub fn check(job: &Job, messages: &Messages, in_place: bool) -> Verdict {
+pub fn check(job: &Ranks, messages: &Messages, in_place: bool) -> Verdict {
     if job.collective == Collective::Barrier {
         return barrier(job, messages);
     }
@@ -100,7 +100,7 @@ pub fn check(job: &Job, messages: &Messages, in_place: bool) -> Verdict {
 }
 
 struct Run<'a> {
-    job: &'a Job,
+    job: &'a Ranks,
     in_place: bool,
     memory: Vec<Vec<Option<Value>>>,
     forest: Forest,
@@ -222,7 +222,7 @@ impl Run<'_> {
 }
 
 /// Every rank must hear, directly or not, from every other.
-fn barrier(job: &Job, messages: &Messages) -> Verdict {
+fn barrier(job: &Ranks, messages: &Messages) -> Verdict {
     let mut heard = vec![vec![0u64; job.size().div_ceil(64)]; job.size()];
     heard.iter_mut().enumerate().for_each(|(rank, heard)| heard[rank / 64] = 1 << (rank % 64));
     for round in messages {

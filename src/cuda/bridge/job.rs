@@ -5,13 +5,13 @@ use super::timetable::Pace;
 use super::{Flags, Request};
 use crate::cuda::backoff::Backoff;
 use crate::error::Result;
-use crate::exec::{Chain, Executor, Gate, LentGate, Operation, Touch, Transfer, Work};
+use crate::exec::{Chain, Executor, Operation, ProgressFlags, ProgressRef, Touch, Transfer, Work};
 use crate::os::sync::Mutex;
 use crate::reduce::Operator;
 use crate::wire::Fingerprint;
 use std::sync::Arc;
 
-pub struct Job {
+pub struct BridgeCall {
     pub requests: Vec<(Request, Option<Pace>)>,
     /// What to signal at the end.
     pub finish: u32,
@@ -28,12 +28,12 @@ struct Progress {
 }
 
 /// One piece of work's view of that.
-struct ChunkGate {
+struct ChunkFlags {
     progress: Arc<Progress>,
     pace: Pace,
 }
 
-impl Gate for ChunkGate {
+impl ProgressFlags for ChunkFlags {
     fn readable(&self) -> usize {
         let Pace { chunk_bytes, inbound, .. } = &self.pace;
         match (self.progress.flags.copied().get() as usize).saturating_sub(inbound.start) {
@@ -64,11 +64,11 @@ impl Gate for ChunkGate {
     }
 }
 
-/// A collective behind a gate.
+/// A collective behind progress flags.
 struct Paced {
     work: Option<Work>,
     call: Fingerprint,
-    gate: LentGate,
+    progress_flags: ProgressRef,
     ranks: usize,
 }
 
@@ -81,7 +81,7 @@ impl Chain for Paced {
         if let Some(Work::Collective(operation)) = self.work.take() {
             return Ok(Some(operation));
         }
-        self.gate.written(usize::MAX);
+        self.progress_flags.written(usize::MAX);
         Ok(None)
     }
 
@@ -89,13 +89,13 @@ impl Chain for Paced {
         self.work.iter().flat_map(|work| work.touches(self.ranks)).collect()
     }
 
-    fn gate(&self) -> Option<LentGate> {
-        Some(self.gate)
+    fn progress_flags(&self) -> Option<ProgressRef> {
+        Some(self.progress_flags)
     }
 }
 
 /// A copy of `work` for one run. The stream has rung, so a scalar is in its place.
-fn instance(work: &Work, gate: Option<LentGate>, ranks: usize) -> Work {
+fn instance(work: &Work, progress_flags: Option<ProgressRef>, ranks: usize) -> Work {
     match work {
         Work::Collective(operation) => {
             let mut operation = operation.clone();
@@ -107,19 +107,21 @@ fn instance(work: &Work, gate: Option<LentGate>, ranks: usize) -> Work {
                 operation.op = Some(Operator::PreMulSum { dtype, scalar });
             }
             let (call, work) = (operation.fingerprint(), Work::Collective(operation));
-            match gate {
-                Some(gate) => Work::Chain(Box::new(Paced { work: Some(work), call, gate, ranks })),
+            match progress_flags {
+                Some(progress_flags) => {
+                    Work::Chain(Box::new(Paced { work: Some(work), call, progress_flags, ranks }))
+                }
                 None => work,
             }
         }
-        Work::Send(send) => Work::Send(Transfer { gate, ..*send }),
-        Work::Receive(receive) => Work::Receive(Transfer { gate, ..*receive }),
+        Work::Send(send) => Work::Send(Transfer { progress_flags, ..*send }),
+        Work::Receive(receive) => Work::Receive(Transfer { progress_flags, ..*receive }),
         Work::Local(send, receive) => Work::Local(*send, *receive),
         Work::Chain(_) => unreachable!("a chain is refused before it is staged"),
     }
 }
 
-impl Job {
+impl BridgeCall {
     /// Its collectives get their sequence numbers now.
     pub fn run(&self, executor: &Executor, flags: &Arc<Flags>) -> Result<()> {
         self.relay.iter().try_for_each(|relay| relay.run(executor, flags, true))?;
@@ -128,16 +130,27 @@ impl Job {
             finished: Mutex::new((vec![false; self.finish as usize - 1], 0)),
             stall: Mutex::default(),
         });
-        let gate = |pace: &Pace| ChunkGate { progress: progress.clone(), pace: pace.clone() };
-        let gates: Vec<_> = self.requests.iter().map(|(_, pace)| pace.as_ref().map(gate)).collect();
+        let progress_flags =
+            |pace: &Pace| ChunkFlags { progress: progress.clone(), pace: pace.clone() };
+        let all_flags: Vec<_> =
+            self.requests.iter().map(|(_, pace)| pace.as_ref().map(progress_flags)).collect();
         let ranks = executor.member().rank_table.members.len();
-        let works = self.requests.iter().zip(&gates).map(|((request, _), gate)| match request {
-            Request::Made(make) => make(),
-            Request::Staged(work) => {
-                // SAFETY: the gates stay until `run_all` has returned, which is after the work.
-                instance(work, gate.as_ref().map(|gate| unsafe { LentGate::new(gate) }), ranks)
-            }
-        });
+        let works =
+            self.requests.iter().zip(&all_flags).map(
+                |((request, _), progress_flags)| match request {
+                    Request::Made(make) => make(),
+                    Request::Staged(work) => {
+                        // SAFETY: the flags stay until `run_all` has returned, which is after the work.
+                        instance(
+                            work,
+                            progress_flags
+                                .as_ref()
+                                .map(|progress_flags| unsafe { ProgressRef::new(progress_flags) }),
+                            ranks,
+                        )
+                    }
+                },
+            );
         // SAFETY: the work is on the job's own staging, or on buffers that last as long as its stream
         // waits for it.
         unsafe { Executor::run_all(vec![(executor, works.collect())]) }?;

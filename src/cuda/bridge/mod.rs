@@ -1,7 +1,7 @@
 //! Carries device buffers through pinned host memory, where the executor does the work as it would
 //! for any host buffer. So it reaches every peer, and a peer cannot tell.
 //!
-//! | The stream | The courier |
+//! | The stream | The proxy thread |
 //! |---|---|
 //! | copies the small inputs, and rings `doorbell` with the job's number | clears `doorbell`, starts the job |
 //! | copies each chunk of input, and counts it in `copied` | works as far as `copied` allows |
@@ -11,12 +11,12 @@
 //! Whole buffers are staged, so no input waits for a peer, and the sends and receives of a group
 //! progress independently.
 
-mod cargo;
-mod courier;
 mod job;
 mod pool;
+mod proxy;
 mod relay;
 mod replays;
+mod staged;
 mod timetable;
 
 use super::backoff::Backoff;
@@ -32,13 +32,13 @@ use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{Executor, Work};
 use crate::os::sync::Mutex;
-use cargo::{Cargo, Mirror};
-use courier::Courier;
-pub use courier::Last;
-use job::Job;
+use job::BridgeCall;
 use pool::Pool;
+pub use proxy::Last;
+use proxy::Proxy;
 use relay::Relay;
 use replays::Replays;
+use staged::{Mirror, StagedBuffers};
 use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -59,7 +59,7 @@ pub enum Request {
     Made(Box<dyn Fn() -> Work + Send + Sync>),
 }
 
-/// The flags. The memory is ours, so the courier can read it even if CUDA has shut down.
+/// The flags. The memory is ours, so the proxy thread can read it even if CUDA has shut down.
 struct Flags(Registered);
 
 impl Flags {
@@ -96,7 +96,7 @@ impl Flags {
 
 pub struct Bridge {
     context: Arc<Context>,
-    courier: Arc<Courier>,
+    proxy: Arc<Proxy>,
     replays: Arc<Replays>,
     pool: Mutex<Pool>,
     least_chunk: usize,
@@ -108,7 +108,7 @@ pub struct Bridge {
 /// A batch on its way onto a stream.
 pub struct Trip {
     table: Timetable,
-    job: Option<Job>,
+    job: Option<BridgeCall>,
     /// If the pool has no room. The table then has no copies.
     relay: Option<Arc<Relay>>,
     finish: u32,
@@ -159,7 +159,7 @@ impl Bridge {
         };
         Ok(Self {
             context: context.clone(),
-            courier: Courier::new(flags, Hold::new(holds, Box::new(release))),
+            proxy: Proxy::new(flags, Hold::new(holds, Box::new(release))),
             replays,
             pool: Mutex::new(Pool::new(context, memory.slab, settings.cuda_pinned_limit)),
             least_chunk: settings.chunk_size.unwrap_or(LEAST_CHUNK_BYTES),
@@ -176,35 +176,35 @@ impl Bridge {
         executor: &Executor,
         order: &Order,
     ) -> Result<Trip> {
-        self.courier.start(executor)?;
+        self.proxy.start(executor)?;
         let ranks = executor.member().rank_table.members.len();
         let is_on_host =
             |address| Memory::at(&self.context, address, "a buffer at").map(Memory::is_on_host);
-        let cargo = |request: &Request| match request {
-            Request::Staged(work) => Cargo::of(work, ranks, is_on_host),
-            Request::Made(_) => Ok(Cargo::default()),
+        let staged = |request: &Request| match request {
+            Request::Staged(work) => StagedBuffers::of(work, ranks, is_on_host),
+            Request::Made(_) => Ok(StagedBuffers::default()),
         };
-        let cargoes = requests.iter().map(cargo).collect::<Result<Vec<_>>>()?;
+        let staged_buffers = requests.iter().map(staged).collect::<Result<Vec<_>>>()?;
         let mut overflow = None;
-        let mirror = Mirror::new(&cargoes, |sizes| {
+        let mirror = Mirror::new(&staged_buffers, |sizes| {
             let places;
             (places, overflow) = self.pool.lock().place(sizes, order.has_graphs())?;
             Ok(places)
         })?;
         let mut gated = Vec::with_capacity(requests.len());
-        for (request, cargo) in requests.iter_mut().zip(&cargoes) {
+        for (request, staged) in requests.iter_mut().zip(&staged_buffers) {
             gated.push(overflow.is_none() && !matches!(request, Request::Staged(Work::Local(..))));
             if let Request::Staged(work) = request {
-                cargo.redirect(work, &mirror);
+                staged.redirect(work, &mirror);
             }
         }
-        let mut table = Timetable::new(&cargoes, &gated, &mirror, self.least_chunk);
+        let mut table = Timetable::new(&staged_buffers, &gated, &mirror, self.least_chunk);
         let requests = requests.into_iter().zip(take(&mut table.paces)).collect();
         let relay = overflow.map(|overflow| {
             Arc::new(Relay::new(&take(&mut table.before), &take(&mut table.after), overflow))
         });
         let finish = relay.as_deref().map_or(table.finish(), Relay::finish);
-        let job = Some(Job { requests, finish, relay: relay.clone() });
+        let job = Some(BridgeCall { requests, finish, relay: relay.clone() });
         Ok(Trip { table, job, relay, finish, graph: None, forks: false })
     }
 
@@ -224,14 +224,14 @@ impl Bridge {
         // A graph may run its branches in any order, and so a wait before the copy that ends it.
         trip.forks = graph.is_none() && !inbound.is_empty() && !outbound.is_empty();
         trip.graph = graph.clone();
-        let number = self.courier.post(trip.job.take().expect("a trip departs once"), graph);
-        let [doorbell, copied, ..] = self.courier.flags.addresses();
+        let number = self.proxy.post(trip.job.take().expect("a trip departs once"), graph);
+        let [doorbell, copied, ..] = self.proxy.flags.addresses();
         // SAFETY: the caller answers for the buffers; the pool and the flags outlast the streams.
         unsafe {
             copy(stream, before, true)?;
             stream.signal(&[Signal::Set(copied, 0), Signal::Set(doorbell, number)])?;
             if let Some(relay) = &trip.relay {
-                relay.enqueue(stream, &self.courier.flags, true)?;
+                relay.enqueue(stream, &self.proxy.flags, true)?;
             }
             if trip.forks {
                 stream.record(&self.fork, AccessMethod::Ordinary)?;
@@ -248,7 +248,7 @@ impl Bridge {
     /// # Safety
     /// `trip` has departed on `stream`.
     pub unsafe fn arrive(&self, trip: &Trip, stream: Stream) -> Result<()> {
-        let [_, _, done, ..] = self.courier.flags.addresses();
+        let [_, _, done, ..] = self.proxy.flags.addresses();
         let back = if trip.forks { self.side.stream } else { stream };
         if trip.forks {
             back.wait(&self.fork, AccessMethod::Ordinary)?;
@@ -258,7 +258,7 @@ impl Bridge {
         // SAFETY: as in `depart`.
         unsafe {
             if let Some(relay) = &trip.relay {
-                relay.enqueue(stream, &self.courier.flags, false)?;
+                relay.enqueue(stream, &self.proxy.flags, false)?;
             }
             for (chunk, count) in trip.table.outbound.iter().zip(1..) {
                 back.signal(&[Signal::Await(done, count)])?;
@@ -273,7 +273,7 @@ impl Bridge {
     }
 
     pub fn hold(&self) -> &Hold {
-        &self.courier.hold
+        &self.proxy.hold
     }
 
     /// Goes on serving the graphs, and runs `last` after them. Gives it back if there are none.
@@ -291,17 +291,17 @@ impl Bridge {
     /// Goes on serving all calls and graphs, and runs `last` after them. Gives it back if it has
     /// stopped serving.
     pub fn finish_with(&self, last: Last) -> Result<(), Last> {
-        self.courier.finish_with(last)
+        self.proxy.finish_with(last)
     }
 
     /// Whether a thread still uses it. Only a caller's thread may free it, as that calls CUDA.
     pub fn has_threads(&self) -> bool {
-        self.courier.is_running() || self.replays.is_watched()
+        self.proxy.is_running() || self.replays.is_watched()
     }
 
-    /// Ends the courier, and lets go of the executor.
+    /// Ends the proxy thread, and lets go of the executor.
     pub fn close(&self) {
-        self.courier.close();
+        self.proxy.close();
     }
 
     pub fn pinned_bytes(&self) -> usize {

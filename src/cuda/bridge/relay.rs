@@ -2,7 +2,7 @@
 //!
 //! Its stand-ins are then in ordinary memory, which no stream can reach without blocking. The data
 //! goes there in *chunks*, through the two halves of a pinned *window* in turn, and comes back the
-//! same way. The stream counts the chunks that it has copied in `copied`, and the courier those
+//! same way. The stream counts the chunks that it has copied in `copied`, and the proxy thread those
 //! that it has in `done`. Neither waits for a peer while the input goes.
 
 use super::Flags;
@@ -51,7 +51,7 @@ impl Relay {
         }
     }
 
-    /// What the courier signals when the work has ended.
+    /// What the proxy thread signals when the work has ended.
     pub fn finish(&self) -> u32 {
         self.chunks.len() as u32 + 1
     }
@@ -84,7 +84,7 @@ impl Relay {
         Ok(())
     }
 
-    /// Does the courier's side of the same.
+    /// Does the proxy thread's side of the same.
     pub fn run(&self, executor: &Executor, flags: &Flags, to_host: bool) -> Result<()> {
         for number in self.numbers(to_host) {
             let mut backoff = Backoff::default();

@@ -4,8 +4,8 @@
 //! it has copied to the host, and the host those that may be copied back, so both copies overlap
 //! the transfer. All else is copied before the work starts, or after it has ended.
 
-use super::cargo::{Cargo, Mirror, Span, merged};
 use super::pool::ALIGNMENT;
+use super::staged::{Mirror, Span, StagedBuffers, merged};
 use std::ops::Range;
 
 /// The first chunk in and the last one out overlap nothing. But a full launch queue would block
@@ -45,32 +45,38 @@ fn longest(blocks: &[Span]) -> usize {
 }
 
 impl Timetable {
-    /// `cargoes` come with whether their work can follow a gate. No chunk is below `least` bytes.
-    pub fn new(cargoes: &[Cargo], gated: &[bool], mirror: &Mirror, least: usize) -> Self {
+    /// `staged_buffers` come with whether their work can follow progress flags. No chunk is below
+    /// `least` bytes.
+    pub fn new(
+        staged_buffers: &[StagedBuffers],
+        gated: &[bool],
+        mirror: &Mirror,
+        least: usize,
+    ) -> Self {
         let piece = |span: Span| Piece {
             device: span.start,
             host: span.start.wrapping_add(mirror.shift(span.start)),
             bytes: span.len(),
         };
-        let length = |cargo: &Cargo| longest(&cargo.input).max(longest(cargo.results()));
-        let is_large = |(cargo, gated): (&Cargo, &bool)| {
-            *gated && length(cargo) >= 2 * least && !mirror.is_shared(cargo)
+        let length = |staged: &StagedBuffers| longest(&staged.input).max(longest(staged.results()));
+        let is_large = |(staged, gated): (&StagedBuffers, &bool)| {
+            *gated && length(staged) >= 2 * least && !mirror.is_shared(staged)
         };
-        let large: Vec<bool> = cargoes.iter().zip(gated).map(is_large).collect();
+        let large: Vec<bool> = staged_buffers.iter().zip(gated).map(is_large).collect();
         let share = MOST_COPIES / large.iter().filter(|large| **large).count().max(1);
 
         let (mut table, mut before, mut after) = (Self::default(), Vec::new(), Vec::new());
-        for (cargo, large) in cargoes.iter().zip(large) {
-            before.extend(cargo.scalar.clone());
-            let blocks = cargo.input.len().max(cargo.results().len()).max(1);
-            let chunks = (length(cargo) / least).min(share / blocks).min(MOST_CHUNKS);
+        for (staged, large) in staged_buffers.iter().zip(large) {
+            before.extend(staged.scalar.clone());
+            let blocks = staged.input.len().max(staged.results().len()).max(1);
+            let chunks = (length(staged) / least).min(share / blocks).min(MOST_CHUNKS);
             if !large || chunks < 2 {
-                before.extend(merged(cargo.input.clone(), true));
-                after.extend(merged(cargo.results().to_vec(), true));
+                before.extend(merged(staged.input.clone(), true));
+                after.extend(merged(staged.results().to_vec(), true));
                 table.paces.push(None);
                 continue;
             }
-            let chunk_bytes = length(cargo).div_ceil(chunks).next_multiple_of(ALIGNMENT);
+            let chunk_bytes = length(staged).div_ceil(chunks).next_multiple_of(ALIGNMENT);
             let cut = |blocks: &[Span], list: &mut Vec<Vec<Piece>>| {
                 let first = list.len();
                 for offset in (0..longest(blocks)).step_by(chunk_bytes) {
@@ -81,9 +87,9 @@ impl Timetable {
                 }
                 first..list.len()
             };
-            let inbound = cut(&cargo.input, &mut table.inbound);
-            let outbound = cut(cargo.results(), &mut table.outbound);
-            let output_bytes = longest(cargo.results());
+            let inbound = cut(&staged.input, &mut table.inbound);
+            let outbound = cut(staged.results(), &mut table.outbound);
+            let output_bytes = longest(staged.results());
             table.paces.push(Some(Pace { chunk_bytes, inbound, outbound, output_bytes }));
         }
         table.before = merged(before, false).into_iter().map(piece).collect();

@@ -131,8 +131,16 @@ impl Circle<'_> {
             let cards = &mut cards[which];
             let (data, bytes) = (cards.as_mut_ptr().cast(), size_of_val(cards));
             let (dtype, peer, source) = (Some(DataType::U8), Some(peer), std::ptr::null_mut());
-            let transfer =
-                Transfer { data, bytes, dtype, peer, tag: 0, source, gate: None, options: None };
+            let transfer = Transfer {
+                data,
+                bytes,
+                dtype,
+                peer,
+                tag: 0,
+                source,
+                progress_flags: None,
+                options: None,
+            };
             // SAFETY: the cards outlive the call.
             unsafe { self.executor.run(work(transfer)) }
         };

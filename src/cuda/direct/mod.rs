@@ -4,9 +4,10 @@
 //! segment in flight. A rank copies what it sends into its own slot, and the receivers' kernels
 //! read it from there. Streams tell each other of that through flags. The plans are the host's.
 //!
-//! The host carries no data. The bridge runs each collective's shadow while the stream works, and
-//! lets the stream go on only when every rank has said that its own has finished. A rank that fails
-//! may free its waits and then pass on garbage, but it never says so; its peers fail too.
+//! The host carries no data. The bridge runs each collective's control-only call while the stream
+//! works, and lets the stream go on only when every rank has said that its own has finished. A rank
+//! that fails may free its waits and then pass on garbage, but it never says so; its peers fail
+//! too.
 
 mod connect;
 mod flags;
@@ -17,11 +18,11 @@ mod steps;
 use super::access::{self, Access};
 use super::bridge::Request;
 use super::context::Context;
+use super::control_call::{Outline, Part};
 use super::hold::Release;
 use super::kernels::{Kernels, MOST_OPERANDS};
 use super::live;
 use super::memory::Allocation;
-use super::shadow::{Outline, Part};
 use super::stream::Stream;
 use super::supply::Supply;
 use crate::algorithms::{self, Forced};
@@ -69,7 +70,7 @@ pub struct Direct {
     warn_interval: Option<Duration>,
 }
 
-/// What a shadow watches: collective `number`, from 1, of the `total` in a batch.
+/// What a control-only call watches: collective `number`, from 1, of the `total` in a batch.
 #[derive(Clone)]
 struct Progress {
     flags: Arc<Flags>,
@@ -195,7 +196,8 @@ impl Direct {
         Box::new(move || flags.abort())
     }
 
-    /// Takes the collectives that it can out of `works`, and leaves their shadows in their places.
+    /// Takes the collectives that it can out of `works`, and leaves their control-only calls in
+    /// their places.
     pub fn prepare(
         &self,
         context: &Context,
@@ -232,7 +234,9 @@ impl Direct {
                 courses.push(course);
                 let number = courses.len() as u32;
                 let progress = Progress { flags: self.flags.clone(), number, total, deadline };
-                Request::Made(Box::new(move || outline.shadow(Some(Box::new(progress.clone())))))
+                Request::Made(Box::new(move || {
+                    outline.control_call(Some(Box::new(progress.clone())))
+                }))
             }
             other => Request::Staged(other),
         };
@@ -276,8 +280,8 @@ impl Direct {
     /// Enqueues the steps of a batch's collectives.
     ///
     /// # Safety
-    /// Their buffers stay valid until the stream has passed them. It has rung for their shadows,
-    /// and will wait for those.
+    /// Their buffers stay valid until the stream has passed them. It has rung for their
+    /// control-only calls, and will wait for those.
     pub unsafe fn enqueue(&self, courses: &[Course], stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
         let write = |(course, number)| unsafe { Writer::write(self, course, stream, number) };

@@ -7,7 +7,7 @@
 //! called.
 
 mod launch;
-mod meeting;
+mod matcher;
 mod pending;
 
 pub use pending::Pending;
@@ -16,11 +16,11 @@ use super::access::{self, Access};
 use super::blocks;
 use super::bridge::Bridge;
 use super::context::Context;
+use super::control_call::Outline;
 use super::flag::{Flag, Signal};
 use super::hold::Hold;
 use super::kernels::{Kernels, MOST_OPERANDS};
 use super::memory::{Pinned, Registered};
-use super::shadow::Outline;
 use super::stream::Stream;
 use super::supply::Supply;
 use crate::algorithms;
@@ -30,17 +30,17 @@ use crate::exec::{Executor, Operation, Work};
 use crate::os::fork::PerProcess;
 use crate::os::sync::Mutex;
 use crate::stats::Message;
-use meeting::{Meeting, Outcome, Posting};
+use matcher::{Matcher, Outcome, Posting};
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 /// By the number that a communicator's ranks share.
-static MEETINGS: PerProcess<Mutex<HashMap<u64, Weak<Meeting>>>> = PerProcess::new();
+static MATCHERS: PerProcess<Mutex<HashMap<u64, Weak<Matcher>>>> = PerProcess::new();
 
 /// One rank's handle on the matcher. The context must be entered around each use.
 pub struct Local {
-    meeting: Arc<Meeting>,
+    matcher: Arc<Matcher>,
     rank: usize,
     warn_interval: Option<Duration>,
     pub hold: Hold,
@@ -72,18 +72,18 @@ impl Local {
         if !Kernels::are_loaded(context) {
             supply.before_waiting();
         }
-        let fresh = Arc::new(Meeting::new(context, Kernels::new(context, settings)?, ranks));
+        let fresh = Arc::new(Matcher::new(context, Kernels::new(context, settings)?, ranks));
         let holds = holds && Bridge::check(context).is_ok();
         let (flags, slab) = holds.then(|| supply.flags()).transpose()?.unzip();
         let (barrier, _slab) = (flags.map(Arc::new), slab.flatten());
         let own = barrier.clone();
         let hold =
             Hold::new(holds, Box::new(move || own.iter().for_each(|it| flag_in(it).abort())));
-        let mut meetings = MEETINGS.get().lock();
-        meetings.retain(|_, meeting| meeting.strong_count() > 0);
-        let meeting = meetings.get(&member.context).and_then(Weak::upgrade).unwrap_or(fresh);
-        meetings.insert(member.context, Arc::downgrade(&meeting));
-        Ok(Self { meeting, rank, warn_interval: settings.warn_interval, hold, barrier, _slab })
+        let mut matchers = MATCHERS.get().lock();
+        matchers.retain(|_, matcher| matcher.strong_count() > 0);
+        let matcher = matchers.get(&member.context).and_then(Weak::upgrade).unwrap_or(fresh);
+        matchers.insert(member.context, Arc::downgrade(&matcher));
+        Ok(Self { matcher, rank, warn_interval: settings.warn_interval, hold, barrier, _slab })
     }
 
     /// Says of each work whether kernels do it. The executor does the others as they are.
@@ -105,7 +105,7 @@ impl Local {
         works.into_iter().map(sort).collect()
     }
 
-    /// Leaves `works` at the meeting, and never blocks. Run the work that this gives on the
+    /// Leaves `works` with the matcher, and never blocks. Run the work that this gives on the
     /// executor, then [`finish`](Pending::finish).
     ///
     /// # Safety
@@ -117,7 +117,7 @@ impl Local {
         works: Vec<(Work, bool)>,
     ) -> Result<(Pending<'a>, Vec<Work>)> {
         let (member, rank) = (executor.member(), self.rank);
-        let (ready, posted) = (self.meeting.mark(stream)?, executor.counters().now());
+        let (ready, posted) = (self.matcher.mark(stream)?, executor.counters().now());
         let mut pending = Pending { local: self, executor, stream, calls: Vec::new(), posted };
         let (mut for_host, mut last_collective) = (Vec::new(), None);
         for (call, on_device) in works {
@@ -130,8 +130,9 @@ impl Local {
                 Work::Collective(operation) => {
                     let messages = messages(operation, rank, member.rank_table.members.len());
                     let algorithm = algorithms::direct(operation.collective).name();
-                    for_host
-                        .push(Outline::new(member, operation, algorithm, messages).shadow(None));
+                    for_host.push(
+                        Outline::new(member, operation, algorithm, messages).control_call(None),
+                    );
                     after = last_collective.replace(outcome.clone());
                     Vec::new()
                 }
@@ -143,7 +144,7 @@ impl Local {
             pending.calls.push((outcome.clone(), transfers));
             let posting = Posting { rank, call, ready: ready.clone(), after, outcome };
             // SAFETY: the caller's promise. `pending` withdraws whatever it does not wait for.
-            if let Err(mismatch) = unsafe { self.meeting.post(&member.rank_table, posting) } {
+            if let Err(mismatch) = unsafe { self.matcher.post(&member.rank_table, posting) } {
                 pending.announce(mismatch);
             }
         }
@@ -163,8 +164,8 @@ impl Local {
 
     /// No kernel is launched on this rank's buffers after this.
     pub fn withdraw(&self) {
-        self.meeting.agenda.lock().withdraw(self.rank);
-        self.meeting.changed.notify_all();
+        self.matcher.agenda.lock().withdraw(self.rank);
+        self.matcher.changed.notify_all();
     }
 }
 

@@ -1,10 +1,10 @@
 //! A rank's wait for its calls to be launched.
 //!
-//! The executor has waited for the collectives, through their shadows. What is left is the other
-//! ends of messages, whose posting needs nothing of this thread.
+//! The executor has waited for the collectives, through their control-only calls. What is left is
+//! the other ends of messages, whose posting needs nothing of this thread.
 
 use super::Local;
-use super::meeting::{Agenda, Outcome};
+use super::matcher::{Agenda, Outcome};
 use crate::cuda::stream::Stream;
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::exec::{Executor, Stop, Transfer};
@@ -80,11 +80,11 @@ impl Pending<'_> {
     }
 
     fn wait(&self) -> Result<()> {
-        let (executor, meeting) = (self.executor, &self.local.meeting);
+        let (executor, matcher) = (self.executor, &self.local.matcher);
         let (began, mut booked, mut warnings) = (Instant::now(), Duration::ZERO, 0);
         loop {
             let status = executor.status();
-            let mut agenda = meeting.agenda.lock();
+            let mut agenda = matcher.agenda.lock();
             // What was launched before a failure still counts.
             if self.open().next().is_none() {
                 return Ok(());
@@ -103,7 +103,7 @@ impl Pending<'_> {
             let has_timed_out = executor.timeout().is_some_and(|timeout| booked >= timeout);
             let is_due = |interval: Duration| booked >= interval.saturating_mul(warnings + 1);
             if !has_timed_out && !self.local.warn_interval.is_some_and(is_due) {
-                meeting.changed.wait_for(&mut agenda, LOOK_EVERY);
+                matcher.changed.wait_for(&mut agenda, LOOK_EVERY);
                 drop(agenda);
                 let more = began.elapsed() - booked;
                 executor.counters().wait(&awaited, booked, more);
@@ -127,7 +127,7 @@ impl Pending<'_> {
     fn awaited(&self, agenda: &Agenda) -> Result<Vec<usize>, usize> {
         let member = self.executor.member();
         let ranks = member.rank_table.members.len();
-        // A rank may have gone before this one came to the meeting.
+        // A rank may have gone before this one came to the matcher.
         let has_left = |rank| {
             member
                 .status_block_of(rank)

@@ -4,8 +4,8 @@ use super::Run;
 use crate::algorithms::{self, Algorithm};
 use crate::cost::Query;
 use crate::error::Result;
-use crate::exec::gate::{LentGate, STEP_BYTES};
 use crate::exec::program::{SCRATCH, Shape};
+use crate::exec::progress_flags::{ProgressRef, STEP_BYTES};
 use crate::exec::work::Operation;
 use crate::os::memory::Mapping;
 use crate::plan::{Layout, Plan};
@@ -24,9 +24,9 @@ impl Run {
         &mut self,
         operation: &mut Operation,
         links: &Links,
-        gate: Option<LentGate>,
+        progress_flags: Option<ProgressRef>,
     ) -> Result<()> {
-        self.gate = gate;
+        self.progress_flags = progress_flags;
         let Operation { collective, root, mut count, .. } = *operation;
         let element = operation.element_size();
         let reducer = operation.op.as_ref().map(|op| Reducer::new(op, operation.dtype, self.ranks));
@@ -69,13 +69,14 @@ impl Run {
         let layout =
             Layout::new(&plan, collective, count, partial, &self.limits, &self.planner.machine);
         let depth = self.limits.depth;
-        // Ranks with different counts each size their own segments, and so does one behind a gate.
+        // Ranks with different counts each size their own segments, and so does one behind progress
+        // flags.
         let is_cut = varying.is_none() && layout.segments > 1;
         let segments = if is_cut { [layout.slice, layout.segments, depth] } else { [0; 3] };
         let plan_code = PlanCode::new(plan.algorithm.unwrap_or(Algorithm::Direct) as u8, segments);
         self.call = self.call.planned(plan_code.at_stage(self.stage));
         let step = self.planner.machine.chunk.unwrap_or(STEP_BYTES).div_ceil(element);
-        let layout = if gate.is_some() { layout.in_steps(&plan, step) } else { layout };
+        let layout = if progress_flags.is_some() { layout.in_steps(&plan, step) } else { layout };
         let output_bytes = (count * element).saturating_mul(if collective.output_per_rank() {
             self.ranks
         } else {
@@ -84,7 +85,7 @@ impl Run {
         // A scalar or a callback may differ between calls that look the same.
         let repeatable = layout.segments == 1
             && varying.is_none()
-            && gate.is_none()
+            && progress_flags.is_none()
             && matches!(operation.op, None | Some(Operator::Builtin(_)));
         let program = &mut self.programs[self.current];
         program.plan_code = plan_code;
@@ -100,7 +101,7 @@ impl Run {
             self.bases[SCRATCH] = self.scratch.insert(scratch).base();
         }
         let ticks = program.pipeline.ticks();
-        self.ticks_left = if gate.is_some() {
+        self.ticks_left = if progress_flags.is_some() {
             0
         } else if layout.segments == 1 {
             ticks

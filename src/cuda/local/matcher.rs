@@ -53,7 +53,7 @@ pub struct Agenda {
 // SAFETY: the pointers are only passed to kernels.
 unsafe impl Send for Agenda {}
 
-pub struct Meeting {
+pub struct Matcher {
     context: Arc<Context>,
     kernels: Kernels,
     /// An event is free while only this list has it.
@@ -93,7 +93,7 @@ fn fits(send: &Posting<Transfer>, receive: &Posting<Transfer>) -> bool {
         && send.call.tag == receive.call.tag
 }
 
-impl Meeting {
+impl Matcher {
     pub fn new(context: &Arc<Context>, kernels: Kernels, ranks: usize) -> Self {
         let agenda = Agenda {
             collectives: (0..ranks).map(|_| VecDeque::new()).collect(),
@@ -121,7 +121,7 @@ impl Meeting {
     }
 
     /// Leaves a call of this thread's rank, and launches it if the others have left theirs. An
-    /// error is a message whose ends disagree; for collectives, their shadows find that.
+    /// error is a message whose ends disagree; for collectives, their control-only calls find that.
     ///
     /// # Safety
     /// The buffers stay valid until the rank withdraws, or its stream has passed the outcome's end.

@@ -13,8 +13,8 @@ pub type Span = Range<usize>;
 
 /// One piece of work's memory on the device. What is on the host is left out, and used as it is.
 #[derive(Clone, Default)]
-pub struct Cargo {
-    /// The blocks that are not empty, as a gate counts them.
+pub struct StagedBuffers {
+    /// The blocks that are not empty, as progress flags count them.
     pub input: Vec<Span>,
     pub output: Vec<Span>,
     pub scalar: Option<Span>,
@@ -45,7 +45,7 @@ fn hull(blocks: &[Span]) -> Option<Span> {
     blocks.iter().cloned().reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
 }
 
-impl Cargo {
+impl StagedBuffers {
     pub fn of(
         work: &Work,
         ranks: usize,
@@ -60,26 +60,26 @@ impl Cargo {
         };
         let span = |start: usize, bytes: usize| Vec::from_iter(Some(start..start + bytes));
         let whole = |transfer: &Transfer| side(span(transfer.data.addr(), transfer.bytes));
-        let mut cargo = Self::default();
+        let mut staged = Self::default();
         match work {
             Work::Collective(operation) => {
-                cargo.input = side(blocks(operation, false, ranks))?;
-                cargo.output = side(blocks(operation, true, ranks))?;
+                staged.input = side(blocks(operation, false, ranks))?;
+                staged.output = side(blocks(operation, true, ranks))?;
                 if let Some(Operator::PreMulSumAt { dtype, address }) = operation.op {
-                    cargo.scalar = side(span(address, dtype.size()))?.pop();
+                    staged.scalar = side(span(address, dtype.size()))?.pop();
                 }
-                cargo.keeps_output =
+                staged.keeps_output =
                     matches!(operation.collective, Collective::Broadcast | Collective::Scatter)
-                        && cargo.output.iter().all(|block| cargo.input.contains(block));
+                        && staged.output.iter().all(|block| staged.input.contains(block));
             }
-            Work::Send(send) => cargo.input = whole(send)?,
-            Work::Receive(receive) => cargo.output = whole(receive)?,
+            Work::Send(send) => staged.input = whole(send)?,
+            Work::Receive(receive) => staged.output = whole(receive)?,
             Work::Local(send, receive) => {
-                (cargo.input, cargo.output) = (whole(send)?, whole(receive)?)
+                (staged.input, staged.output) = (whole(send)?, whole(receive)?)
             }
             Work::Chain(_) => unreachable!("a chain is refused before it is staged"),
         }
-        Ok(cargo)
+        Ok(staged)
     }
 
     /// The blocks that must be copied back.
@@ -145,18 +145,19 @@ pub struct Mirror {
 impl Mirror {
     /// `place` finds aligned room for each of some sizes.
     pub fn new(
-        cargoes: &[Cargo],
+        staged_buffers: &[StagedBuffers],
         place: impl FnOnce(&[usize]) -> Result<Vec<usize>>,
     ) -> Result<Self> {
-        let spans = cargoes.iter().flat_map(|cargo| cargo.buffers().chain(cargo.scalar.clone()));
+        let spans =
+            staged_buffers.iter().flat_map(|staged| staged.buffers().chain(staged.scalar.clone()));
         let regions = merged(spans.collect(), false);
         let lead = |region: &Span| region.start % ALIGNMENT;
         let size = |region: &Span| (lead(region) + region.len()).next_multiple_of(ALIGNMENT);
         let rooms = place(&regions.iter().map(size).collect::<Vec<_>>())?;
         let places = rooms.iter().zip(&regions).map(|(room, region)| room + lead(region)).collect();
         let mut mirror = Self { users: vec![0; regions.len()], regions, places };
-        for cargo in cargoes {
-            let mut used: Vec<_> = cargo.buffers().map(|span| mirror.region(span.start)).collect();
+        for staged in staged_buffers {
+            let mut used: Vec<_> = staged.buffers().map(|span| mirror.region(span.start)).collect();
             used.dedup();
             used.into_iter().for_each(|region| mirror.users[region] += 1);
         }
@@ -173,8 +174,8 @@ impl Mirror {
         self.places[region].wrapping_sub(self.regions[region].start)
     }
 
-    /// Whether other work uses the same memory as `cargo`.
-    pub fn is_shared(&self, cargo: &Cargo) -> bool {
-        cargo.buffers().any(|span| self.users[self.region(span.start)] > 1)
+    /// Whether other work uses the same memory as `staged`.
+    pub fn is_shared(&self, staged: &StagedBuffers) -> bool {
+        staged.buffers().any(|span| self.users[self.region(span.start)] > 1)
     }
 }

@@ -1,9 +1,10 @@
 //! The host's part in a collective whose data never leaves the device.
 //!
-//! A *shadow* is a call on the executor that has the collective's fingerprint and moves no payload.
-//! Through it the collective gets its sequence number and its statistics, and a peer that is late,
-//! dead or in another call is found and named as in any other call. Each of its stages tells every
-//! peer the count that this rank has for it, and whether this rank's part is finished.
+//! A *control-only call* is a call on the executor that has the collective's fingerprint and moves
+//! no payload. Through it the collective gets its sequence number and its statistics, and a peer
+//! that is late, dead or in another call is found and named as in any other call. Each of its
+//! stages tells every peer the count that this rank has for it, and whether this rank's part is
+//! finished.
 
 use super::backoff::Backoff;
 use super::blocks;
@@ -18,7 +19,7 @@ use crate::wire::Fingerprint;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// What the shadows of one collective need to know of it. A graph runs it many times.
+/// What the control-only calls of one collective need to know of it. A graph runs it many times.
 pub struct Outline {
     member: Arc<RankState>,
     fingerprint: Fingerprint,
@@ -29,7 +30,7 @@ pub struct Outline {
     messages: Vec<Message>,
 }
 
-/// A rank's part of a collective, which its stream does while the shadow runs.
+/// A rank's part of a collective, which its stream does while the control-only call runs.
 pub trait Part: Send {
     fn is_finished(&self) -> bool;
 
@@ -40,7 +41,7 @@ pub trait Part: Send {
     fn deadline(&self) -> [Option<Duration>; 2];
 }
 
-struct Shadow {
+struct ControlCall {
     outline: Arc<Outline>,
     part: Option<Box<dyn Part>>,
     /// For each peer, a count and whether the sender has finished. Empty before the first stage.
@@ -77,15 +78,16 @@ impl Outline {
         })
     }
 
-    /// A shadow that ends once all ranks have made the call, and have finished their `part`.
-    pub fn shadow(self: &Arc<Self>, part: Option<Box<dyn Part>>) -> Work {
+    /// A control-only call that ends once all ranks have made the call, and have finished their
+    /// `part`.
+    pub fn control_call(self: &Arc<Self>, part: Option<Box<dyn Part>>) -> Work {
         let (outline, told, heard) = (self.clone(), Vec::new(), Vec::new());
         let (met, warnings, backoff) = Default::default();
-        Work::Chain(Box::new(Shadow { outline, part, told, heard, met, warnings, backoff }))
+        Work::Chain(Box::new(ControlCall { outline, part, told, heard, met, warnings, backoff }))
     }
 }
 
-impl Shadow {
+impl ControlCall {
     fn compare_counts(&self) -> Result<()> {
         let Outline { member, counts, fingerprint, .. } = &*self.outline;
         let differs = |peer: &usize| self.heard[*peer][0] != counts[*peer][1];
@@ -127,7 +129,7 @@ impl Shadow {
     }
 }
 
-impl Chain for Shadow {
+impl Chain for ControlCall {
     fn fingerprint(&self) -> Fingerprint {
         self.outline.fingerprint
     }

@@ -6,10 +6,10 @@
 use std::ops::Deref;
 use std::ptr::NonNull;
 
-/// The bytes of a block that a plan of one round moves between two looks at its gate.
+/// The bytes of a block that a plan of one round moves between two looks at its progress flags.
 pub const STEP_BYTES: usize = 256 << 10;
 
-pub trait Gate: Sync {
+pub trait ProgressFlags: Sync {
     /// How far the input is there. The rest comes without any help from the executor.
     fn readable(&self) -> usize;
 
@@ -20,26 +20,26 @@ pub trait Gate: Sync {
     fn written(&self, position: usize);
 }
 
-/// A gate that is lent to the executor, as the buffers are.
+/// Progress flags that are lent to the executor, as the buffers are.
 #[derive(Clone, Copy)]
-pub struct LentGate(NonNull<dyn Gate>);
+pub struct ProgressRef(NonNull<dyn ProgressFlags>);
 
 // SAFETY: it stands for a shared reference to something that is `Sync`.
-unsafe impl Send for LentGate {}
+unsafe impl Send for ProgressRef {}
 
-impl LentGate {
+impl ProgressRef {
     /// # Safety
-    /// `gate` stays where it is until the work that gets this has finished.
-    pub unsafe fn new(gate: &(dyn Gate + 'static)) -> Self {
-        Self(gate.into())
+    /// `progress_flags` stays where it is until the work that gets this has finished.
+    pub unsafe fn new(progress_flags: &(dyn ProgressFlags + 'static)) -> Self {
+        Self(progress_flags.into())
     }
 }
 
-impl Deref for LentGate {
-    type Target = dyn Gate;
+impl Deref for ProgressRef {
+    type Target = dyn ProgressFlags;
 
     fn deref(&self) -> &Self::Target {
-        // SAFETY: promised to `new`; only unfinished work looks at its gate.
+        // SAFETY: promised to `new`; only unfinished work looks at its progress flags.
         unsafe { self.0.as_ref() }
     }
 }

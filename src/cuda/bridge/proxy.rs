@@ -2,7 +2,7 @@
 //! behind the very stream that waits for this thread.
 
 use super::Flags;
-use super::job::Job;
+use super::job::BridgeCall;
 use crate::cuda::backoff::Backoff;
 use crate::cuda::hold::Hold;
 use crate::cuda::order::Life;
@@ -21,7 +21,7 @@ pub type Last = Box<dyn FnOnce() + Send>;
 #[derive(Default)]
 struct Book {
     /// What a stream may ring for, by number: once, or for as long as a graph lives.
-    jobs: HashMap<u32, (Job, Option<Life>)>,
+    jobs: HashMap<u32, (BridgeCall, Option<Life>)>,
     last_number: u32,
     thread: Option<JoinHandle<()>>,
     /// The executor that the thread drives, for as long as it does, and whether it is in a job.
@@ -32,14 +32,14 @@ struct Book {
     last: Vec<Last>,
 }
 
-pub struct Courier {
+pub struct Proxy {
     pub flags: Arc<Flags>,
     pub hold: Hold,
     book: Mutex<Book>,
     posted: Condvar,
 }
 
-impl Courier {
+impl Proxy {
     pub fn new(flags: Arc<Flags>, hold: Hold) -> Arc<Self> {
         let (book, posted) = Default::default();
         Arc::new(Self { flags, hold, book, posted })
@@ -49,8 +49,8 @@ impl Courier {
     pub fn start(self: &Arc<Self>, executor: &Executor) -> Result<()> {
         let mut book = self.book.lock();
         if book.thread.is_none() {
-            let (courier, own) = (self.clone(), executor.share());
-            book.thread = Some(os::spawn("collrs-cuda", move || courier.serve(own))?);
+            let (proxy, own) = (self.clone(), executor.share());
+            book.thread = Some(os::spawn("collrs-cuda", move || proxy.serve(own))?);
             book.executor = Some(executor.share());
         }
         Ok(())
@@ -61,7 +61,7 @@ impl Courier {
     }
 
     /// Gives the number to ring with, which is not zero.
-    pub fn post(&self, job: Job, graph: Option<Life>) -> u32 {
+    pub fn post(&self, job: BridgeCall, graph: Option<Life>) -> u32 {
         let book = &mut *self.book.lock();
         loop {
             book.last_number = book.last_number % u32::MAX + 1;
