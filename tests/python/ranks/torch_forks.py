@@ -13,7 +13,11 @@ from pathlib import Path
 
 import collrs.torch  # noqa: F401
 import torch
+
+# DDP and `assert_close` would import these in every rank, which takes seconds.
+import torch._dynamo
 import torch.distributed as dist
+import torch.distributed.tensor
 
 LIMIT = 90
 IS_CURRENT = torch.__version__ >= (2, 16)
