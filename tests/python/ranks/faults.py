@@ -106,6 +106,10 @@ class Signals(Faults):
 
     def test_a_collective_fails_everywhere_and_can_be_recovered(self) -> None:
         self.interrupt(lambda: self.comm.all_reduce(np.ones(4)))
+        # Rank 0 has sent its part, so until a rank hears of the failure, its call can succeed.
+        deadline = time.monotonic() + 30
+        while self.comm.diagnose().fault is None and time.monotonic() < deadline:
+            time.sleep(0.001)
         kind = collrs.RemoteError if RANK else collrs.UsageError
         with self.raises(kind, "rank 0 .*was interrupted", failed_ranks=(0,)):
             self.comm.all_reduce(np.ones(4))

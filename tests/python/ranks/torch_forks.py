@@ -120,7 +120,3 @@ def full(value: float, length: int = 4) -> torch.Tensor:
 def column(value: float, length: int = 4) -> torch.Tensor:
     """A strided tensor."""
     return torch.full((length, 2), float(value))[:, 0]
-
-
-# The first comparison imports much of torch. No rank should have to do that again.
-same(full(0), 0)
