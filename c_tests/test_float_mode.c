@@ -8,7 +8,7 @@ static void sum_in_own_mode(int rank, int size) {
   const int modes[] = {FE_TONEAREST, FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO};
   static int values[1 << 18];
   collrsComm_t comm, child;
-  setenv("COLLRS_HOSTID", rank < size / 2 ? "a" : "b", 1);
+  setenv("COLLRS_HOSTID", size == 2 || rank < size / 2 ? "a" : "b", 1);
   collrsUniqueId id = share_id(rank);
   CHECK(fesetround(modes[rank % 4]) == 0);
   int traps = rank % 3 == 1 && feenableexcept(FE_ALL_EXCEPT) != -1 ? FE_ALL_EXCEPT : 0;
@@ -31,5 +31,5 @@ static void sum_in_own_mode(int rank, int size) {
 PLAIN_TEST(float_mode_differs_between_ranks) {
   setenv("COLLRS_WARN_INTERVAL", "0.1", 1);
   setenv("COLLRS_DEBUG_FILE", "/dev/null", 1);
-  for (int size = 4; size <= 8; size += 2) run_processes(size, sum_in_own_mode);
+  for (int size = 2; size <= 8; size += 2) run_processes(size, sum_in_own_mode);
 }

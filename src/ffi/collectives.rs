@@ -2,7 +2,7 @@
 
 use super::comm::Comm;
 use super::config::typed_by_name;
-use super::result::{catch, report};
+use super::result::{catch_in_callers_mode, report};
 use super::{RawDataType, RawRedOp, collrsComm_t, collrsResult_t, datatype, group};
 use crate::reduce::Operator;
 use crate::types::Collective::{self, *};
@@ -75,7 +75,8 @@ unsafe fn collective<const KIND: i32>(
 ) -> collrsResult_t {
     let kind = || const { Collective::from_code(KIND).unwrap() };
     // SAFETY: promised by the caller.
-    match catch(|| unsafe { repeat(kind(), &arguments, comm, stream) }.transpose()) {
+    match catch_in_callers_mode(|| unsafe { repeat(kind(), &arguments, comm, stream) }.transpose())
+    {
         Ok(Some(())) => collrsResult_t::collrsSuccess,
         // SAFETY: as above.
         Ok(None) => unsafe { first_time(name, kind(), &arguments, comm, stream) },

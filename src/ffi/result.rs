@@ -76,6 +76,13 @@ pub(super) fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> collrsResu
 #[inline(always)]
 pub(super) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let _mode = float_mode::Guard::enter();
+    catch_in_callers_mode(body)
+}
+
+/// [`catch`] for a repeated call, which would notice the cost of reading the mode. The kernels and
+/// the failure detector set it for themselves.
+#[inline(always)]
+pub(super) fn catch_in_callers_mode<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
 }
 

@@ -6,6 +6,7 @@ use crate::exec::endpoints::Mismatch;
 use crate::exec::explain;
 use crate::exec::failure_detector::known_failure;
 use crate::exec::shared::Stop;
+use crate::float_mode;
 use crate::logging::emit;
 use std::time::Instant;
 
@@ -43,6 +44,7 @@ impl Engine {
 
     /// Looks into a wait that began at `since`. Gives the time to look again, or why to give up.
     pub fn inspect(&mut self, since: Instant) -> Result<Instant> {
+        let _mode = float_mode::Guard::enter();
         // Messages that move must not hide a collective that does not.
         let since =
             if self.current.is_some() { *self.stalled_since.get_or_insert(since) } else { since };
