@@ -1068,6 +1068,13 @@ collrsResult_t collrsCommGrow(collrsComm_t comm,
 collrsResult_t collrsCommSetExitPolicy(collrsComm_t comm, collrsExitPolicy_t policy);
 
 /**
+ * Tells the peers that this rank will complete no more collectives, so that those which need it
+ * fail. Under `collrsExitFailsDependents`, sends and receives go on. It suits a rank that stays only
+ * to deliver its sends.
+ */
+collrsResult_t collrsCommEndCollectives(collrsComm_t comm);
+
+/**
  * Stores 1 in `*uses` if the communicator takes CUDA memory, and otherwise 0. It does if CUDA was
  * initialised when it was made, as an init under an `nccl` name sees to.
  * Any other refuses device memory. It reads pinned and managed memory as the host's, once the

@@ -210,6 +210,13 @@ FUNCTION(fail_only_dependents) {
              : NULL;
 }
 
+FUNCTION(end_collectives) {
+  collrsComm_t comm;
+  return PARSE("O&", as_pointer, &comm) && succeeded(collrsCommEndCollectives(comm), NULL)
+             ? Py_NewRef(Py_None)
+             : NULL;
+}
+
 FUNCTION(swap_length_limit) {
   collrsComm_t comm;
   Py_ssize_t bytes;
@@ -262,7 +269,7 @@ PyMethodDef communicator_functions[] = {
     ENTRY(split), ENTRY(split_mesh), ENTRY(shrink), ENTRY(recover), ENTRY(grow),
     ENTRY(destroy), ENTRY(abort_now), ENTRY(revoke_now),
     ENTRY(place), ENTRY(check), ENTRY(diagnose), ENTRY(set_timeout), ENTRY(swap_length_limit),
-    ENTRY(fail_only_dependents),
+    ENTRY(fail_only_dependents), ENTRY(end_collectives),
     ENTRY(statistics), ENTRY(add_statistic), ENTRY(reset_statistics), ENTRY(version),
     {NULL, NULL, 0, NULL},
 };

@@ -1,7 +1,7 @@
 //! A communicator's health as data, its timeout, and what a peer's exit does to it.
 
 use super::communicator::{Communicator, Formed};
-use crate::error::{Fault, Result};
+use crate::error::{Error, Fault, Result};
 use std::time::Duration;
 
 /// What one rank knows of its communicator's trouble. Other ranks may know more, or less.
@@ -32,6 +32,19 @@ impl Communicator {
     pub fn set_exit_policy(&self, policy: ExitPolicy) -> Result<()> {
         let member = self.state.formed()?.executor.member();
         member.set_fails_on_need(policy == ExitPolicy::FailsDependents);
+        Ok(())
+    }
+
+    /// Tells the peers that this rank will complete no more collectives, so that those which need it
+    /// fail. Under [`ExitPolicy::FailsDependents`], sends and receives go on.
+    pub fn end_collectives(&self) -> Result<()> {
+        let executor = &self.state.formed()?.executor;
+        let (member, name) = (executor.member(), executor.name());
+        let (rank, last) = (member.rank_table.rank, member.status_block().completed());
+        let who = member.rank_table.describe(rank);
+        let error =
+            Error::remote(format!("on {name:?}: {who} is leaving, and made {last} collectives"));
+        member.announce_failure(last + 1, error.with_fault(Fault::Left, vec![rank]));
         Ok(())
     }
 

@@ -287,3 +287,11 @@ pub extern "C" fn collrsCommSetExitPolicy(
         Comm::ready(comm)?.inner.set_exit_policy(policy)
     })
 }
+
+/// Tells the peers that this rank will complete no more collectives, so that those which need it
+/// fail. Under `collrsExitFailsDependents`, sends and receives go on. It suits a rank that stays only
+/// to deliver its sends.
+#[unsafe(no_mangle)]
+pub extern "C" fn collrsCommEndCollectives(comm: collrsComm_t) -> collrsResult_t {
+    guard("collrsCommEndCollectives", || Comm::ready(comm)?.inner.end_collectives())
+}

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 # long a process waits for them after an uncaught exception. In seconds.
 _PATIENCE = 5.0
 _SLICE = 0.02
+# How long it waits for its sends before it tells its peers that it makes no more collectives.
+_NOTICE = 1.0
 
 
 class _Unformed(Communicator):
@@ -133,9 +135,15 @@ class Member:
     def flush(self, seconds: float) -> bool:
         """Whether all that this rank owes its peers is done within `seconds`."""
         deadline = time.monotonic() + seconds
+        notice_at = time.monotonic() + _NOTICE
         while self.owes():
             if time.monotonic() >= deadline:
                 return False
+            # A receiver may be waiting in a collective that this rank will never make.
+            if time.monotonic() >= notice_at and not self.collectives.unfinished():
+                notice_at = math.inf
+                with contextlib.suppress(plain.Error):
+                    _core.end_collectives(self.comm._open())
             if not (owed := self._owed()):
                 time.sleep(0.001)
             for work in owed:

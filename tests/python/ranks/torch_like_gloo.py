@@ -412,6 +412,13 @@ class Endings(Case):
         dist.isend(full(1, LARGE), (rank + 1) % 3)
         dist.barrier()
 
+    @on_ranks()
+    def test_a_rank_that_ends_with_a_send_pending_fails_a_collective(self, rank: int) -> None:
+        if rank == 0:
+            dist.isend(full(1, LARGE), 1)
+        else:
+            self.assertRaisesRegex(dist.DistNetworkError, "rank 0 .* is leaving", dist.barrier)
+
     @on_ranks(starts=False)
     def test_a_worker_that_exits_with_an_error_holds_up_no_one(self, rank: int) -> None:
         def crash() -> None:
