@@ -81,9 +81,9 @@ impl Path {
         supply: &mut Supply,
     ) -> Result<Self> {
         let (members, modern) = (&executor.member().rank_table.members, context.driver.check_age());
-        let local_rank = |member: &Member| (member.address.name, member.gpu);
+        let context_of = |member: &Member| (member.address.name, member.gpu);
         if members.len() > 1
-            && members.iter().all(|member| local_rank(member) == local_rank(&members[0]))
+            && members.iter().all(|member| context_of(member) == context_of(&members[0]))
         {
             let local =
                 modern.and_then(|()| Local::new(context, executor, settings, holds, supply));

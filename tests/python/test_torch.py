@@ -33,6 +33,9 @@ class Torch(unittest.TestCase):
     def test_what_works_on_gloo(self) -> None:
         self.run_forked("torch_like_gloo")
 
+    def test_timeouts_and_endings(self) -> None:
+        self.run_forked("torch_endings")
+
     def test_torchs_tools(self) -> None:
         self.run_forked("torch_tools")
 

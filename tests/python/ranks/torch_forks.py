@@ -20,6 +20,10 @@ import torch.distributed as dist
 import torch.distributed.tensor
 
 LIMIT = 90
+# Too large to be sent before its receive is posted.
+LARGE = 1 << 20
+BRIEF = timedelta(seconds=0.5)
+CPU = torch.device("cpu")
 IS_CURRENT = torch.__version__ >= (2, 16)
 needs_current_torch = unittest.skipUnless(IS_CURRENT, "older versions of torch lack this")
 
