@@ -8,7 +8,7 @@ use super::driver::Driver;
 use super::memory::Memory;
 use crate::error::{Error, Result};
 use crate::exec::Work;
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::{ClockId, Timespec, clock_gettime};
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -65,6 +65,22 @@ impl HostPages {
     /// If `address` is pinned or managed memory, `stream` is null or a stream.
     #[inline(always)]
     pub unsafe fn admit(&self, address: usize, name: &str, stream: *mut c_void) -> Result<()> {
+        // SAFETY: promised by the caller.
+        unsafe { self.admit_at(address, name, stream, &mut None) }
+    }
+
+    /// The buffers of one call share `now`, so that it reads the clock at most once.
+    ///
+    /// # Safety
+    /// As for [`admit`](Self::admit).
+    #[inline(always)]
+    unsafe fn admit_at(
+        &self,
+        address: usize,
+        name: &str,
+        stream: *mut c_void,
+        now: &mut Option<Timespec>,
+    ) -> Result<()> {
         let in_program = address.wrapping_sub(self.program) < self.program_bytes.load(Relaxed);
         if address < PAGE_BYTES || (in_program && stream.is_null()) {
             return Ok(());
@@ -72,7 +88,7 @@ impl HostPages {
         // Large buffers are often a power of two apart.
         let hash = ((address / PAGE_BYTES) as u64).wrapping_mul(SCATTER);
         let slot = &self.recent[(hash >> (u64::BITS - SLOT_BITS)) as usize];
-        let now = clock_gettime(ClockId::MonotonicCoarse);
+        let now = now.get_or_insert_with(|| clock_gettime(ClockId::MonotonicCoarse));
         let entry = hash ^ ((now.tv_sec as u64) << 32 | now.tv_nsec as u64);
         if slot.load(Relaxed) == entry {
             return Ok(());
@@ -107,10 +123,15 @@ impl HostPages {
         output: *const u8,
         stream: *mut c_void,
     ) -> Result<()> {
+        let now = &mut None;
         // SAFETY: promised by the caller.
         unsafe {
-            self.admit(input.addr(), "sendbuff", stream)?;
-            if output == input { Ok(()) } else { self.admit(output.addr(), "recvbuff", stream) }
+            self.admit_at(input.addr(), "sendbuff", stream, now)?;
+            if output == input {
+                Ok(())
+            } else {
+                self.admit_at(output.addr(), "recvbuff", stream, now)
+            }
         }
     }
 
