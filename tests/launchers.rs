@@ -130,7 +130,8 @@ fn a_program_may_use_mpi_as_well() {
     }
     let test = std::env::current_exe().unwrap();
     let launchers = [
-        ("openmpi", format!("{MPIRUN} --host h2:2,h1:1")),
+        // As the manual says for an init before `MPI_Init`.
+        ("openmpi", format!("{MPIRUN} -x COLLRS_COMM_ID=h2:4000 --host h2:2,h1:1")),
         ("mpich", format!("UCX_TLS=tcp,self {MPIEXEC} -hosts h2:2,h1:1")),
     ];
     for (name, launcher) in launchers {

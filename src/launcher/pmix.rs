@@ -1,6 +1,8 @@
 //! Asks Open MPI's launcher for rank 0's host, through the PMIx library that comes with it.
 //!
-//! PMIx counts its users, so this is safe before and during an MPI library's use of it.
+//! PMIx counts its users, so this is safe during an MPI library's use of it. Before `MPI_Init` it is
+//! not: with PMIx 5.0.8, the fence of a process that connects a second time sometimes never ends.
+//! Staying connected is no cure, because Open MPI 5.0 then fails to find its local rank.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};

@@ -23,6 +23,8 @@ static int join(void) {
 
 int main(void) {
     int before = join(), rank;
+    /* If it spared the first init from asking the launcher, the second must ask. */
+    unsetenv("COLLRS_COMM_ID");
     MPI_Init(NULL, NULL);
     int during = join();
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
