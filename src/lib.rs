@@ -43,7 +43,7 @@ pub mod tuning;
 mod comm;
 mod control;
 mod cuda;
-mod exec;
+mod engine;
 mod os;
 mod plan;
 mod transport;

@@ -1,4 +1,4 @@
-//! Notes the memory that a thread writes and polls, for `exec::census`. Outside tests it is nothing.
+//! Notes the memory that a thread writes and polls, for `engine::census`. Outside tests it is nothing.
 
 #[cfg(test)]
 pub use counting::{Tally, during};

@@ -1,8 +1,8 @@
 //! Bytes whose length only the sender knew: where they come from, are kept, and go.
 
 use super::check::refuse;
+use crate::engine::Touch;
 use crate::error::{Error, Result};
-use crate::exec::Touch;
 use crate::plan::Extent;
 use std::io;
 

@@ -1,7 +1,7 @@
 //! A call and the buffers that it borrows, before it is given to a communicator.
 
+use crate::engine::Work;
 use crate::error::Result;
-use crate::exec::Work;
 use crate::reduce::{CustomOp, Operator};
 use crate::types::{Collective, DataType, Element, ReduceOp};
 use std::marker::PhantomData;

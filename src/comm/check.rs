@@ -2,8 +2,8 @@
 
 use super::call::{Call, Kind, Site, Size};
 use super::communicator::Formed;
+use crate::engine::{MatchQueue, Operation, Repeat, Transfer, Work};
 use crate::error::{Error, Result};
-use crate::exec::{MatchQueue, Operation, Repeat, Transfer, Work};
 use crate::reduce::Operator;
 use crate::types::{Collective, DataType};
 use crate::wire::Fingerprint;

@@ -2,8 +2,8 @@
 
 use super::call::{Call, Prepare, Site};
 use super::check::{buffer_bytes, rank_below, refuse};
+use crate::engine::{MessageOptions, Transfer, Work};
 use crate::error::Result;
-use crate::exec::{MessageOptions, Transfer, Work};
 
 pub(crate) struct FlaggedMessage {
     pub is_send: bool,

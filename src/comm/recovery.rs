@@ -6,8 +6,8 @@
 
 use super::communicator::{Communicator, Formed, State};
 use crate::control::{Agreement, Deadline, Membership, Watchdog, list};
+use crate::engine::Stop;
 use crate::error::{Error, ErrorKind, Fault, Result};
-use crate::exec::Stop;
 use crate::os::sync::MutexGuard;
 use crate::wire::{self, Intent, Votes};
 use std::collections::HashMap;

@@ -2,8 +2,8 @@
 
 use super::communicator::State;
 use super::{Call, Communicator, Group};
+use crate::engine::{Completion, Executor};
 use crate::error::{Error, Result};
-use crate::exec::{Completion, Executor};
 use crate::os::fork::ForkCount;
 use crate::os::sync::Mutex;
 use std::collections::VecDeque;

@@ -2,8 +2,8 @@
 
 use super::call::Call;
 use super::communicator::{Communicator, Formed};
+use crate::engine::Work;
 use crate::error::{Error, Result};
-use crate::exec::Work;
 use crate::stats::{Counters, Statistic, Statistics};
 use crate::types::{ReduceOp, Routine};
 use crate::wire;

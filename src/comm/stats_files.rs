@@ -2,8 +2,8 @@
 //! or else when the process exits.
 
 use crate::config::{STATS, Settings, TRACE, Variable};
+use crate::engine::Executor;
 use crate::error::Result;
-use crate::exec::Executor;
 use crate::logging::emit;
 use crate::os::sync::Mutex;
 use crate::os::{self, fork::PerProcess};

@@ -4,8 +4,8 @@ use super::call::{Call, Reduction};
 use super::communicator::{Communicator, Formed};
 use super::group::Group;
 use crate::cuda::{Memory, Ordered, Shrink};
+use crate::engine::Work;
 use crate::error::{Error, Result};
-use crate::exec::Work;
 use crate::types::{Collective, Element};
 use std::ffi::c_void;
 

@@ -2,8 +2,8 @@
 //! so all refuse a call alike, and the communicator stays usable.
 
 use super::call::{Reduction, Site};
+use crate::engine::Operation;
 use crate::error::{Error, Result};
-use crate::exec::Operation;
 use crate::types::{Collective, Routine};
 
 /// A value, and the rank that gave it.

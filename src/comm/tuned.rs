@@ -4,8 +4,8 @@ use super::communicator::{Communicator, Formed};
 use crate::config::{self, Settings};
 use crate::control::{self, Deadline, Membership};
 use crate::cost::Machine;
+use crate::engine;
 use crate::error::Result;
-use crate::exec;
 use crate::logging::emit;
 use crate::tuning::{Shape, Tuned};
 use crate::wire;
@@ -44,7 +44,7 @@ impl Communicator {
 
     pub(crate) fn machine(&self) -> Result<Machine> {
         let Formed { executor, settings, .. } = self.state.formed()?;
-        Ok(exec::machine(executor.member(), settings))
+        Ok(engine::machine(executor.member(), settings))
     }
 
     /// The same ranks under other settings. All call it; nothing checks that their settings agree.

@@ -2,8 +2,8 @@
 
 use super::call::{Call, Prepare, Reduction, Site, index};
 use super::check::{rank_below, refuse};
+use crate::engine::{Operation, Work};
 use crate::error::Result;
-use crate::exec::{Operation, Work};
 use crate::plan::{Extent, Varying};
 use crate::reduce::Operator;
 use crate::types::{Collective, DataType, Element, Routine};

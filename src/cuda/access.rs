@@ -4,8 +4,8 @@ use super::context::Context;
 use super::driver::fetch;
 use super::driver::sys::CUpointer_attribute;
 use super::memory::Memory;
+use crate::engine::{Operation, Work};
 use crate::error::Result;
-use crate::exec::{Operation, Work};
 use crate::reduce::Operator;
 use crate::types::Collective;
 

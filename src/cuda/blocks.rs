@@ -1,7 +1,7 @@
 //! A collective as its callers see it: which block of whose input bears on which of whose output.
 
 use super::driver::sys::CUdeviceptr;
-use crate::exec::Operation;
+use crate::engine::Operation;
 use crate::plan::Extent;
 use crate::types::Collective;
 

@@ -9,8 +9,8 @@
 use super::backoff::Backoff;
 use super::blocks;
 use crate::control::{RankState, list};
+use crate::engine::{Chain, Operation, Touch, Work};
 use crate::error::{Error, ErrorKind, Fault, Result};
-use crate::exec::{Chain, Operation, Touch, Work};
 use crate::logging::emit;
 use crate::plan::Varying;
 use crate::stats::{Entry, Message};

@@ -6,8 +6,8 @@
 
 use super::driver::Driver;
 use super::memory::Memory;
+use crate::engine::Work;
 use crate::error::{Error, Result};
-use crate::exec::Work;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;

@@ -13,8 +13,8 @@ use super::one_rank::{self, DeviceCopy};
 use super::order::Life;
 use super::pinning::Enqueuing;
 use super::stream::{AccessMethod, Capture, Event, Stream};
+use crate::engine::{Executor, Work};
 use crate::error::{Error, Result};
-use crate::exec::{Executor, Work};
 use crate::os::sync::MutexGuard;
 use std::mem::take;
 

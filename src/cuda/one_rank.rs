@@ -7,8 +7,8 @@ use super::driver::sys::CUdeviceptr;
 use super::memory::Memory;
 use super::stream::Stream;
 use crate::algorithms;
+use crate::engine::{Executor, Operation, Work};
 use crate::error::Result;
-use crate::exec::{Executor, Operation, Work};
 use crate::reduce::Operator;
 use crate::types::{Collective, DataType};
 

@@ -6,8 +6,8 @@
 use super::backoff::Backoff;
 use super::context::Context;
 use super::stream::{AccessMethod, Capture, Event, Stream};
+use crate::engine::{Executor, Stop};
 use crate::error::Result;
-use crate::exec::{Executor, Stop};
 use crate::os::interrupt;
 use crate::os::sync::Mutex;
 use std::cell::LazyCell;

@@ -2,7 +2,7 @@
 //! a call of this rank would hold them up, and wait for them in its turn.
 
 use super::backoff::Backoff;
-use crate::exec::Executor;
+use crate::engine::Executor;
 use crate::os::fork::PerProcess;
 use crate::os::sync::Mutex;
 use std::collections::HashMap;

@@ -5,7 +5,7 @@ use super::comm::Comm;
 use super::config::typed_by_name;
 use super::{RawDataType, collrsComm_t, collrsResult_t, collrsStream_t, datatype};
 use crate::comm::FlaggedMessage;
-use crate::exec::MessageOptions;
+use crate::engine::MessageOptions;
 use crate::{Call, Error, Result};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;

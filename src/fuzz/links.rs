@@ -1,7 +1,7 @@
 //! What a peer may put in a connection or in shared memory. Rank 0 is the peer, and rank 1 reads.
 
 use super::records::describe;
-use crate::exec::{Endpoints, Messages, Ticket, Transfer};
+use crate::engine::{Endpoints, Messages, Ticket, Transfer};
 use crate::os::fork::Private;
 use crate::reduce::Store;
 use crate::transport::shm::Segment;

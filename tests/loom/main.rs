@@ -8,7 +8,7 @@ mod queue_models;
 mod ring_models;
 // The library's files have parts that no model uses.
 #[allow(dead_code)]
-mod exec;
+mod engine;
 #[allow(dead_code)]
 mod stand_ins;
 

@@ -1,12 +1,12 @@
 //! A communicator's queue: who drives the engine, how it changes hands, and who is woken.
 
 use crate::control::Membership;
+use crate::engine::queue::Executor;
+use crate::engine::request::Completion;
+use crate::engine::setup::Setup;
+use crate::engine::shared::Stop;
+use crate::engine::work::{Operation, Transfer, Work};
 use crate::error::Result;
-use crate::exec::queue::Executor;
-use crate::exec::request::Completion;
-use crate::exec::setup::Setup;
-use crate::exec::shared::Stop;
-use crate::exec::work::{Operation, Transfer, Work};
 use crate::primitives::{BUG, Bug, JoinHandle, Mutex, futex, spawn};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;

@@ -4,8 +4,10 @@ use super::relay::Relay;
 use super::timetable::Pace;
 use super::{Flags, Request};
 use crate::cuda::backoff::Backoff;
+use crate::engine::{
+    Chain, Executor, Operation, ProgressFlags, ProgressRef, Touch, Transfer, Work,
+};
 use crate::error::Result;
-use crate::exec::{Chain, Executor, Operation, ProgressFlags, ProgressRef, Touch, Transfer, Work};
 use crate::os::sync::Mutex;
 use crate::reduce::Operator;
 use crate::wire::Fingerprint;

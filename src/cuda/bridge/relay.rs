@@ -11,8 +11,8 @@ use super::timetable::Piece;
 use crate::cuda::backoff::Backoff;
 use crate::cuda::flag::Signal;
 use crate::cuda::stream::Stream;
+use crate::engine::Executor;
 use crate::error::Result;
-use crate::exec::Executor;
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut as pointer;
 

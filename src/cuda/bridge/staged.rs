@@ -1,8 +1,8 @@
 //! Which bytes of the device's memory a piece of work reads and writes, and their stand-ins.
 
 use super::pool::ALIGNMENT;
+use crate::engine::{Operation, Transfer, Work};
 use crate::error::Result;
-use crate::exec::{Operation, Transfer, Work};
 use crate::plan::Extent;
 use crate::reduce::Operator;
 use crate::types::Collective;

@@ -3,8 +3,8 @@
 use crate::cuda::blocks::{Block, given, taken};
 use crate::cuda::kernels::{Copies, Fold, Kernels, Source};
 use crate::cuda::stream::Stream;
+use crate::engine::Operation;
 use crate::error::Result;
-use crate::exec::Operation;
 use crate::types::Collective;
 
 /// Whether the ranks' `calls` are the same collective.

@@ -6,8 +6,8 @@
 use super::Local;
 use super::matcher::{Agenda, Outcome};
 use crate::cuda::stream::Stream;
+use crate::engine::{Executor, Stop, Transfer};
 use crate::error::{Error, ErrorKind, Fault, Result};
-use crate::exec::{Executor, Stop, Transfer};
 use crate::logging::emit;
 use crate::os::interrupt;
 use crate::wire::Departure;

@@ -3,10 +3,10 @@
 use super::Run;
 use crate::algorithms::{self, Algorithm};
 use crate::cost::Query;
+use crate::engine::program::{SCRATCH, Shape};
+use crate::engine::progress_flags::{ProgressRef, STEP_BYTES};
+use crate::engine::work::Operation;
 use crate::error::Result;
-use crate::exec::program::{SCRATCH, Shape};
-use crate::exec::progress_flags::{ProgressRef, STEP_BYTES};
-use crate::exec::work::Operation;
 use crate::os::memory::Mapping;
 use crate::plan::{Layout, Plan};
 use crate::reduce::{Operator, Reducer};

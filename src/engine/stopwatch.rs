@@ -3,7 +3,7 @@
 //! The cycle counter is cut into periods. A wait is charged one period for each boundary that it
 //! crosses, which is right on average. Most short waits cross none, and cost only the readings.
 
-use super::engine::Engine;
+use super::executor::Engine;
 use crate::os::{self, fork::PerProcess};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};

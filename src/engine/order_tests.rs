@@ -1,7 +1,7 @@
 //! The order, against its rules applied to every pair of batches.
 
-use crate::exec::order::{Batch, Order};
-use crate::exec::{Completion, Operation, Transfer, Work};
+use crate::engine::order::{Batch, Order};
+use crate::engine::{Completion, Operation, Transfer, Work};
 use crate::types::{Collective, DataType};
 use proptest::prelude::*;
 

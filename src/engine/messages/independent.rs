@@ -1,8 +1,8 @@
 //! Messages that can fail, or be dropped, while the communicator goes on.
 
 use super::{Incoming, Messages, Partner, Posted, Target};
-use crate::exec::request::Ticket;
-use crate::exec::work::MessageOptions;
+use crate::engine::request::Ticket;
+use crate::engine::work::MessageOptions;
 
 impl Posted {
     fn has(&self, option: impl Fn(MessageOptions) -> bool) -> bool {

@@ -1,11 +1,11 @@
 //! How an engine fails: the error that each cause gives, who hears of it, and the end of all work.
 
 use super::Engine;
+use crate::engine::endpoints::Mismatch;
+use crate::engine::explain;
+use crate::engine::failure_detector::known_failure;
+use crate::engine::shared::Stop;
 use crate::error::{Error, ErrorKind, Fault, Result};
-use crate::exec::endpoints::Mismatch;
-use crate::exec::explain;
-use crate::exec::failure_detector::known_failure;
-use crate::exec::shared::Stop;
 use crate::float_mode;
 use crate::logging::emit;
 use std::time::Instant;

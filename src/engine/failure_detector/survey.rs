@@ -2,9 +2,9 @@
 
 use super::LOOK_EVERY;
 use super::causes::has_entered;
-use crate::exec::endpoints::Endpoints;
-use crate::exec::explain::{self, Absence};
-use crate::exec::shared::SharedState;
+use crate::engine::endpoints::Endpoints;
+use crate::engine::explain::{self, Absence};
+use crate::engine::shared::SharedState;
 use crate::transport::shm::StatusBlock;
 use crate::wire::{Departure, Fingerprint};
 use std::time::Instant;

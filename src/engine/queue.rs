@@ -4,7 +4,7 @@
 //! work is queued, for whoever holds the engine: a blocked caller, or the progress thread.
 
 use super::drive::{drive, drive_all, guarded};
-use super::engine::Engine;
+use super::executor::Engine;
 use super::failure_detector::known_failure;
 use super::order::Batch;
 use super::request::Completion;

@@ -1,19 +1,19 @@
 //! The library's queue, over an engine that moves no data.
 
-#[path = "../../src/exec/drive.rs"]
+#[path = "../../src/engine/drive.rs"]
 mod drive;
-#[path = "../../src/exec/hazards.rs"]
+#[path = "../../src/engine/hazards.rs"]
 mod hazards;
-#[path = "../../src/exec/order.rs"]
+#[path = "../../src/engine/order.rs"]
 mod order;
-#[path = "../../src/exec/queue.rs"]
+#[path = "../../src/engine/queue.rs"]
 pub mod queue;
-#[path = "../../src/exec/request.rs"]
+#[path = "../../src/engine/request.rs"]
 pub mod request;
-#[path = "../../src/exec/shared.rs"]
+#[path = "../../src/engine/shared.rs"]
 pub mod shared;
 
-mod engine;
+mod executor;
 
 use crate::primitives as sync;
 
@@ -63,7 +63,7 @@ pub mod work {
 }
 
 pub mod setup {
-    use super::{engine::Engine, shared::SharedState};
+    use super::{executor::Engine, shared::SharedState};
     use crate::{control::Membership, stats::Counters};
 
     pub struct Setup;

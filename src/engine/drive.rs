@@ -1,6 +1,6 @@
 //! Polls engines until their work is done. Between polls it spins, then yields, then sleeps.
 
-use super::engine::Engine;
+use super::executor::Engine;
 use super::idle::Idle;
 use super::shared::Stop;
 use crate::error::Error;

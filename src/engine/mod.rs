@@ -1,6 +1,6 @@
 //! The one executor.
 //!
-//! An [`engine::Engine`] is a resumable state machine over one rank's links. It never blocks:
+//! An [`executor::Engine`] is a resumable state machine over one rank's links. It never blocks:
 //! whoever holds it polls it, and waits in between. That is the caller for a blocking call, and the
 //! progress thread for the others.
 
@@ -9,7 +9,7 @@ mod autotuner;
 mod census;
 mod drive;
 mod endpoints;
-mod engine;
+mod executor;
 mod explain;
 mod failure_detector;
 mod fast_path;

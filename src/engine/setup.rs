@@ -1,7 +1,7 @@
 //! Makes a rank's engine, from its membership and its settings.
 
 use super::endpoints::Endpoints;
-use super::engine::Engine;
+use super::executor::Engine;
 use super::failure_detector::FailureDetector;
 use super::run::Run;
 use super::shared::SharedState;

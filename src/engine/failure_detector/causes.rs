@@ -3,10 +3,10 @@
 //! A rank that has gone away does not fail the calls that it had done its part of. So a call fails
 //! only when it is shown to need something that will not come.
 
+use crate::engine::endpoints::{Endpoints, Wait};
+use crate::engine::explain;
+use crate::engine::shared::SharedState;
 use crate::error::{Error, ErrorKind};
-use crate::exec::endpoints::{Endpoints, Wait};
-use crate::exec::explain;
-use crate::exec::shared::SharedState;
 use crate::transport::LinkId;
 use crate::types::Routine;
 use crate::wire::{Departure, Fingerprint, Header, Lane, Report};

@@ -2,8 +2,8 @@
 
 use super::{PROGRAMS, Run};
 use crate::algorithms::Algorithm;
-use crate::exec::program::Shape;
-use crate::exec::work::PAYLOAD;
+use crate::engine::program::Shape;
+use crate::engine::work::PAYLOAD;
 use crate::plan::Varying;
 use crate::stats::Counters;
 
