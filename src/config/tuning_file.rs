@@ -1,6 +1,6 @@
 //! The file that `COLLRS_TUNING` names, as text. The `tuning` module gives it its meaning.
 
-use super::{Lookup, PIPELINE_DEPTH, STAGING_SIZE};
+use super::variables::{Lookup, PIPELINE_DEPTH, STAGING_SIZE};
 use crate::os::file;
 use sha2::{Digest, Sha256};
 use std::fs::File;

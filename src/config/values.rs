@@ -1,8 +1,40 @@
 //! How each kind of value is spelt.
 
-use super::{Family, Transport, ZeroCopy};
 use std::ops::RangeInclusive;
 use std::time::Duration;
+
+/// Which transports may carry data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// Shared memory within a host, TCP between hosts.
+    Auto,
+    /// Shared memory; a job on several hosts is an error.
+    Shm,
+    /// TCP, within a host too.
+    Tcp,
+}
+
+/// Which buffers peers on the host may read where they lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ZeroCopy {
+    /// Those that they can map, and others through the kernel where that is measured to be faster.
+    Auto,
+    /// The same, without measuring.
+    Always,
+    /// Only those that they can map.
+    Mapped,
+    /// None.
+    Off,
+}
+
+/// A kind of IP address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// `AF_INET`.
+    IPv4,
+    /// `AF_INET6`.
+    IPv6,
+}
 
 /// A number of bytes, with an optional binary suffix: `4096`, `64K`, `4 MiB`, `1g`.
 pub fn parse_size(text: &str) -> Option<usize> {

@@ -9,7 +9,10 @@ pub mod interrupt;
 pub mod memory;
 pub mod net;
 pub mod sandbox;
+mod signals;
 pub mod sync;
+
+pub use signals::without_signals;
 
 use crate::error::{Error, Result};
 use std::io::Write;
@@ -50,22 +53,6 @@ pub fn named<T, F: FnOnce() -> T>(
         body()
     };
     (builder, body)
-}
-
-/// Runs `start` with asynchronous signals blocked, as they then are in the threads that it starts.
-pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
-    // SAFETY: the sets are plain data that these calls initialise, and the mask is put back.
-    unsafe {
-        let (mut blocked, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut blocked);
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGSYS] {
-            libc::sigdelset(&mut blocked, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
-        let started = start();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        started
-    }
 }
 
 /// Runs `hook` when the process calls `exit` or returns from `main`: once, however often it is given.

@@ -2,7 +2,8 @@
 //!
 //! The operator sees only copies. A source may lie in memory that another process can write.
 
-use super::{CustomOp, Source, Store, copy, split};
+use super::operands::split;
+use super::{CustomOp, Source, Store, copy};
 use std::cell::Cell;
 use std::slice;
 

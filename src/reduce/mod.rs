@@ -5,10 +5,12 @@
 //! (`zip`), one pass over a sum of up to eight (`sum`), or the tree walked over tiles that stay in
 //! the first-level cache (`tile`). Every route and every SIMD level gives the same bits.
 
+mod copy;
 mod custom;
 mod format;
 mod kernel;
 mod level;
+mod operands;
 mod operator;
 mod ops;
 mod sum;
@@ -20,83 +22,15 @@ mod vector;
 mod x86;
 mod zip;
 
+pub use copy::copy;
 pub use level::Level;
+pub use operands::{Source, Store};
 pub use operator::{CustomOp, Operator};
 
 use crate::float_mode;
 use crate::tally;
 use crate::types::DataType;
 use kernel::Kernel;
-
-/// How a result is written.
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub enum Store {
-    Cached,
-    /// Past the cache, and fenced before the call returns. Ragged ends are cached all the same.
-    Streaming,
-}
-
-impl Store {
-    /// Orders streaming stores before whatever the caller writes next.
-    #[inline(always)]
-    fn fence(self) {
-        #[cfg(target_arch = "x86_64")]
-        if self == Store::Streaming {
-            // SAFETY: every x86-64 processor has SSE.
-            unsafe { std::arch::x86_64::_mm_sfence() }
-        }
-    }
-}
-
-/// Copies `bytes` bytes, at any alignment.
-///
-/// # Safety
-/// `from` is readable and `to` writable for `bytes`, and they do not overlap.
-#[inline]
-pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, store: Store) {
-    /// Covers `width..=2 * width` bytes with two moves of a constant size.
-    #[inline(always)]
-    unsafe fn both_ends(to: *mut u8, from: *const u8, bytes: usize, width: usize) {
-        // SAFETY: `width <= bytes`, so both moves stay inside the buffers.
-        unsafe {
-            to.copy_from_nonoverlapping(from, width);
-            to.add(bytes - width).copy_from_nonoverlapping(from.add(bytes - width), width);
-        }
-    }
-    tally::moved(to, bytes);
-    // SAFETY: the caller's promise; each arm's width is at most `bytes`.
-    unsafe {
-        match bytes {
-            // The C library would use `rep movsb`, which reads another core's lines at half the speed.
-            256.. => {
-                Level::best().copy()(to, from, from, bytes, store);
-                store.fence();
-            }
-            65.. => to.copy_from_nonoverlapping(from, bytes),
-            33.. => both_ends(to, from, bytes, 32),
-            16.. => both_ends(to, from, bytes, 16),
-            8.. => both_ends(to, from, bytes, 8),
-            4.. => both_ends(to, from, bytes, 4),
-            2.. => both_ends(to, from, bytes, 2),
-            1 => to.copy_from_nonoverlapping(from, 1),
-            0 => {}
-        }
-    }
-}
-
-/// One operand of a fold.
-#[derive(Clone, Copy)]
-pub struct Source {
-    pub data: *const u8,
-    /// Whether it holds partials, not leaves.
-    pub partial: bool,
-}
-
-/// Splits two or more sources as the fixed tree does: the left side is the largest power of two
-/// below their number.
-fn split(sources: &[Source]) -> (&[Source], &[Source]) {
-    sources.split_at(1 << (sources.len() - 1).ilog2())
-}
 
 /// An operator, bound to a type and a rank count.
 #[derive(Clone)]

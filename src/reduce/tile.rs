@@ -2,9 +2,9 @@
 //! intermediate values stay in the first-level cache.
 
 use super::kernel::Kernel;
+use super::operands::{Source, Store, split};
 use super::sum::{MAX_SOURCES, Output};
 use super::zip::{LINE, to_next_line};
-use super::{Source, Store, split};
 use std::mem::MaybeUninit;
 
 /// Bytes of partials in a tile. The walk keeps one on the stack for each level of the tree.

@@ -1,7 +1,7 @@
 //! Looks for deadlock. A link is first in, first out; a fold needs all its operands at once; and a
 //! send to several peers moves in lock step, after the rank's earlier sends to several peers.
 
-use super::{Messages, Ranks, Trails, Verdict};
+use super::ranks::{Messages, Ranks, Trails, Verdict};
 use crate::schedule::Pipeline;
 
 /// Without buffers, the steps that messages join must all run at once, as a *cluster*. A step that

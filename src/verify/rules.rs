@@ -1,6 +1,6 @@
 //! The rules of the schedule format, which hold whatever the values are.
 
-use super::{Message, Messages, Ranks, Trail, Trails, Verdict};
+use super::ranks::{Message, Messages, Ranks, Trail, Trails, Verdict};
 use crate::schedule::{Buffer, Operand, Span, Step};
 
 /// What all ranks must agree on, and what each step must be like by itself.

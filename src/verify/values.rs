@@ -1,6 +1,6 @@
 //! Runs a job on symbols in place of numbers, and compares the outputs with what was promised.
 
-use super::{Messages, Ranks, Verdict};
+use super::ranks::{Messages, Ranks, Verdict};
 use crate::schedule::{Buffer, Operand, Span, Step};
 use crate::types::Collective;
 use std::collections::HashMap;
