@@ -4,13 +4,14 @@ use super::bridge::{Bridge, Last};
 use super::context::Context;
 use super::direct::Direct;
 use super::hold::Hold;
-use super::live;
+use super::live::{self, Live};
 use super::local::Local;
+use super::memory::PinnedMemory;
 use super::order::Order;
 use super::pinning::{self, Idle};
 use super::siblings::await_other_gpus;
 use super::stream::Event;
-use super::supply::{Memory, Supply};
+use super::supply::Supply;
 use crate::config::Settings;
 use crate::engine::Executor;
 use crate::error::{Error, Result};
@@ -42,7 +43,7 @@ pub struct Device {
     pub(super) joint: Mutex<Event>,
     pub(super) context: Arc<Context>,
     /// For a later init, of any communicator in the context.
-    pub(super) reserve: Mutex<Option<Memory>>,
+    reserve: Mutex<Option<PinnedMemory>>,
     aborted: AtomicBool,
     retired: AtomicBool,
 }
@@ -158,7 +159,7 @@ impl Attachment {
             retired: AtomicBool::new(false),
         });
         pinning::register(&device.order);
-        live::add(&device);
+        live::add(device.clone());
         await_other_gpus(executor, &[], settings.init_timeout, || false);
         Ok(Self(Some(device)))
     }
@@ -260,6 +261,16 @@ impl Device {
     }
 }
 
+impl Live for Device {
+    fn hold(&self) -> Option<&Hold> {
+        self.path.hold()
+    }
+
+    fn reserve(&self, context: &Context) -> Option<&Mutex<Option<PinnedMemory>>> {
+        self.context.is_same(context).then_some(&self.reserve)
+    }
+}
+
 fn free_retired() {
     let retired = std::mem::take(&mut *RETIRED.get().lock());
     let in_use: Vec<_> = retired.into_iter().filter(|device| device.is_in_use()).collect();
@@ -278,7 +289,7 @@ impl Drop for Attachment {
     fn drop(&mut self) {
         self.retire(());
         let (context, aborted) = (self.context.clone(), self.aborted.load(Relaxed));
-        self.0.iter().for_each(live::remove);
+        live::remove(&**self);
         // Only the list may own it now, so that it is freed nowhere but in `free_retired`.
         RETIRED.get().lock().extend(self.0.take());
         if !aborted && let Some(_idle) = Idle::within(Duration::ZERO, &context) {

@@ -12,7 +12,7 @@ use super::need::Ordered;
 use super::one_rank::{self, DeviceCopy};
 use super::order::Life;
 use super::pinning::Enqueuing;
-use super::stream::{AccessMethod, Capture, Event, Stream};
+use super::stream::{Capture, Event, EventScope, Stream};
 use crate::engine::{Executor, Work};
 use crate::error::{Error, Result};
 use crate::os::sync::MutexGuard;
@@ -192,9 +192,9 @@ impl<'a> Launch<'a> {
     fn part(&mut self) -> Result<()> {
         self.device.order.end(self.lead, self.capture)?;
         if !self.others.is_empty() {
-            self.lead.record(&self.joint, AccessMethod::Ordinary)?;
+            self.lead.record(&self.joint, EventScope::Ordinary)?;
         }
-        self.others.iter().try_for_each(|other| other.wait(&self.joint, AccessMethod::Ordinary))
+        self.others.iter().try_for_each(|other| other.wait(&self.joint, EventScope::Ordinary))
     }
 }
 

@@ -186,3 +186,10 @@ impl Drop for Allocation {
         self.context.release(|driver| _ = unsafe { driver.mem_free(self.address) });
     }
 }
+
+/// The pinned memory that a communicator starts with.
+pub struct PinnedMemory {
+    /// All zeros.
+    pub flags: Registered,
+    pub slab: Pinned,
+}

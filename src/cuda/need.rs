@@ -3,7 +3,7 @@
 use super::backoff::Backoff;
 use super::device::{Device, Path};
 use super::memory::Memory;
-use super::stream::{AccessMethod, Stream};
+use super::stream::{EventScope, Stream};
 use crate::engine::{Operation, Touch, Transfer, Work};
 use crate::error::{Error, Result};
 use crate::reduce::Operator;
@@ -55,7 +55,7 @@ impl Device {
         let _entered = self.context.enter_for_default_stream()?;
         let (event, mut backoff) = (self.joint.lock(), Backoff::default());
         // SAFETY: null stands for the legacy stream.
-        unsafe { Stream::new(&self.context, null_mut()) }.record(&event, AccessMethod::Ordinary)?;
+        unsafe { Stream::new(&self.context, null_mut()) }.record(&event, EventScope::Ordinary)?;
         while !event.has_passed()? {
             backoff.pause();
         }

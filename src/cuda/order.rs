@@ -5,7 +5,7 @@
 
 use super::backoff::Backoff;
 use super::context::Context;
-use super::stream::{AccessMethod, Capture, Event, Stream};
+use super::stream::{Capture, Event, EventScope, Stream};
 use crate::engine::{Executor, Stop};
 use crate::error::Result;
 use crate::os::interrupt;
@@ -57,20 +57,20 @@ impl Order {
     pub fn begin(&self, stream: Stream, capture: Option<Capture>) -> Result<Option<Life>> {
         self.used.store(true, Relaxed);
         let Some(capture) = capture else {
-            return stream.wait(&self.last, AccessMethod::Ordinary).map(|()| None);
+            return stream.wait(&self.last, EventScope::Ordinary).map(|()| None);
         };
         let mut graphs = self.graphs.lock();
         graphs.retain(|graph| !graph.life.is_over());
         if let Some(graph) = graphs.iter().find(|graph| graph.id == capture.id) {
             return stream
-                .wait(&graph.last, AccessMethod::Ordinary)
+                .wait(&graph.last, EventScope::Ordinary)
                 .map(|()| Some(graph.life.clone()));
         }
         let token = Arc::new(());
         let (life, last) = (Life(Arc::downgrade(&token)), Event::new(&self.context)?);
         capture.hold(self.context.driver, token)?;
-        stream.wait(&self.last, AccessMethod::External)?;
-        stream.record(&last, AccessMethod::Ordinary)?;
+        stream.wait(&self.last, EventScope::External)?;
+        stream.record(&last, EventScope::Ordinary)?;
         graphs.push(Graph { id: capture.id, life: life.clone(), last });
         Ok(Some(life))
     }
@@ -78,12 +78,12 @@ impl Order {
     /// Makes all that `stream` has now the last batch.
     pub fn end(&self, stream: Stream, capture: Option<Capture>) -> Result<()> {
         let Some(capture) = capture else {
-            return stream.record(&self.last, AccessMethod::Ordinary);
+            return stream.record(&self.last, EventScope::Ordinary);
         };
-        stream.record(&self.last, AccessMethod::External)?;
+        stream.record(&self.last, EventScope::External)?;
         let graphs = self.graphs.lock();
         let graph = graphs.iter().find(|graph| graph.id == capture.id);
-        graph.map_or(Ok(()), |graph| stream.record(&graph.last, AccessMethod::Ordinary))
+        graph.map_or(Ok(()), |graph| stream.record(&graph.last, EventScope::Ordinary))
     }
 
     /// Whether any batch has been given to a stream.

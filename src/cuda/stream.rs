@@ -37,7 +37,7 @@ pub struct Capture {
 
 /// Whether an event's record or wait, under capture, refers to the world outside the graph.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum AccessMethod {
+pub enum EventScope {
     Ordinary = 0,
     External = 1,
 }
@@ -84,7 +84,7 @@ impl Stream {
         // SAFETY: `fetch` gives a place for the answer.
         let own = fetch(|own| unsafe { self.driver.stream_get_ctx(self.handle, own) });
         // A green context has a handle of its own, but takes the events of its primary one.
-        if own == Ok(context.handle) || self.record(spare, AccessMethod::Ordinary).is_ok() {
+        if own == Ok(context.handle) || self.record(spare, EventScope::Ordinary).is_ok() {
             return Ok(());
         }
         own?;
@@ -113,20 +113,20 @@ impl Stream {
         })
     }
 
-    pub fn record(self, event: &Event, reach: AccessMethod) -> Result<()> {
+    pub fn record(self, event: &Event, scope: EventScope) -> Result<()> {
         // SAFETY: both handles are live.
-        unsafe { self.driver.event_record(event.handle, self.handle, reach as u32) }.check()
+        unsafe { self.driver.event_record(event.handle, self.handle, scope as u32) }.check()
     }
 
-    pub fn wait(self, event: &Event, reach: AccessMethod) -> Result<()> {
+    pub fn wait(self, event: &Event, scope: EventScope) -> Result<()> {
         // SAFETY: both handles are live.
-        unsafe { self.driver.stream_wait_event(self.handle, event.handle, reach as u32) }.check()
+        unsafe { self.driver.stream_wait_event(self.handle, event.handle, scope as u32) }.check()
     }
 
     /// Puts this stream's later work after all that `other` has now, by way of `event`.
     pub fn follow(self, other: Self, event: &Event) -> Result<()> {
-        other.record(event, AccessMethod::Ordinary)?;
-        self.wait(event, AccessMethod::Ordinary)
+        other.record(event, EventScope::Ordinary)?;
+        self.wait(event, EventScope::Ordinary)
     }
 }
 

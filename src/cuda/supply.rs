@@ -6,7 +6,7 @@
 
 use super::context::Context;
 use super::live::{self, Unheld};
-use super::memory::{Pinned, Region, Registered};
+use super::memory::{Pinned, PinnedMemory, Region, Registered};
 use super::pinning::Idle;
 use crate::config::Settings;
 use crate::error::Result;
@@ -20,22 +20,13 @@ const FLAGS_BYTES: usize = 64 << 10;
 /// How long an init waits for the process's streams to be idle.
 const IDLE_WAIT: Duration = Duration::from_millis(250);
 
-/// The pinned memory that a communicator starts with.
-pub struct Memory {
-    /// All zeros.
-    pub flags: Registered,
-    pub slab: Pinned,
-}
-
 fn new_flags(context: &Arc<Context>) -> Result<Registered> {
     Registered::new(context, Mapping::private(FLAGS_BYTES)?)
 }
 
-impl Memory {
-    fn new(context: &Arc<Context>, settings: &Settings) -> Result<Self> {
-        let bytes = settings.staging_size.min(settings.cuda_pinned_limit);
-        Ok(Self { flags: new_flags(context)?, slab: Pinned::new(context, bytes)? })
-    }
+fn pin(context: &Arc<Context>, settings: &Settings) -> Result<PinnedMemory> {
+    let bytes = settings.staging_size.min(settings.cuda_pinned_limit);
+    Ok(PinnedMemory { flags: new_flags(context)?, slab: Pinned::new(context, bytes)? })
 }
 
 /// One init's access to that memory.
@@ -71,8 +62,9 @@ impl<'a> Supply<'a> {
     }
 
     /// Another communicator's reserve, if the streams are busy. With none, the caller may pin.
-    fn take_reserve(&mut self) -> Option<Memory> {
-        let fits = |memory: &mut Memory| memory.slab.size() <= self.settings.cuda_pinned_limit;
+    fn take_reserve(&mut self) -> Option<PinnedMemory> {
+        let fits =
+            |memory: &mut PinnedMemory| memory.slab.size() <= self.settings.cuda_pinned_limit;
         let reserve = (!self.was_idle).then(|| live::take_reserve(self.context, fits)).flatten();
         if reserve.is_none() {
             self.before_waiting();
@@ -80,21 +72,21 @@ impl<'a> Supply<'a> {
         reserve
     }
 
-    pub fn memory(&mut self) -> Result<Memory> {
-        self.take_reserve().map_or_else(|| Memory::new(self.context, self.settings), Ok)
+    pub fn memory(&mut self) -> Result<PinnedMemory> {
+        self.take_reserve().map_or_else(|| pin(self.context, self.settings), Ok)
     }
 
     /// The flags alone. The slab that came with them, if any, must stay: to free it could wait.
     pub fn flags(&mut self) -> Result<(Registered, Option<Pinned>)> {
         match self.take_reserve() {
-            Some(Memory { flags, slab }) => Ok((flags, Some(slab))),
+            Some(PinnedMemory { flags, slab }) => Ok((flags, Some(slab))),
             None => Ok((new_flags(self.context)?, None)),
         }
     }
 
     /// A reserve for a later init, if this is a moment to pin one.
-    pub fn into_reserve(self) -> Option<Memory> {
+    pub fn into_reserve(self) -> Option<PinnedMemory> {
         let idle = self.idle.or_else(|| Idle::within(Duration::ZERO, self.context));
-        idle.and_then(|_idle| Memory::new(self.context, self.settings).ok())
+        idle.and_then(|_idle| pin(self.context, self.settings).ok())
     }
 }

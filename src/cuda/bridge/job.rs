@@ -1,8 +1,8 @@
 //! The host's half of a batch: work on the stand-ins, run each time that a stream rings for it.
 
+use super::flags::Flags;
 use super::relay::Relay;
 use super::timetable::Pace;
-use super::{Flags, Request};
 use crate::cuda::backoff::Backoff;
 use crate::engine::{
     Chain, Executor, Operation, ProgressFlags, ProgressRef, Touch, Transfer, Work,
@@ -12,6 +12,14 @@ use crate::os::sync::Mutex;
 use crate::reduce::Operator;
 use crate::wire::Fingerprint;
 use std::sync::Arc;
+
+/// A part of a batch.
+pub enum Request {
+    /// Work whose device buffers get stand-ins. It is not a chain.
+    Staged(Work),
+    /// Makes work on host memory, anew for each run.
+    Made(Box<dyn Fn() -> Work + Send + Sync>),
+}
 
 pub struct BridgeCall {
     pub requests: Vec<(Request, Option<Pace>)>,

@@ -11,6 +11,7 @@
 //! Whole buffers are staged, so no input waits for a peer, and the sends and receives of a group
 //! progress independently.
 
+mod flags;
 mod job;
 mod pool;
 mod proxy;
@@ -21,18 +22,19 @@ mod timetable;
 
 use super::backoff::Backoff;
 use super::context::Context;
-use super::driver::sys::{CUdevice_attribute, CUdeviceptr};
-use super::flag::{Flag, Signal};
+use super::driver::sys::CUdevice_attribute;
+use super::flag::Signal;
 use super::hold::{Hold, Release};
-use super::memory::{Memory, Registered};
+use super::memory::{Memory, PinnedMemory};
 use super::order::{Life, Order};
-use super::stream::{AccessMethod, Event, OwnStream, Stream};
-use super::supply;
+use super::stream::{Event, EventScope, OwnStream, Stream};
 use crate::config::Settings;
 use crate::engine::{Executor, Work};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::sync::Mutex;
+use flags::Flags;
 use job::BridgeCall;
+pub use job::Request;
 use pool::Pool;
 pub use proxy::Last;
 use proxy::Proxy;
@@ -42,7 +44,7 @@ use staged::{Mirror, StagedBuffers};
 use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use timetable::{Piece, Timetable};
+use timetable::{Timetable, copy};
 
 /// A smaller copy is mostly its own launch.
 const LEAST_CHUNK_BYTES: usize = 512 << 10;
@@ -50,49 +52,6 @@ const LEAST_CHUNK_BYTES: usize = 512 << 10;
 /// The driver tells of a graph's end from a thread of its own. It has this long for one that the
 /// program destroyed just before the communicator.
 const GRAPH_NOTICE: Duration = Duration::from_millis(20);
-
-/// A part of a batch.
-pub enum Request {
-    /// Work whose device buffers get stand-ins. It is not a chain.
-    Staged(Work),
-    /// Makes work on host memory, anew for each run.
-    Made(Box<dyn Fn() -> Work + Send + Sync>),
-}
-
-/// The flags. The memory is ours, so the proxy thread can read it even if CUDA has shut down.
-struct Flags(Registered);
-
-impl Flags {
-    fn all(&self) -> &[Flag; 5] {
-        // SAFETY: the page is aligned and starts as zeros, and a flag is all atomics.
-        unsafe { &*self.0.mapping.base().cast() }
-    }
-
-    fn doorbell(&self) -> &Flag {
-        &self.all()[0]
-    }
-
-    fn copied(&self) -> &Flag {
-        &self.all()[1]
-    }
-
-    fn done(&self) -> &Flag {
-        &self.all()[2]
-    }
-
-    fn replayed(&self) -> &Flag {
-        &self.all()[3]
-    }
-
-    fn permit(&self) -> &Flag {
-        &self.all()[4]
-    }
-
-    /// Where the device finds them, in the order above.
-    fn addresses(&self) -> [CUdeviceptr; 5] {
-        [0, 1, 2, 3, 4].map(|index| self.0.address + (index * size_of::<Flag>()) as u64)
-    }
-}
 
 pub struct Bridge {
     context: Arc<Context>,
@@ -117,16 +76,6 @@ pub struct Trip {
     forks: bool,
 }
 
-/// # Safety
-/// Both ends of each piece stay valid until the stream has passed it.
-unsafe fn copy(stream: Stream, pieces: &[Piece], to_host: bool) -> Result<()> {
-    pieces.iter().try_for_each(|&Piece { device, host, bytes }| {
-        let (into, from) = if to_host { (host, device) } else { (device, host) };
-        // SAFETY: promised by the caller.
-        unsafe { stream.copy(into as u64, from as u64, bytes) }
-    })
-}
-
 impl Bridge {
     /// Refuses a device whose streams cannot wait on a flag.
     pub fn check(context: &Context) -> Result<()> {
@@ -147,7 +96,7 @@ impl Bridge {
         settings: &Settings,
         holds: bool,
         others: Option<Release>,
-        memory: supply::Memory,
+        memory: PinnedMemory,
     ) -> Result<Self> {
         let flags = Arc::new(Flags(memory.flags));
         let replays = Replays::new(flags.clone(), executor.name());
@@ -234,7 +183,7 @@ impl Bridge {
                 relay.enqueue(stream, &self.proxy.flags, true)?;
             }
             if trip.forks {
-                stream.record(&self.fork, AccessMethod::Ordinary)?;
+                stream.record(&self.fork, EventScope::Ordinary)?;
             }
             inbound.iter().zip(1..).try_for_each(|(chunk, count)| {
                 copy(stream, chunk, true)?;
@@ -251,7 +200,7 @@ impl Bridge {
         let [_, _, done, ..] = self.proxy.flags.addresses();
         let back = if trip.forks { self.side.stream } else { stream };
         if trip.forks {
-            back.wait(&self.fork, AccessMethod::Ordinary)?;
+            back.wait(&self.fork, EventScope::Ordinary)?;
         }
         let mut last = vec![Signal::Await(done, trip.finish), Signal::Set(done, 0)];
         last.extend(trip.graph.iter().flat_map(|graph| self.replays.steps(graph)));

@@ -1,7 +1,7 @@
 //! The thread that runs a job when a stream rings for it. It makes no CUDA call: one could hang
 //! behind the very stream that waits for this thread.
 
-use super::Flags;
+use super::flags::Flags;
 use super::job::BridgeCall;
 use crate::cuda::backoff::Backoff;
 use crate::cuda::hold::Hold;

@@ -5,9 +5,9 @@
 //! same way. The stream counts the chunks that it has copied in `copied`, and the proxy thread those
 //! that it has in `done`. Neither waits for a peer while the input goes.
 
-use super::Flags;
+use super::flags::Flags;
 use super::pool::Overflow;
-use super::timetable::Piece;
+use super::timetable::{Piece, copy};
 use crate::cuda::backoff::Backoff;
 use crate::cuda::flag::Signal;
 use crate::cuda::stream::Stream;
@@ -77,7 +77,7 @@ impl Relay {
             // SAFETY: the caller answers for the buffers; the pool and the flags outlast the streams.
             unsafe {
                 stream.signal(&[Signal::Await(done, Self::awaited(number, to_host))])?;
-                super::copy(stream, &pieces, to_host)?;
+                copy(stream, &pieces, to_host)?;
                 stream.signal(&[Signal::Set(copied, number as u32 + 1)])?;
             }
         }

@@ -4,7 +4,7 @@
 //! batch ends by raising `replayed` and waiting for `permit`. That is always given, except from the
 //! communicator's end until the warning has been written.
 
-use super::Flags;
+use super::flags::Flags;
 use crate::cuda::backoff::Backoff;
 use crate::cuda::flag::Signal;
 use crate::cuda::order::Life;

@@ -6,6 +6,8 @@
 
 use super::pool::ALIGNMENT;
 use super::staged::{Mirror, Span, StagedBuffers, merged};
+use crate::cuda::stream::Stream;
+use crate::error::Result;
 use std::ops::Range;
 
 /// The first chunk in and the last one out overlap nothing. But a full launch queue would block
@@ -101,4 +103,14 @@ impl Timetable {
     pub fn finish(&self) -> u32 {
         self.outbound.len() as u32 + 1
     }
+}
+
+/// # Safety
+/// Both ends of each piece stay valid until the stream has passed it.
+pub unsafe fn copy(stream: Stream, pieces: &[Piece], to_host: bool) -> Result<()> {
+    pieces.iter().try_for_each(|&Piece { device, host, bytes }| {
+        let (into, from) = if to_host { (host, device) } else { (device, host) };
+        // SAFETY: promised by the caller.
+        unsafe { stream.copy(into as u64, from as u64, bytes) }
+    })
 }

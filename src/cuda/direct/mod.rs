@@ -23,7 +23,6 @@ use super::hold::Release;
 use super::kernels::{Kernels, MOST_OPERANDS};
 use super::live;
 use super::memory::Allocation;
-use super::stream::Stream;
 use super::supply::Supply;
 use crate::algorithms::{self, Forced};
 use crate::config::{self, Settings};
@@ -44,8 +43,6 @@ use staging::Staging;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
-pub use steps::Course;
-use steps::Writer;
 
 const SLOT_ALIGNMENT: usize = 256;
 /// A slot has at least this much for each rank, so that a few elements of every block fit.
@@ -54,6 +51,18 @@ const LEAST_SLOT_BYTES: usize = 1 << 10;
 const VECTOR_ELEMENTS: usize = 16;
 /// The cache is emptied when it holds more than this, which many roots can do.
 const MOST_ROUTES: usize = 256;
+
+/// One collective, laid out.
+pub struct Course {
+    pub operation: Operation,
+    pub route: Arc<Route>,
+    pub layout: Layout,
+    /// The bytes of an element, and of a partial's element.
+    pub widths: [usize; 2],
+    /// The elements between two blocks in a slot. Unlike the layout, it is equal on all ranks even
+    /// if their counts vary.
+    pub pitch: usize,
+}
 
 pub struct Direct {
     rank: usize,
@@ -275,16 +284,5 @@ impl Direct {
         };
         let layout = Layout::at_most(&route.plan, collective, count, pitch);
         Course { operation, route, layout, widths, pitch }
-    }
-
-    /// Enqueues the steps of a batch's collectives.
-    ///
-    /// # Safety
-    /// Their buffers stay valid until the stream has passed them. It has rung for their
-    /// control-only calls, and will wait for those.
-    pub unsafe fn enqueue(&self, courses: &[Course], stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let write = |(course, number)| unsafe { Writer::write(self, course, stream, number) };
-        courses.iter().zip(1..).try_for_each(write)
     }
 }

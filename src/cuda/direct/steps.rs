@@ -7,29 +7,27 @@
 //! read their blocks before any step overwrites them, which a call in place needs.
 
 use super::flags::Events;
-use super::route::Route;
-use super::{Direct, SLOT_ALIGNMENT};
+use super::{Course, Direct, SLOT_ALIGNMENT};
 use crate::cuda::driver::sys::CUdeviceptr;
 use crate::cuda::flag::Signal;
 use crate::cuda::kernels::{Copies, Fold, Source};
 use crate::cuda::stream::Stream;
-use crate::engine::Operation;
 use crate::error::Result;
-use crate::plan::{Action, Cut, Layout};
+use crate::plan::{Action, Cut};
 use crate::schedule::{Buffer, Operand, Pipeline, Span, Step};
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
-/// One collective, laid out.
-pub struct Course {
-    pub operation: Operation,
-    pub route: Arc<Route>,
-    pub layout: Layout,
-    /// The bytes of an element, and of a partial's element.
-    pub widths: [usize; 2],
-    /// The elements between two blocks in a slot. Unlike the layout, it is equal on all ranks even
-    /// if their counts vary.
-    pub pitch: usize,
+impl Direct {
+    /// Enqueues the steps of a batch's collectives.
+    ///
+    /// # Safety
+    /// Their buffers stay valid until the stream has passed them. It has rung for their
+    /// control-only calls, and will wait for those.
+    pub unsafe fn enqueue(&self, courses: &[Course], stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let write = |(course, number)| unsafe { Writer::write(self, course, stream, number) };
+        courses.iter().zip(1..).try_for_each(write)
+    }
 }
 
 /// A span within one segment.
@@ -65,7 +63,7 @@ impl Origin {
     }
 }
 
-pub struct Writer<'a> {
+struct Writer<'a> {
     direct: &'a Direct,
     course: &'a Course,
     stream: Stream,
@@ -81,7 +79,7 @@ impl<'a> Writer<'a> {
     /// # Safety
     /// The buffers stay valid until the stream has passed this, and it follows the rank's last
     /// call.
-    pub unsafe fn write(
+    unsafe fn write(
         direct: &'a Direct,
         course: &'a Course,
         stream: Stream,

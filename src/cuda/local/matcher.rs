@@ -4,7 +4,7 @@ use super::launch;
 use crate::control::RankTable;
 use crate::cuda::context::Context;
 use crate::cuda::kernels::{Copies, Kernels};
-use crate::cuda::stream::{AccessMethod, Event, Stream};
+use crate::cuda::stream::{Event, EventScope, Stream};
 use crate::engine::{Operation, Transfer, Work};
 use crate::error::{Error, Fault, Result};
 use crate::os::sync::{Condvar, Mutex};
@@ -69,7 +69,7 @@ impl Mark {
         if stream.handle == self.stream.handle && !stream.is_default() {
             return Ok(());
         }
-        stream.wait(&self.event, AccessMethod::Ordinary)
+        stream.wait(&self.event, EventScope::Ordinary)
     }
 }
 
@@ -116,7 +116,7 @@ impl Matcher {
         };
         drop(events);
         let capture = stream.capture()?.map(|capture| capture.id);
-        stream.record(&event, AccessMethod::Ordinary)?;
+        stream.record(&event, EventScope::Ordinary)?;
         Ok(Arc::new(Mark { stream, event, capture }))
     }
 

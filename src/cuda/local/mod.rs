@@ -13,24 +13,20 @@ mod pending;
 pub use pending::Pending;
 
 use super::access::{self, Access};
-use super::blocks;
 use super::bridge::Bridge;
 use super::context::Context;
-use super::control_call::Outline;
 use super::flag::{Flag, Signal};
 use super::hold::Hold;
 use super::kernels::{Kernels, MOST_OPERANDS};
 use super::memory::{Pinned, Registered};
 use super::stream::Stream;
 use super::supply::Supply;
-use crate::algorithms;
 use crate::config::Settings;
-use crate::engine::{Executor, Operation, Work};
+use crate::engine::{Executor, Work};
 use crate::error::{Error, Result};
 use crate::os::fork::PerProcess;
 use crate::os::sync::Mutex;
-use crate::stats::Message;
-use matcher::{Matcher, Outcome, Posting};
+use matcher::Matcher;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -105,52 +101,6 @@ impl Local {
         works.into_iter().map(sort).collect()
     }
 
-    /// Leaves `works` with the matcher, and never blocks. Run the work that this gives on the
-    /// executor, then [`finish`](Pending::finish).
-    ///
-    /// # Safety
-    /// The works come from [`sort`](Self::sort), and their buffers are valid in stream order.
-    pub unsafe fn post<'a>(
-        &'a self,
-        executor: &'a Executor,
-        stream: Stream,
-        works: Vec<(Work, bool)>,
-    ) -> Result<(Pending<'a>, Vec<Work>)> {
-        let (member, rank) = (executor.member(), self.rank);
-        let (ready, posted) = (self.matcher.mark(stream)?, executor.counters().now());
-        let mut pending = Pending { local: self, executor, stream, calls: Vec::new(), posted };
-        let (mut for_host, mut last_collective) = (Vec::new(), None);
-        for (call, on_device) in works {
-            if !on_device {
-                for_host.push(call);
-                continue;
-            }
-            let (outcome, mut after) = (Outcome::default(), None);
-            let transfers = match &call {
-                Work::Collective(operation) => {
-                    let messages = messages(operation, rank, member.rank_table.members.len());
-                    let algorithm = algorithms::direct(operation.collective).name();
-                    for_host.push(
-                        Outline::new(member, operation, algorithm, messages).control_call(None),
-                    );
-                    after = last_collective.replace(outcome.clone());
-                    Vec::new()
-                }
-                Work::Send(send) => vec![(*send, false)],
-                Work::Receive(receive) => vec![(*receive, true)],
-                Work::Local(send, receive) => vec![(*send, false), (*receive, true)],
-                Work::Chain(_) => unreachable!("no kernel does a chain"),
-            };
-            pending.calls.push((outcome.clone(), transfers));
-            let posting = Posting { rank, call, ready: ready.clone(), after, outcome };
-            // SAFETY: the caller's promise. `pending` withdraws whatever it does not wait for.
-            if let Err(mismatch) = unsafe { self.matcher.post(&member.rank_table, posting) } {
-                pending.announce(mismatch);
-            }
-        }
-        Ok((pending, for_host))
-    }
-
     /// A call on `stream` has failed the communicator. The caller is told, but may not be looking.
     fn fail(&self, stream: Stream, error: &Error) {
         self.hold.fail(error);
@@ -167,18 +117,4 @@ impl Local {
         self.matcher.agenda.lock().withdraw(self.rank);
         self.matcher.changed.notify_all();
     }
-}
-
-/// What passes between `rank`'s buffers and each peer's.
-fn messages(operation: &Operation, rank: usize, ranks: usize) -> Vec<Message> {
-    let both = |peer| {
-        let blocks = [blocks::given(operation, rank, peer), blocks::taken(operation, peer, rank)];
-        blocks.into_iter().zip([false, true]).map(move |(block, received)| Message {
-            peer,
-            received,
-            bytes: (block.count * operation.element_size()) as u64,
-        })
-    };
-    let all = (0..ranks).filter(|peer| *peer != rank).flat_map(both);
-    all.filter(|message| message.bytes > 0).collect()
 }

@@ -1,15 +1,19 @@
-//! A rank's wait for its calls to be launched.
+//! A rank posts its calls to the matcher, and waits for them to be launched.
 //!
 //! The executor has waited for the collectives, through their control-only calls. What is left is
 //! the other ends of messages, whose posting needs nothing of this thread.
 
 use super::Local;
-use super::matcher::{Agenda, Outcome};
+use super::matcher::{Agenda, Outcome, Posting};
+use crate::algorithms;
+use crate::cuda::blocks;
+use crate::cuda::control_call::Outline;
 use crate::cuda::stream::Stream;
-use crate::engine::{Executor, Stop, Transfer};
+use crate::engine::{Executor, Operation, Stop, Transfer, Work};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::logging::emit;
 use crate::os::interrupt;
+use crate::stats::Message;
 use crate::wire::Departure;
 use std::time::{Duration, Instant};
 
@@ -18,12 +22,74 @@ const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 /// A rank's calls of one group, which its stream does not wait for yet.
 pub struct Pending<'a> {
-    pub(super) local: &'a Local,
-    pub(super) executor: &'a Executor,
-    pub(super) stream: Stream,
+    local: &'a Local,
+    executor: &'a Executor,
+    stream: Stream,
     /// Each with its ends of messages; `true` is a receive.
-    pub(super) calls: Vec<(Outcome, Vec<(Transfer, bool)>)>,
-    pub(super) posted: Option<Instant>,
+    calls: Vec<(Outcome, Vec<(Transfer, bool)>)>,
+    posted: Option<Instant>,
+}
+
+impl Local {
+    /// Leaves `works` with the matcher, and never blocks. Run the work that this gives on the
+    /// executor, then [`finish`](Pending::finish).
+    ///
+    /// # Safety
+    /// The works come from [`sort`](Self::sort), and their buffers are valid in stream order.
+    pub unsafe fn post<'a>(
+        &'a self,
+        executor: &'a Executor,
+        stream: Stream,
+        works: Vec<(Work, bool)>,
+    ) -> Result<(Pending<'a>, Vec<Work>)> {
+        let (member, rank) = (executor.member(), self.rank);
+        let (ready, posted) = (self.matcher.mark(stream)?, executor.counters().now());
+        let mut pending = Pending { local: self, executor, stream, calls: Vec::new(), posted };
+        let (mut for_host, mut last_collective) = (Vec::new(), None);
+        for (call, on_device) in works {
+            if !on_device {
+                for_host.push(call);
+                continue;
+            }
+            let (outcome, mut after) = (Outcome::default(), None);
+            let transfers = match &call {
+                Work::Collective(operation) => {
+                    let messages = messages(operation, rank, member.rank_table.members.len());
+                    let algorithm = algorithms::direct(operation.collective).name();
+                    for_host.push(
+                        Outline::new(member, operation, algorithm, messages).control_call(None),
+                    );
+                    after = last_collective.replace(outcome.clone());
+                    Vec::new()
+                }
+                Work::Send(send) => vec![(*send, false)],
+                Work::Receive(receive) => vec![(*receive, true)],
+                Work::Local(send, receive) => vec![(*send, false), (*receive, true)],
+                Work::Chain(_) => unreachable!("no kernel does a chain"),
+            };
+            pending.calls.push((outcome.clone(), transfers));
+            let posting = Posting { rank, call, ready: ready.clone(), after, outcome };
+            // SAFETY: the caller's promise. `pending` withdraws whatever it does not wait for.
+            if let Err(mismatch) = unsafe { self.matcher.post(&member.rank_table, posting) } {
+                pending.announce(mismatch);
+            }
+        }
+        Ok((pending, for_host))
+    }
+}
+
+/// What passes between `rank`'s buffers and each peer's.
+fn messages(operation: &Operation, rank: usize, ranks: usize) -> Vec<Message> {
+    let both = |peer| {
+        let blocks = [blocks::given(operation, rank, peer), blocks::taken(operation, peer, rank)];
+        blocks.into_iter().zip([false, true]).map(move |(block, received)| Message {
+            peer,
+            received,
+            bytes: (block.count * operation.element_size()) as u64,
+        })
+    };
+    let all = (0..ranks).filter(|peer| *peer != rank).flat_map(both);
+    all.filter(|message| message.bytes > 0).collect()
 }
 
 impl Pending<'_> {
@@ -65,7 +131,7 @@ impl Pending<'_> {
     }
 
     /// Fails the communicator on every rank.
-    pub(super) fn announce(&self, error: Error) -> Error {
+    fn announce(&self, error: Error) -> Error {
         let (member, error) = (self.executor.member(), self.in_context(error));
         member.announce_failure(member.status_block().completed() + 1, error.clone());
         error
