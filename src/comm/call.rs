@@ -4,6 +4,7 @@ use crate::engine::Work;
 use crate::error::Result;
 use crate::reduce::{CustomOp, Operator};
 use crate::types::{Collective, DataType, Element, ReduceOp};
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
@@ -47,6 +48,28 @@ impl Reduction {
         Self(Operator::Custom(Arc::new(CustomOp { element_size, combine })))
     }
 }
+
+/// A CUDA stream, whose methods describe calls on device, pinned or managed memory. They take what
+/// NCCL's do; a `count` is in elements, and for each rank where a buffer has a block for each.
+///
+/// A communicator takes them if CUDA was initialised when it was made: see
+/// [`cuda_device`](super::Communicator::cuda_device).
+///
+/// ```no_run
+/// # let (handle, gradients) = (std::ptr::null_mut(), std::ptr::null_mut::<f32>());
+/// use collrs::{Communicator, ReduceOp, Stream};
+///
+/// let comm = Communicator::from_env()?;
+/// // SAFETY: `gradients` has 1024 elements, and is freed only after the stream is synchronised.
+/// let call = unsafe { Stream(handle).all_reduce(gradients, gradients, 1024, ReduceOp::Avg) };
+/// comm.enqueue(call)?;
+/// # Ok::<(), collrs::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Stream(
+    /// A `CUstream` or `cudaStream_t`. Null is the legacy default stream.
+    pub *mut c_void,
+);
 
 /// How the size of a collective was given.
 #[derive(Clone, Copy)]

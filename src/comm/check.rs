@@ -1,7 +1,7 @@
 //! Checks a call's arguments, and makes work of it. A refused call leaves no trace.
 
 use super::call::{Call, Kind, Site, Size};
-use super::communicator::Formed;
+use super::state::Formed;
 use crate::engine::{MatchQueue, Operation, Repeat, Transfer, Work};
 use crate::error::{Error, Result};
 use crate::reduce::Operator;

@@ -1,6 +1,8 @@
 //! A communicator's health as data, its timeout, and what a peer's exit does to it.
 
-use super::communicator::{Communicator, Formed};
+use super::communicator::Communicator;
+use super::config::ExitPolicy;
+use super::state::Formed;
 use crate::error::{Error, Fault, Result};
 use std::time::Duration;
 
@@ -14,17 +16,6 @@ pub struct Diagnosis {
     pub failed: Vec<usize>,
     /// The ranks that a wait is held up by, or was when it timed out, in ascending order.
     pub absent: Vec<usize>,
-}
-
-/// Which calls fail when a peer dies, aborts, or exits without saying goodbye.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ExitPolicy {
-    /// The communicator fails within a second, also while it is idle.
-    #[default]
-    FailsAll,
-    /// It fails only once a call needs that peer, as with NCCL and Gloo.
-    FailsDependents,
 }
 
 impl Communicator {

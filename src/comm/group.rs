@@ -1,9 +1,9 @@
 //! Calls that are made together.
 
-use super::call::Call;
+use super::call::{Call, Stream};
 use super::check::pair_with_self;
-use super::communicator::{Communicator, Formed, State};
-use super::streams::Stream;
+use super::communicator::Communicator;
+use super::state::{Formed, State};
 use crate::cuda::{self, Ordered};
 use crate::engine::{Executor, Work};
 use crate::error::{Error, Result};

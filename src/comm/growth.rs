@@ -1,9 +1,10 @@
 //! Growing a communicator: a fresh init, in which its members keep their ranks.
 
 use super::call::Call;
-use super::communicator::{Communicator, Formed};
+use super::communicator::Communicator;
 use super::id::UniqueId;
 use super::recovery::{commit, topic};
+use super::state::Formed;
 use crate::config::Settings;
 use crate::control::{self, Agreement, Deadline, Offer, Watchdog};
 use crate::error::{Error, Result};

@@ -1,9 +1,11 @@
 //! The ways to make a communicator.
 
 use super::call::Call;
-use super::communicator::{Communicator, Config, Formed, State};
+use super::communicator::Communicator;
+use super::config::Config;
 use super::id::UniqueId;
 use super::recovery::SplitChoices;
+use super::state::{Formed, State};
 use crate::config;
 use crate::control::{self, Deadline, Membership, Rendezvous, Watchdog};
 use crate::cuda::{Context, await_other_gpus};

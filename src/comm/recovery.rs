@@ -4,66 +4,16 @@
 //! them. So the ranks then *commit*: they agree on whether all that are left have the child. That
 //! leaves all of them with it or none, and they know on which communicator to meet next.
 
-use super::communicator::{Communicator, Formed, State};
+use super::attempts::{Attempts, Recovery};
+use super::communicator::Communicator;
+use super::state::{Formed, State};
 use crate::control::{Agreement, Deadline, Membership, Watchdog, list};
 use crate::engine::Stop;
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::os::sync::MutexGuard;
-use crate::wire::{self, Intent, Votes};
+use crate::wire::{self, Votes};
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
-
-/// What the survivors of [`Communicator::recover`] have agreed on. All of them get the same.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Recovery {
-    /// For each rank of the new communicator, its rank in the old one. They ascend.
-    pub members: Vec<usize>,
-    /// The number of the last collective on the old communicator that all of them completed. Some
-    /// may have completed later ones; see [`Communicator::completed`].
-    pub completed: u64,
-}
-
-/// How far a rank has come in making children of a communicator, outside its collectives.
-#[derive(Default)]
-pub(super) struct Lineage {
-    /// The number of the current try at a recovery, or at a split after a revoke. It moves on only
-    /// when it must on all ranks.
-    round: u64,
-    /// The last try's members and why it failed, if it did.
-    setback: Option<(Vec<usize>, Error)>,
-    /// The child of a try that ran out of time in its commit.
-    uncommitted: Option<(Membership, Recovery)>,
-    /// How many tries without each list of ranks are over. The ranks on a list need not know. The
-    /// empty list counts the recoveries that ended in a conflict.
-    attempts: HashMap<Vec<usize>, u64>,
-}
-
-impl Lineage {
-    fn next_intent(&self, excluded: Vec<usize>) -> Intent {
-        let attempt = self.attempts.get(&excluded).map_or(1, |over| over + 1);
-        Intent { attempt, round: if excluded.is_empty() { self.round } else { 0 }, excluded }
-    }
-
-    /// Runs `wait` as `intent`. After a conflict, every intent in it counts as tried, so that its
-    /// ranks agree on the number of their next.
-    fn pursue<T>(
-        &mut self,
-        member: &Membership,
-        intent: &Intent,
-        wait: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
-        let _intending = member.intend(intent);
-        wait().map_err(|error| {
-            let Some((conflict, failed)) = member.conflict_over(intent) else { return error };
-            for Intent { excluded, attempt, .. } in failed {
-                let over = self.attempts.entry(excluded).or_default();
-                *over = attempt.max(*over);
-            }
-            conflict
-        })
-    }
-}
 
 /// Marks the vote of a rank that came to split, and not to recover. Both begin with the same
 /// agreement, or ranks that a revoke caught at different calls would wait for each other.
@@ -109,14 +59,14 @@ fn renumbered(error: Error, ranks: &[usize]) -> Error {
 
 impl State {
     /// The parts of a communicator that may have been revoked, but not finalized or aborted.
-    fn surviving(&self) -> Result<(&Formed, MutexGuard<'_, Lineage>)> {
+    fn surviving(&self) -> Result<(&Formed, MutexGuard<'_, Attempts>)> {
         let formed = if self.revoked.load(Relaxed) { self.formed() } else { self.usable() }?;
         if self.aborted.load(Relaxed) {
             let error = Error::usage("this rank has aborted the communicator, and so left it");
             return Err(error.with_fault(Fault::Aborted, vec![formed.rank]));
         }
         let busy = || Error::usage("another thread is shrinking or splitting this communicator");
-        Ok((formed, self.lineage.try_lock().ok_or_else(busy)?))
+        Ok((formed, self.attempts.try_lock().ok_or_else(busy)?))
     }
 
     fn revoke(&self, formed: &Formed) {
@@ -188,18 +138,18 @@ impl Communicator {
     }
 
     pub(crate) fn join_shrink(&self, parent: &Self, ranks: &[usize], revoke: bool) -> Result<()> {
-        let (formed, mut lineage) = parent.state.surviving()?;
+        let (formed, mut attempts) = parent.state.surviving()?;
         let _shrink = formed.begin_shrink();
         if revoke {
             parent.state.revoke(formed);
         }
         let excluded = (0..formed.size).filter(|rank| ranks.binary_search(rank).is_err());
-        let intent = lineage.next_intent(excluded.collect());
-        lineage.attempts.insert(intent.excluded.clone(), intent.attempt);
+        let intent = attempts.next_intent(excluded.collect());
+        attempts.tries.insert(intent.excluded.clone(), intent.attempt);
         let occasion = wire::encode(&("shrink", &intent));
         let (member, name) = (formed.executor.member(), formed.executor.name());
         let agreement = Agreement { member, ranks, topic: topic("commit", &occasion) };
-        let child = lineage.pursue(member, &intent, || {
+        let child = attempts.pursue(member, &intent, || {
             let watchdog = Watchdog { parent: member, ranks, call: 0 };
             let child = self.meet_as_child(&parent.state, watchdog, &occasion);
             child.map_err(|error| renumbered(error, ranks))
@@ -212,11 +162,11 @@ impl Communicator {
     }
 
     pub(crate) fn join_recover(&self, parent: &Self) -> Result<Recovery> {
-        let (formed, mut lineage) = parent.state.surviving()?;
+        let (formed, mut attempts) = parent.state.surviving()?;
         parent.state.revoke(formed);
         let name = formed.executor.name();
         let (child, recovery) = loop {
-            let end = self.try_recovery(&parent.state, &mut lineage);
+            let end = self.try_recovery(&parent.state, &mut attempts);
             match end.map_err(|error| error.context(format!("recovery of {name:?}")))? {
                 Some(end) => break end,
                 None => continue,
@@ -229,30 +179,31 @@ impl Communicator {
     fn try_recovery(
         &self,
         parent: &State,
-        lineage: &mut Lineage,
+        attempts: &mut Attempts,
     ) -> Result<Option<(Membership, Recovery)>> {
         let formed = parent.formed()?;
         let member = formed.executor.member();
-        let occasion = wire::encode(&("recover", lineage.round));
+        let occasion = wire::encode(&("recover", attempts.round));
         let vote = |ranks: &[usize], what: &str, vote: u64| {
             let agreement = Agreement { member, ranks, topic: topic(what, &occasion) };
             self.with_deadline(parent, "recovery", |deadline| agreement.vote(vote, &deadline))
         };
-        let (child, recovery) = match lineage.uncommitted.take() {
+        let (child, recovery) = match attempts.uncommitted.take() {
             Some((child, recovery)) => (Ok(child), recovery),
             None => {
                 let everyone: Vec<usize> = (0..formed.size).collect();
                 let (intent, completed) =
-                    (lineage.next_intent(Vec::new()), member.status_block().completed());
-                let votes =
-                    lineage.pursue(member, &intent, || vote(&everyone, "members", completed))??;
+                    (attempts.next_intent(Vec::new()), member.status_block().completed());
+                let votes = attempts
+                    .pursue(member, &intent, || vote(&everyone, "members", completed))??;
                 if is_split(&votes) {
-                    lineage.round += 1;
+                    attempts.round += 1;
                     return Ok(None);
                 }
                 let recovery = Recovery::of(&votes, formed.rank)?;
                 // A death shortens the list. Any other cause that lasts would never let it end.
-                if let Some((_, error)) = lineage.setback.take().filter(|s| s.0 == recovery.members)
+                if let Some((_, error)) =
+                    attempts.setback.take().filter(|s| s.0 == recovery.members)
                 {
                     return Err(error);
                 }
@@ -265,12 +216,12 @@ impl Communicator {
         let error = match child {
             Ok(child) => match vote(ranks, "commit", 0) {
                 Ok(Ok(_)) => {
-                    (lineage.round, lineage.setback) = (lineage.round + 1, None);
+                    (attempts.round, attempts.setback) = (attempts.round + 1, None);
                     return Ok(Some((child, recovery)));
                 }
                 Ok(Err(veto)) => veto,
                 Err(expired) => {
-                    lineage.uncommitted = Some((child, recovery));
+                    attempts.uncommitted = Some((child, recovery));
                     return Err(expired);
                 }
             },
@@ -279,9 +230,9 @@ impl Communicator {
                 error
             }
         };
-        lineage.round += 1;
+        attempts.round += 1;
         if error.fault() != Some(Fault::Timeout) {
-            lineage.setback = Some((recovery.members, error));
+            attempts.setback = Some((recovery.members, error));
         } else if formed.executor.timeout().is_some() {
             return Err(error);
         }
@@ -290,21 +241,21 @@ impl Communicator {
 
     /// A revoked communicator has no collectives, so a split's ranks agree on their choices.
     pub(super) fn agree_on_choices(&self, parent: &State, own: [i64; 2]) -> Result<SplitChoices> {
-        let (formed, mut lineage) = parent.surviving()?;
-        let occasion = wire::encode(&("recover", lineage.round));
+        let (formed, mut attempts) = parent.surviving()?;
+        let occasion = wire::encode(&("recover", attempts.round));
         let (member, ranks) = (formed.executor.member(), Vec::from_iter(0..formed.size));
         let vote = |what: &str, value: i64| {
             let agreement = Agreement { member, ranks: &ranks, topic: topic(what, &occasion) };
             self.with_deadline(parent, "split", |deadline| agreement.vote(value as u64, &deadline))?
         };
         let (intent, first) =
-            (lineage.next_intent(Vec::new()), member.status_block().completed() | TO_SPLIT);
-        if !is_split(&lineage.pursue(member, &intent, || vote("members", first as i64))?) {
+            (attempts.next_intent(Vec::new()), member.status_block().completed() | TO_SPLIT);
+        if !is_split(&attempts.pursue(member, &intent, || vote("members", first as i64))?) {
             let error = Error::usage("the communicator is revoked, and other ranks are recovering");
             return Err(error.with_fault(Fault::Revoked, vec![formed.rank]));
         }
         let (colors, keys) = (vote("color", own[0])?, vote("key", own[1])?);
-        lineage.round += 1;
+        attempts.round += 1;
         // A rank that is gone has no colour.
         let mut choices = vec![[-1, 0]; formed.size];
         let colors: HashMap<usize, u64> = colors.into_iter().collect();

@@ -1,6 +1,6 @@
 //! Calls that go on while the caller does something else.
 
-use super::communicator::State;
+use super::state::State;
 use super::{Call, Communicator, Group};
 use crate::engine::{Completion, Executor};
 use crate::error::{Error, Result};

@@ -1,7 +1,8 @@
 //! A communicator's statistics.
 
 use super::call::Call;
-use super::communicator::{Communicator, Formed};
+use super::communicator::Communicator;
+use super::state::Formed;
 use crate::engine::Work;
 use crate::error::{Error, Result};
 use crate::stats::{Counters, Statistic, Statistics};

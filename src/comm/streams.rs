@@ -1,35 +1,13 @@
 //! Calls on CUDA memory, which run in the order of a stream.
 
-use super::call::{Call, Reduction};
-use super::communicator::{Communicator, Formed};
+use super::call::{Call, Reduction, Stream};
+use super::communicator::Communicator;
 use super::group::Group;
+use super::state::Formed;
 use crate::cuda::{Memory, Ordered, Shrink};
 use crate::engine::Work;
 use crate::error::{Error, Result};
 use crate::types::{Collective, Element};
-use std::ffi::c_void;
-
-/// A CUDA stream, whose methods describe calls on device, pinned or managed memory. They take what
-/// NCCL's do; a `count` is in elements, and for each rank where a buffer has a block for each.
-///
-/// A communicator takes them if CUDA was initialised when it was made: see
-/// [`cuda_device`](Communicator::cuda_device).
-///
-/// ```no_run
-/// # let (handle, gradients) = (std::ptr::null_mut(), std::ptr::null_mut::<f32>());
-/// use collrs::{Communicator, ReduceOp, Stream};
-///
-/// let comm = Communicator::from_env()?;
-/// // SAFETY: `gradients` has 1024 elements, and is freed only after the stream is synchronised.
-/// let call = unsafe { Stream(handle).all_reduce(gradients, gradients, 1024, ReduceOp::Avg) };
-/// comm.enqueue(call)?;
-/// # Ok::<(), collrs::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug)]
-pub struct Stream(
-    /// A `CUstream` or `cudaStream_t`. Null is the legacy default stream.
-    pub *mut c_void,
-);
 
 /// A call for [`Communicator::enqueue`] or [`Group::enqueue`].
 #[must_use = "a call does nothing until it is enqueued"]

@@ -1,6 +1,7 @@
 //! A communicator and its tuning, and the twins that a tuning is measured on.
 
-use super::communicator::{Communicator, Formed};
+use super::communicator::Communicator;
+use super::state::Formed;
 use crate::config::{self, Settings};
 use crate::control::{self, Deadline, Membership};
 use crate::cost::Machine;

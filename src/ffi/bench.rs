@@ -1,7 +1,7 @@
 //! What `collrs bench` and `collrs tune` need of a handle beyond the C ABI. None of it is exported.
 
 use super::collrsComm_t;
-use super::comm::{Comm, handle_of};
+use super::registry::{Comm, handle_of};
 use crate::algorithms::{Algorithm, find};
 use crate::config::Settings;
 use crate::cost::{self, Exclusion, Query};

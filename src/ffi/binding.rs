@@ -1,37 +1,17 @@
 //! What a binding for another language needs: interruptible waits, errors as data, and whether
 //! peers can be trusted with objects.
 
-use super::comm::Comm;
-use super::recovery::{fault_code, store};
-use super::result::guard;
+use super::recovery::fault_code;
+use super::registry::Comm;
+use super::result::{FAILURE, Failure, guard};
+use super::store;
 use super::{collrsComm_t, collrsFault_t, collrsResult_t, required};
-use crate::{Error, os};
+use crate::os;
 use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 /// Returns 0 to go on waiting, and anything else to stop.
 pub type collrsInterruptFn_t = Option<unsafe extern "C" fn(context: *mut c_void) -> c_int>;
-
-#[derive(Default)]
-struct Failure {
-    text: CString,
-    fault: Option<crate::Fault>,
-    ranks: Vec<c_int>,
-}
-
-thread_local! {
-    static FAILURE: RefCell<Option<Failure>> = const { RefCell::new(None) };
-}
-
-/// Makes `error` this thread's latest failure, unless the thread is ending.
-pub(super) fn remember(error: &Error) {
-    let failure = Failure {
-        text: CString::new(error.to_string().replace('\0', " ")).unwrap_or_default(),
-        fault: error.fault(),
-        ranks: error.ranks().iter().map(|&rank| rank as c_int).collect(),
-    };
-    let _ = FAILURE.try_with(|slot| slot.replace(Some(failure)));
-}
 
 /// Has the calling thread run `check` about every 50 ms while it waits for peers in a blocking
 /// call: communication, or the making of a communicator. NULL removes it. `collrsRequestWait`, which

@@ -1,8 +1,8 @@
 //! The calls whose lengths only the sender knows, and the object that holds their results.
 
 use super::collectives::submit;
-use super::comm::Comm;
 use super::handle::{MOST_HANDLES, Table, Use};
+use super::registry::Comm;
 use super::result::guard;
 use super::{array, collrsComm_t, collrsResult_t, collrsStream_t, required};
 use crate::comm::{Lent, Sink};

@@ -1,7 +1,7 @@
 //! The collectives of one size.
 
-use super::comm::Comm;
 use super::config::typed_by_name;
+use super::registry::Comm;
 use super::result::{catch_in_callers_mode, report};
 use super::{RawDataType, RawRedOp, collrsComm_t, collrsResult_t, datatype, group};
 use crate::reduce::Operator;

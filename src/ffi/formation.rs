@@ -1,12 +1,13 @@
 //! Inits and splits as jobs, which can run side by side and in the background.
 
 use super::collrsComm_t;
-use super::comm::{CommRef, handle_of};
-use super::recovery::{store, store_ranks};
+use super::config::{Options, named};
+use super::registry::{Comm, CommRef, handle_of};
 use super::result::catch;
+use super::{store, store_ranks};
 use crate::comm::Mesh;
 use crate::os;
-use crate::{Error, Recovery, Result, UniqueId};
+use crate::{Communicator, Error, Recovery, Result, UniqueId};
 use std::ffi::{c_int, c_ulonglong};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -27,6 +28,21 @@ pub enum Source {
     Environment,
     Grow { parent: CommRef, id: Option<UniqueId>, size: usize },
     Child { parent: CommRef, succession: Succession, newcomm: Destination },
+}
+
+impl Comm {
+    /// Gives a handle to a communicator that has yet to join its peers.
+    pub fn unformed(options: Options, source: &Source) -> Result<CommRef> {
+        let inner = match source {
+            Source::Child { parent, .. } | Source::Grow { parent, .. } => {
+                parent.inner.unformed_child(named(options.config))
+            }
+            _ => Communicator::unformed(named(options.config)),
+        };
+        let comm = Self::register(inner?, options.blocking)?;
+        comm.begin();
+        Ok(comm)
+    }
 }
 
 /// How some ranks of a parent are chosen. The shrinks are run and reported as splits are.

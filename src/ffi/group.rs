@@ -1,8 +1,8 @@
 //! Groups: each thread's queue of calls that start together.
 
 use super::collrsResult_t;
-use super::comm::{Comm, CommRef, Ending};
 use super::formation::{self, Formation};
+use super::registry::{Comm, CommRef, Ending};
 use super::result::{self, catch, report};
 use crate::os::fork::ForkCount;
 use crate::{Call, Error, Group, Result, Stream};

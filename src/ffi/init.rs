@@ -1,9 +1,9 @@
 //! The calls that make communicators.
 
-use super::comm::{CAPACITY, Comm, handle_of};
 use super::config::{Options, named};
 use super::formation::{self, Destination, Formation, Source, Succession};
 use super::group::{self, Progress};
+use super::registry::{CAPACITY, Comm, handle_of};
 use super::{collrsComm_t, collrsConfig_t, collrsResult_t, collrsUniqueId, required};
 use crate::comm::Mesh;
 use crate::cuda::{Context, Driver};

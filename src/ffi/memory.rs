@@ -1,6 +1,6 @@
 //! Allocating and registering buffers, and the memory that a communicator holds.
 
-use super::comm::Comm;
+use super::registry::Comm;
 use super::result::guard;
 use super::{collrsComm_t, collrsResult_t, required};
 use crate::os::heap;

@@ -1,8 +1,8 @@
 //! Sends and receives.
 
 use super::collectives::submit;
-use super::comm::Comm;
 use super::config::typed_by_name;
+use super::registry::Comm;
 use super::{RawDataType, collrsComm_t, collrsResult_t, collrsStream_t, datatype};
 use crate::comm::FlaggedMessage;
 use crate::engine::MessageOptions;

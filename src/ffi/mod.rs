@@ -24,6 +24,8 @@ mod config;
 
 mod init;
 
+mod registry;
+
 mod comm;
 
 mod recovery;
@@ -64,12 +66,14 @@ mod handle;
 #[cfg(feature = "nccl")]
 mod nccl;
 /// cbindgen:ignore
+mod operators;
+/// cbindgen:ignore
 mod sized;
 
 pub use {
     binding::*, blobs::*, collectives::*, comm::*, config::*, configured::*, datatype::*, group::*,
-    init::*, memory::*, messages::*, properties::*, recovery::*, redop::*, request::*, result::*,
-    stats::*, unique_id::*, varying::*, version::*,
+    init::*, memory::*, messages::*, properties::*, recovery::*, redop::*, registry::*, request::*,
+    result::*, stats::*, unique_id::*, varying::*, version::*,
 };
 
 use crate::{Error, Result};
@@ -98,4 +102,24 @@ unsafe fn array<'a, T>(
 /// Refuses a null pointer, by its parameter's name.
 fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
     NonNull::new(pointer).ok_or_else(|| Error::argument(format!("{name} is null")))
+}
+
+/// Stores `value`, unless `out` is null.
+///
+/// # Safety
+/// `out` is null or valid.
+unsafe fn store<T>(out: *mut T, value: T) {
+    if !out.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { out.write(value) };
+    }
+}
+
+/// # Safety
+/// `out` is null, or has room for `ranks`.
+unsafe fn store_ranks(out: *mut std::ffi::c_int, ranks: &[usize]) {
+    for (index, rank) in ranks.iter().enumerate().filter(|_| !out.is_null()) {
+        // SAFETY: the caller's promise.
+        unsafe { out.add(index).write(*rank as std::ffi::c_int) };
+    }
 }

@@ -1,6 +1,6 @@
 //! What a communicator is and can do, in NCCL's terms.
 
-use super::comm::Comm;
+use super::registry::Comm;
 use super::result::guard;
 use super::{collrsComm_t, collrsResult_t, required, sized};
 use std::ffi::{c_int, c_uint};

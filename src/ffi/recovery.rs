@@ -1,10 +1,11 @@
 //! The calls that say what is wrong with a communicator, and that go on after it.
 
-use super::comm::Comm;
 use super::formation::{Source, Succession, Verdict};
 use super::init::{by_id, init, succeed};
+use super::registry::Comm;
 use super::result::guard;
 use super::{collrsComm_t, collrsConfig_t, collrsResult_t, collrsUniqueId, group, required};
+use super::{store, store_ranks};
 use crate::{Error, ExitPolicy, Fault, Result};
 use std::ffi::{c_int, c_ulonglong};
 use std::time::Duration;
@@ -49,26 +50,6 @@ pub(super) fn fault_code(fault: Option<Fault>) -> collrsFault_t {
         Some(Fault::Revoked) => collrsFaultRevoked,
         Some(Fault::Timeout) => collrsFaultTimeout,
         Some(Fault::Broken) => collrsFaultBroken,
-    }
-}
-
-/// Stores `value`, unless `out` is null.
-///
-/// # Safety
-/// `out` is null or valid.
-pub(super) unsafe fn store<T>(out: *mut T, value: T) {
-    if !out.is_null() {
-        // SAFETY: the caller's promise.
-        unsafe { out.write(value) };
-    }
-}
-
-/// # Safety
-/// `out` is null, or has room for `ranks`.
-pub(super) unsafe fn store_ranks(out: *mut c_int, ranks: &[usize]) {
-    for (index, rank) in ranks.iter().enumerate().filter(|_| !out.is_null()) {
-        // SAFETY: the caller's promise.
-        unsafe { out.add(index).write(*rank as c_int) };
     }
 }
 

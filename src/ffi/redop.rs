@@ -1,16 +1,14 @@
 //! Reduction operators, built in and made by the caller.
 
-use super::comm::Comm;
+use super::operators::{Created, Scalar};
+use super::registry::Comm;
 use super::result::guard;
 use super::{RawDataType, collrsComm_t, collrsResult_t, datatype, required};
 use crate::cuda::Memory;
-use crate::os::sync::Mutex;
 use crate::reduce::{CustomOp, Operator};
-use crate::{DataType, Error, ReduceOp, Result};
-use std::collections::BTreeMap;
+use crate::{DataType, Error, ReduceOp};
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 /// A reduction: one of these, or a created one. The negative ones are not in NCCL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,77 +51,6 @@ pub enum collrsScalarResidence_t {
 
 /// A [`collrsScalarResidence_t`] as C passes it: any integer.
 pub type RawScalarResidence = c_int;
-
-/// Created operators are numbered from here, leaving room for more built-in ones.
-const FIRST_CREATED: u32 = 1 << 16;
-
-/// Counts across communicators, so that one refuses the operators of another.
-static CREATED: AtomicU32 = AtomicU32::new(0);
-
-/// The operators that were created on one communicator.
-#[derive(Default)]
-pub(super) struct Operators(Mutex<BTreeMap<RawRedOp, Created>>);
-
-enum Created {
-    Fixed(Operator),
-    /// A pre-multiplied sum whose scalar is read at each use.
-    Borrowed(Scalar),
-}
-
-struct Scalar {
-    address: *const u8,
-    dtype: DataType,
-}
-
-// SAFETY: the caller keeps the scalar readable, by any thread, while the operator is in use.
-unsafe impl Send for Scalar {}
-
-impl Scalar {
-    /// # Safety
-    /// One element is readable at the address.
-    unsafe fn read(&self) -> Operator {
-        let mut scalar = [0; 16];
-        // SAFETY: the caller's promise, and no element exceeds 16 bytes.
-        unsafe { self.address.copy_to(scalar.as_mut_ptr(), self.dtype.size()) };
-        Operator::PreMulSum { dtype: self.dtype, scalar }
-    }
-}
-
-impl Operators {
-    /// A copy of the operator, which outlives its destruction.
-    #[inline(always)]
-    pub fn get(&self, op: RawRedOp) -> Result<Operator> {
-        match ReduceOp::from_code(op) {
-            Some(builtin) => Ok(Operator::Builtin(builtin)),
-            None => self.created(op),
-        }
-    }
-
-    fn created(&self, op: RawRedOp) -> Result<Operator> {
-        match self.0.lock().get(&op).ok_or_else(|| unknown(op))? {
-            Created::Fixed(operator) => Ok(operator.clone()),
-            // SAFETY: whoever created the operator keeps its scalar readable while it is used.
-            Created::Borrowed(scalar) => Ok(unsafe { scalar.read() }),
-        }
-    }
-
-    fn insert(&self, created: Created) -> RawRedOp {
-        let mut table = self.0.lock();
-        loop {
-            let serial = CREATED.fetch_add(1, Ordering::Relaxed);
-            let op = (FIRST_CREATED + serial % (RawRedOp::MAX as u32 - FIRST_CREATED)) as RawRedOp;
-            if let std::collections::btree_map::Entry::Vacant(entry) = table.entry(op) {
-                entry.insert(created);
-                return op;
-            }
-        }
-    }
-}
-
-#[cold]
-fn unknown(op: RawRedOp) -> Error {
-    Error::argument(format!("op {op} is neither built in nor a live operator of this communicator"))
-}
 
 /// Creates in `*op` a sum in which this rank's input is first multiplied by `*scalar`, one element
 /// of `datatype`. Each rank has its own scalar. The operator serves only `comm` and `datatype`.
@@ -218,7 +145,6 @@ pub extern "C" fn collrsRedOpDestroy(op: RawRedOp, comm: collrsComm_t) -> collrs
         if let Some(builtin) = ReduceOp::from_code(op) {
             return Err(Error::argument(format!("op is the built-in {builtin}")));
         }
-        let removed = comm.operators.0.lock().remove(&op);
-        removed.map(drop).ok_or_else(|| unknown(op))
+        comm.operators.remove(op)
     })
 }

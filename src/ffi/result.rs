@@ -2,7 +2,8 @@
 
 use super::collrsComm_t;
 use crate::{Error, ErrorKind, Result, float_mode, logging};
-use std::ffi::{c_char, c_int};
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// How a call ended. After a failure, `collrsGetLastError` gives the cause.
@@ -86,6 +87,27 @@ pub(super) fn catch_in_callers_mode<T>(body: impl FnOnce() -> Result<T>) -> Resu
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
 }
 
+#[derive(Default)]
+pub(super) struct Failure {
+    pub text: CString,
+    pub fault: Option<crate::Fault>,
+    pub ranks: Vec<c_int>,
+}
+
+thread_local! {
+    pub(super) static FAILURE: RefCell<Option<Failure>> = const { RefCell::new(None) };
+}
+
+/// Makes `error` this thread's latest failure, unless the thread is ending.
+fn remember(error: &Error) {
+    let failure = Failure {
+        text: CString::new(error.to_string().replace('\0', " ")).unwrap_or_default(),
+        fault: error.fault(),
+        ranks: error.ranks().iter().map(|&rank| rank as c_int).collect(),
+    };
+    let _ = FAILURE.try_with(|slot| slot.replace(Some(failure)));
+}
+
 /// Makes `error` the last error, and gives its code.
 #[cold]
 pub(super) fn report(name: &str, error: &Error) -> collrsResult_t {
@@ -93,7 +115,7 @@ pub(super) fn report(name: &str, error: &Error) -> collrsResult_t {
     let text = format!("{name}: {error}");
     logging::emit!(Info, "{text}");
     logging::set_last_error(&text);
-    super::binding::remember(error);
+    remember(error);
     code(error)
 }
 

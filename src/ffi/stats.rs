@@ -1,7 +1,7 @@
 //! Statistics: queries on a communicator, and snapshots that the caller owns.
 
-use super::comm::Comm;
 use super::handle::{Table, Use};
+use super::registry::Comm;
 use super::result::guard;
 use super::{collrsComm_t, collrsResult_t, group, required};
 use crate::{Error, Result, Statistics};

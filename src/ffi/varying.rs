@@ -1,7 +1,7 @@
 //! The collectives whose blocks differ in size.
 
 use super::collectives::submit;
-use super::comm::Comm;
+use super::registry::Comm;
 use super::{RawDataType, RawRedOp, array, collrsComm_t, collrsResult_t, collrsStream_t, datatype};
 use crate::comm::Side;
 use crate::types::Collective;

@@ -6,6 +6,7 @@
 //! *Settling* adds the repeats not yet seen to the sums, under the lock; a query, a reset and a
 //! switch all settle first, so none of them writes anything that the driver does.
 
+use super::entry::{Entry, Message};
 use super::snapshot::Statistics;
 use super::sums::Sums;
 use super::timeline::Timeline;
@@ -21,37 +22,6 @@ const SLOTS: usize = 1 << SLOT_BITS;
 
 /// Equal only for calls with equal entries. Never all zero.
 pub type Key = [u64; 3];
-
-/// The payload of one step to or from one peer.
-#[derive(Clone, Copy)]
-pub struct Message {
-    pub peer: usize,
-    pub received: bool,
-    pub bytes: u64,
-}
-
-/// What one finished piece of work adds.
-pub struct Entry {
-    pub routine: Routine,
-    /// The size of the call, if this is the end of one.
-    pub call: Option<u64>,
-    /// The algorithm that ran, with the size that it ran on.
-    pub algorithm: Option<(&'static str, u64)>,
-    pub messages: Vec<Message>,
-    /// Whether those went from device to device, and not over a link.
-    pub on_device: bool,
-}
-
-impl Entry {
-    fn new(routine: Routine) -> Self {
-        Self { routine, call: None, algorithm: None, messages: Vec::new(), on_device: false }
-    }
-
-    fn clear(&mut self, routine: Routine) {
-        (self.routine, self.call, self.algorithm, self.on_device) = (routine, None, None, false);
-        self.messages.clear();
-    }
-}
 
 #[derive(Default)]
 #[repr(align(32))]

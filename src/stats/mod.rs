@@ -1,6 +1,7 @@
 //! What a communicator counts, and the forms in which it is shown.
 
 mod counters;
+mod entry;
 mod file;
 mod job;
 mod names;
@@ -12,7 +13,8 @@ mod sums;
 mod tests;
 mod timeline;
 
-pub use counters::{Counters, Entry, Message};
+pub use counters::Counters;
+pub use entry::{Entry, Message};
 pub use file::Origin;
 pub use job::{JobStatistics, Traffic};
 pub use path::Destination;

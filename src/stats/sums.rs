@@ -1,6 +1,6 @@
 //! The sums behind the statistics, by index.
 
-use super::counters::Entry;
+use super::entry::Entry;
 use super::names::Name;
 use super::snapshot::{Statistic, Statistics};
 use crate::error::{Error, Result};

@@ -1,6 +1,6 @@
 //! The most recent calls, messages and waits of one rank, in the Trace Event Format.
 
-use super::counters::Entry;
+use super::entry::Entry;
 use super::file::Origin;
 use serde_json::{Value, json};
 use std::collections::VecDeque;

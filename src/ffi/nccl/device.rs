@@ -1,7 +1,7 @@
 //! Windows, teams and the host's half of NVIDIA's device API, answered as NCCL answers where the
 //! hardware has no symmetric memory: every window is null, and every rank is a team of its own.
 
-use crate::ffi::comm::Comm;
+use crate::ffi::registry::Comm;
 use crate::ffi::result::{catch, guard, report};
 use crate::ffi::{RawDataType, collrsComm_t, collrsResult_t, collrsStream_t};
 use crate::ffi::{group, memory, required};

@@ -1,0 +1,109 @@
+//! What stands behind a communicator, before and after its ranks have met.
+
+use super::attempts::Attempts;
+use super::config::Config;
+use super::stats_files::Recorder;
+use crate::config::Settings;
+use crate::control::Offer;
+use crate::cuda::{Attachment, Context, HostPages};
+use crate::engine::{Executor, LastCalls, Stop};
+use crate::error::{Error, Fault, Result};
+use crate::os::fork::ForkCount;
+use crate::os::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock, Weak};
+
+pub(super) const DEFAULT_LENGTH_LIMIT: usize = 1 << 30;
+
+pub(super) struct Formed {
+    /// If it takes CUDA memory. Dropped before the executor, which its streams need.
+    pub device: Option<Attachment>,
+    pub executor: Executor,
+    /// Dropped after the executor, which first finishes its queued work.
+    pub recorder: Option<Recorder>,
+    /// Dropped after the executor too.
+    pub last_calls: LastCalls,
+    pub rank: usize,
+    pub size: usize,
+    /// What the job's init agreed on. The environment may have changed since.
+    pub settings: Settings,
+    pub length_limit: AtomicUsize,
+    /// For when it has no `device`.
+    pub host_pages: HostPages,
+}
+
+/// What a communicator shares with the groups that hold calls for it.
+pub(super) struct State {
+    pub config: Config,
+    /// Whether an `nccl` call made it, or its parent. It then behaves as NCCL's clients expect.
+    pub nccl_names: bool,
+    pub settings: Settings,
+    /// Where its device buffers are, if it takes any.
+    pub context: Option<Arc<Context>>,
+    pub fork_count: ForkCount,
+    pub formed: OnceLock<Formed>,
+    pub aborted: AtomicBool,
+    /// The executors, its own or its children's, that an init is still using. An abort stops them.
+    pub forming: Mutex<Vec<Weak<Executor>>>,
+    /// Whether calls are refused, for a finalize or a revoke.
+    pub finalized: AtomicBool,
+    pub revoked: AtomicBool,
+    pub attempts: Mutex<Attempts>,
+    pub offers: Mutex<Vec<Offer>>,
+    /// How many communicators have been derived from this one.
+    pub children: AtomicU64,
+}
+
+impl State {
+    /// The parts that exist once the ranks have met, if this process made them.
+    #[inline]
+    pub fn formed(&self) -> Result<&Formed> {
+        match self.formed.get() {
+            Some(formed) if !self.fork_count.is_inherited() => Ok(formed),
+            _ => Err(self.why_unusable()),
+        }
+    }
+
+    #[inline]
+    pub fn usable(&self) -> Result<&Formed> {
+        if self.finalized.load(Relaxed) { Err(self.why_unusable()) } else { self.formed() }
+    }
+
+    /// Has an abort, even an earlier one, stop `executor` for as long as that `Arc` lives.
+    pub fn stop_on_abort(&self, executor: &Arc<Executor>) {
+        let mut forming = self.forming.lock();
+        forming.retain(|other| other.strong_count() > 0);
+        forming.push(Arc::downgrade(executor));
+        if self.aborted.load(Relaxed) {
+            executor.stop(Stop::Abort);
+        }
+    }
+
+    #[cold]
+    fn why_unusable(&self) -> Error {
+        if self.fork_count.is_inherited() {
+            Error::usage(
+                "this process is a fork of the one that made the communicator, and cannot use it",
+            )
+        } else if let Some(formed) = self.formed.get().filter(|_| self.revoked.load(Relaxed)) {
+            let error = Error::usage("this rank has revoked the communicator");
+            error.with_fault(Fault::Revoked, vec![formed.rank])
+        } else if self.formed.get().is_some() {
+            Error::usage("the communicator has been finalized")
+        } else {
+            Error::argument("the communicator (comm) has not finished its init")
+        }
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        // A forked child has neither the threads nor the memory that these refer to.
+        if self.fork_count.is_inherited() {
+            std::mem::forget((self.formed.take(), std::mem::take(self.offers.get_mut())));
+            std::mem::forget((std::mem::take(self.attempts.get_mut()), self.context.take()));
+        }
+        self.formed.take().into_iter().for_each(Formed::retire);
+    }
+}
