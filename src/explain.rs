@@ -2,7 +2,7 @@
 
 use crate::algorithms::{self, Algorithm, Forced, find};
 use crate::config::{Settings, Transport};
-use crate::cost::{self, Estimate, Exclusion, Machine, Query};
+use crate::cost::{self, Estimate, Exclusion, Machine, Paths, Query};
 use crate::error::{Error, Result};
 use crate::reduce::{Operator, Reducer};
 use crate::schedule::{Place, Schedule, Topology};
@@ -142,7 +142,7 @@ fn machine(request: &Request, settings: &Settings) -> Result<Machine> {
     }
     Ok(Machine {
         cores: hosts.iter().map(|ranks| request.cores.unwrap_or(ranks.len())).collect(),
-        shared_memory: settings.transport != Transport::Tcp,
+        paths: crate::transport::capabilities(settings.transport),
         network_bytes_per_second: request.link_megabits.map(|speed| speed.saturating_mul(125_000)),
         chunk: settings.chunk_size,
         topology,
@@ -156,12 +156,12 @@ impl fmt::Display for Explanation {
         let (size, hosts) = (machine.topology.size(), machine.topology.hosts().len());
         let per_rank = collective.input_per_rank() || collective.output_per_rank();
         let each = if per_rank { " a block" } else { "" };
-        let links = match (machine.shared_memory && hosts < size, hosts > 1) {
-            _ if size == 1 => "",
-            (true, true) => ", over shared memory and TCP",
-            (true, false) => ", over shared memory",
-            (false, _) => ", over TCP",
-        };
+        let Paths { within_host, between_hosts } = machine.paths;
+        let used = [(hosts < size, within_host), (hosts > 1, between_hosts)];
+        let mut titles: Vec<_> = used.iter().filter(|it| it.0).map(|it| it.1.title).collect();
+        titles.dedup();
+        let links =
+            if size == 1 { String::new() } else { format!(", over {}", titles.join(" and ")) };
         writeln!(f, "call:      {collective} of {}{each}{details}", counted(bytes, "byte"))?;
         writeln!(f, "job:       {} on {}{links}", counted(size, "rank"), counted(hosts, "host"))?;
         if let Some(tuning) = tuning {
@@ -197,7 +197,7 @@ fn verdict(estimate: Estimate) -> String {
         Err(Exclusion::Polling(peers)) => {
             format!("{peers} peers are too many to poll for a small call")
         }
-        Err(Exclusion::Sockets(peers)) => {
+        Err(Exclusion::Connections(peers)) => {
             format!("{peers} TCP peers are too many for a small call")
         }
     };

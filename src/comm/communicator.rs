@@ -6,7 +6,7 @@ use super::stats_files::Recorder;
 use crate::control;
 use crate::engine::Stop;
 use crate::error::{Error, Result};
-use crate::transport::Links;
+use crate::transport;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, Weak};
@@ -48,7 +48,7 @@ impl Communicator {
         let cuda = device.as_ref().map_or(0, |device| device.staging_bytes());
         let member = executor.member();
         let budget = member.rank_table.tuned(settings)?.settings.staging_size;
-        Ok(Links::staging_bytes(&member.segment, &member.rank_table.local_ranks, budget)
+        Ok(transport::staging_bytes(&member.segment, &member.rank_table.local_ranks, budget)
             + budget
             + cuda)
     }

@@ -6,7 +6,7 @@
 
 use super::node::{Node, Token};
 use super::rank_state::RankState;
-use crate::transport::{Backlog, DataSocket};
+use crate::transport::tcp::{Backlog, DataSocket};
 use crate::wire::Name;
 use rustix::event::epoll::EventFlags;
 use std::sync::Arc;

@@ -6,8 +6,8 @@ use super::node::{self, Poller, Token};
 use super::rank_state::RankState;
 use crate::error::Error;
 use crate::os::{heap, memory, net::Socket};
-use crate::transport::{LinkId, LinkRequest};
-use crate::wire::{Departure, Message, Purpose};
+use crate::transport::{ControlPlane, LinkId};
+use crate::wire::{Departure, Message, Name, Purpose};
 use rustix::event::epoll::EventFlags;
 use std::collections::BTreeSet;
 use std::ops::Deref;
@@ -134,46 +134,50 @@ impl Membership {
         }
     }
 
-    #[cold]
-    pub fn run_link_request(&self, request: LinkRequest) {
-        match request {
-            LinkRequest::Dial(link) => self.dial(link),
-            LinkRequest::Offer { peer, slab } => self.offer(peer, slab),
-        }
+    /// What this rank's transports may ask for.
+    pub fn control_plane(&self) -> Arc<dyn ControlPlane> {
+        let job = self.registration.as_ref().map(|it| (it.job.tag, it.poller.clone(), it.token));
+        Arc::new(ForTransports { rank_state: self.rank_state.clone(), job })
     }
+}
 
-    /// Sends a slab to a peer on this host, who gets its mapping as an event.
-    fn offer(&self, to: usize, slab: usize) {
-        let Some((job, file)) = self.job().zip(heap::file(slab)) else { return };
+struct ForTransports {
+    rank_state: Arc<RankState>,
+    job: Option<(Name, Arc<Poller>, Token)>,
+}
+
+impl ControlPlane for ForTransports {
+    fn offer_slab(&self, to: usize, slab: usize) {
+        let Some((job, file)) = self.job.as_ref().zip(heap::file(slab)) else { return };
         let Some(inode) = memory::inode(&*file) else { return };
-        let (context, from) = (self.context, self.rank_table.rank);
+        let (context, from) = (self.rank_state.context, self.rank_state.rank_table.rank);
         let message = Message::Slab { context, from, to, slab, inode };
-        let name = self.rank_table.members[to].address.name;
-        node::with(|node| node.send(job.tag, name, message, Some(file)));
+        let name = self.rank_state.rank_table.members[to].address.name;
+        node::with(|node| node.send(job.0, name, message, Some(file)));
     }
 
     /// Has the control thread connect a TCP link. The socket comes as an event.
     fn dial(&self, link: LinkId) {
-        let Some(job) = self.job() else { return };
+        let Some(job) = &self.job else { return };
         let (peer, lane) = (link.peer(), link.lane());
         let purpose = Purpose::Data {
-            context: self.context,
-            from: self.rank_table.rank as u32,
+            context: self.rank_state.context,
+            from: self.rank_state.rank_table.rank as u32,
             to: peer as u32,
             lane,
         };
-        let name = self.rank_table.members[peer].address.name;
+        let name = self.rank_state.rank_table.members[peer].address.name;
         node::with(|node| {
-            if !*self.events().links.entry((peer, lane)).or_insert(false) {
-                let endpoints = node.peer(job.tag, name).endpoints(purpose);
-                node.dial(job.tag, Some(name), purpose, endpoints);
+            if !*self.rank_state.events().links.entry((peer, lane)).or_insert(false) {
+                let endpoints = node.peer(job.0, name).endpoints(purpose);
+                node.dial(job.0, Some(name), purpose, endpoints);
             }
         });
     }
 
     /// Has the control thread ring this rank's doorbell, once, when `socket` is ready.
-    pub fn wake_on(&self, socket: &Socket, readable: bool, writable: bool) {
-        if let Some(Registration { poller, token, .. }) = &self.registration {
+    fn wake_on(&self, socket: &Socket, readable: bool, writable: bool) {
+        if let Some((_, poller, token)) = &self.job {
             let mut flags = EventFlags::ONESHOT;
             flags.set(EventFlags::IN, readable);
             flags.set(EventFlags::OUT, writable);

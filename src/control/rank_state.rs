@@ -9,7 +9,7 @@ use crate::error::{Error, Fault, Result};
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::os::{memory::Mapping, net::Socket};
 use crate::transport::shm::{Segment, StatusBlock, doorbell};
-use crate::transport::{DataSocket, LinkId};
+use crate::transport::{Delivery, LinkId, tcp::DataSocket};
 use crate::wire::{Departure, Lane, Member, Message, Name, Report, Verdict};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::AtomicU32;
@@ -34,12 +34,10 @@ pub struct Events {
     reports: HashMap<usize, Report>,
     /// The ranks that have been asked, and have not answered, and when they were.
     pub(super) asked: HashMap<usize, Instant>,
-    /// Data connections for the executor to take.
-    pub sockets: Vec<(LinkId, Result<Arc<DataSocket>, String>)>,
+    /// For the executor to hand to its links.
+    pub deliveries: Vec<Delivery>,
     /// The data connections whose streams have not been read to their end, each after its peer.
     pub(super) connections: Vec<(usize, Weak<DataSocket>)>,
-    /// Mappings for the executor to take, each after its owner and its number in that one's heap.
-    pub slabs: Vec<(usize, usize, Arc<Mapping>)>,
     /// The links that are being dialed (false) or are connected (true).
     pub(super) links: HashMap<(usize, Lane), bool>,
     /// Its agreements, by topic.
@@ -255,7 +253,7 @@ impl RankState {
 
     pub(super) fn give_slab(&self, peer: usize, slab: usize, mapping: Arc<Mapping>) {
         mapping.forbid_writes();
-        self.tell(|events| events.slabs.push((peer, slab, mapping)));
+        self.tell(|events| events.deliveries.push(Delivery::Slab { peer, slab, mapping }));
     }
 
     pub(super) fn give_socket(&self, peer: usize, lane: Lane, socket: Result<Socket, String>) {
@@ -265,7 +263,7 @@ impl RankState {
                 events.links.insert((peer, lane), true);
                 events.connections.push((peer, Arc::downgrade(socket)));
             }
-            events.sockets.push((LinkId::new(peer, lane), socket));
+            events.deliveries.push(Delivery::Connection(LinkId::new(peer, lane), socket));
         });
     }
 }

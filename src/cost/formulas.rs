@@ -74,8 +74,8 @@ pub fn formula(layout: &Layout, query: &Query, algorithm: Algorithm) -> Formula 
             terms.each(|d| Stage { copies: 1.5 * slots, ..layout.shift(d, slots * m) })
         }
         (AllToAll, Pairwise) => {
-            let Stage { sockets, polls, .. } = layout.exchange(Fan::Out, m);
-            vec![Stage { sockets, polls, ..layout.shift(layout.ranks() / 2, m) }.times(others)]
+            let Stage { connections, polls, .. } = layout.exchange(Fan::Out, m);
+            vec![Stage { connections, polls, ..layout.shift(layout.ranks() / 2, m) }.times(others)]
         }
 
         (Broadcast, Hierarchical) => {

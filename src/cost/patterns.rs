@@ -1,6 +1,6 @@
 //! The patterns of messages that algorithms are made of, counted on a layout of ranks.
 
-use super::Machine;
+use super::{Capabilities, Machine};
 use crate::algorithms::tree::{self, Node};
 use crate::schedule::Topology;
 
@@ -18,8 +18,8 @@ pub struct Stage {
     pub remote: Ends,
     /// Messages through the busiest host's link, in its busier direction.
     pub link: f64,
-    /// The most TCP peers of a rank, where that can grow with the job.
-    pub sockets: f64,
+    /// The most connections of a rank, where that can grow with the job.
+    pub connections: f64,
     /// The peers in shared memory that every rank waits for, where that can grow with the job.
     pub polls: f64,
     /// How many blocks each rank copies within its own memory; they add up to one message.
@@ -71,7 +71,7 @@ pub fn doublings(count: usize) -> f64 {
 /// What the formulas need to know of a machine.
 pub struct Layout<'a> {
     topology: &'a Topology,
-    shared_memory: bool,
+    within_host: &'static Capabilities,
     /// The ranks of the largest host, which stands for all.
     largest: &'a [usize],
     pub subtrees: Vec<Node>,
@@ -83,13 +83,13 @@ pub struct Layout<'a> {
 
 impl<'a> Layout<'a> {
     pub fn new(machine: &'a Machine) -> Self {
-        let Machine { topology, cores, shared_memory, .. } = machine;
+        let Machine { topology, cores, paths, .. } = machine;
         let hosts = topology.hosts();
         let crowding =
             |(ranks, &cores): (&Vec<_>, &usize)| ranks.len() as f64 / cores.max(1) as f64;
         Self {
             topology,
-            shared_memory: *shared_memory,
+            within_host: paths.within_host,
             largest: hosts.iter().rev().max_by_key(|ranks| ranks.len()).expect("a job has a host"),
             subtrees: tree::subtrees(topology),
             size: topology.size() as f64,
@@ -109,8 +109,8 @@ impl<'a> Layout<'a> {
             local: self.everyone(self.writes(fan, near) + near),
             remote: self.everyone(2.0 * far),
             link: self.host_size() * far,
-            polls: if self.shared_memory { near } else { 0.0 },
-            sockets: self.sockets(near, far),
+            polls: if self.within_host.polls_memory { near } else { 0.0 },
+            connections: self.connections(near, far),
             ..Stage::new(bytes)
         }
     }
@@ -123,7 +123,7 @@ impl<'a> Layout<'a> {
             local: Ends { rank: writes, job: writes + near },
             remote: Ends { rank: far, job: 2.0 * far },
             link: far,
-            sockets: self.sockets(near, far),
+            connections: self.connections(near, far),
             collects: fan == Fan::In,
             ..Stage::new(bytes)
         }
@@ -186,7 +186,7 @@ impl<'a> Layout<'a> {
         let (size, subtrees) = (self.subtree_size(), self.subtrees.len() as f64);
         let within = Stage {
             local: self.everyone(2.0 * self.size * (size - 1.0) / size),
-            sockets: self.sockets(size - 1.0, 0.0),
+            connections: self.connections(size - 1.0, 0.0),
             ..Stage::new(raw)
         };
         let home = self.topology.host_of(self.largest[0]);
@@ -198,7 +198,7 @@ impl<'a> Layout<'a> {
             local: self.everyone(2.0 * (here - 1.0)),
             remote: Ends { rank: sent + received, job: 2.0 * self.size * received },
             link: (here * (self.size - owners)).max(owners * received),
-            sockets: self.sockets(here - 1.0, sent.max(received)),
+            connections: self.connections(here - 1.0, sent.max(received)),
             ..Stage::new(if size > 1.0 { partial } else { raw })
         };
         [within, between]
@@ -212,7 +212,7 @@ impl<'a> Layout<'a> {
             local: self.everyone(writes + near),
             remote: self.everyone(self.hosts - 1.0 + relayed),
             link: self.host_size() * (self.hosts - 1.0),
-            sockets: self.sockets(near, self.hosts - 1.0),
+            connections: self.connections(near, self.hosts - 1.0),
             ..Stage::new(bytes)
         };
         [between, Stage { local: self.everyone(relayed * (writes + near)), ..Stage::new(bytes) }]
@@ -228,7 +228,7 @@ impl<'a> Layout<'a> {
         let (writes, leaves) = (self.writes(fan, peers), self.size - stars);
         Stage {
             local: Ends { rank: writes, job: leaves + leaves.min(stars * writes) },
-            sockets: self.sockets(peers, 0.0),
+            connections: self.connections(peers, 0.0),
             collects: fan == Fan::In,
             ..Stage::new(bytes)
         }
@@ -244,11 +244,15 @@ impl<'a> Layout<'a> {
     }
 
     fn writes(&self, fan: Fan, neighbours: f64) -> f64 {
-        if fan == Fan::Shared && self.shared_memory { neighbours.min(1.0) } else { neighbours }
+        if fan == Fan::Shared && self.within_host.writes_once_for_many {
+            neighbours.min(1.0)
+        } else {
+            neighbours
+        }
     }
 
-    fn sockets(&self, near: f64, far: f64) -> f64 {
-        if self.shared_memory { far } else { near + far }.round()
+    fn connections(&self, near: f64, far: f64) -> f64 {
+        if self.within_host.polls_memory { far } else { near + far }.round()
     }
 
     fn everyone(&self, rank: f64) -> Ends {

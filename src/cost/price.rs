@@ -2,23 +2,12 @@
 
 use super::formulas::Formula;
 use super::patterns::{Layout, Stage, doublings};
-use super::{Estimate, Exclusion, Machine};
+use super::{Estimate, Exclusion, Machine, Paths};
 
-/// What a kind of link costs. Times are in microseconds.
-struct Link {
-    /// From a send until the peer sees it.
-    latency: f64,
-    /// A core's time to write a message, or to read one.
-    message: f64,
-    /// The same for each byte.
-    byte: f64,
-}
-
-const SHARED_MEMORY: Link = Link { latency: 0.3, message: 0.1, byte: 1.0 / 10_000.0 };
-const LOOPBACK: Link = Link { latency: 5.0, message: 4.0, byte: 1.0 / 3_000.0 };
-const NETWORK: Link = Link { latency: 20.0, message: 4.0, byte: 1.0 / 3_000.0 };
 /// A rank's time to copy a block within its own memory, before the bytes.
 const LOCAL_COPY: f64 = 0.03;
+/// The same for each byte.
+const LOCAL_BYTE: f64 = 1.0 / 10_000.0;
 /// A core's time to go from one rank to the next.
 const CONTEXT_SWITCH: f64 = 2.5;
 /// The interface's speed when no rank reports one: 10 Gbit/s.
@@ -28,9 +17,9 @@ const INTERFACE_BYTES_PER_SECOND: u64 = 1_250_000_000;
 const INTERFACE_SHARE: f64 = 0.1;
 /// What the network carries for each message, besides its payload.
 const HEADER_BYTES: f64 = 100.0;
-/// A stage is *wide* if a rank has more TCP peers than this, times the logarithm of the job.
+/// A stage is *wide* if a rank has more connections than this, times the logarithm of the job.
 const PEERS_PER_DOUBLING: f64 = 2.0;
-/// A wide stage must move this much through a rank to be worth its sockets.
+/// A wide stage must move this much through a rank to be worth its connections.
 const WIDE_LEAST_BYTES: f64 = 32_768.0;
 /// The factor for a wide stage's streams getting in each other's way.
 const WIDE_SURCHARGE: f64 = 1.1;
@@ -44,9 +33,9 @@ pub fn estimate(machine: &Machine, layout: &Layout, formula: &Formula) -> Estima
     let stages = || formula.stages.iter().filter(|stage| stage.rounds > 0.0);
     let widest = PEERS_PER_DOUBLING * doublings(layout.ranks());
     let mut surcharge = 1.0;
-    for stage in stages().filter(|stage| stage.sockets > widest) {
-        if stage.sockets * stage.bytes < WIDE_LEAST_BYTES {
-            return Err(Exclusion::Sockets(stage.sockets as usize));
+    for stage in stages().filter(|stage| stage.connections > widest) {
+        if stage.connections * stage.bytes < WIDE_LEAST_BYTES {
+            return Err(Exclusion::Connections(stage.connections as usize));
         }
         surcharge = WIDE_SURCHARGE;
     }
@@ -80,9 +69,10 @@ pub fn estimate(machine: &Machine, layout: &Layout, formula: &Formula) -> Estima
 
 /// One round's wait, and how long it occupies the busiest rank, host's cores and host's link.
 fn round(machine: &Machine, layout: &Layout, stage: &Stage, bytes: f64) -> (f64, [f64; 3]) {
-    let local = if machine.shared_memory { SHARED_MEMORY } else { LOOPBACK };
-    let [near, far] = [&local, &NETWORK].map(|link| link.message + bytes * link.byte);
-    let copies = stage.copies * LOCAL_COPY + stage.copies.min(1.0) * bytes * SHARED_MEMORY.byte;
+    let Paths { within_host: local, between_hosts: network } = machine.paths;
+    let [near, far] =
+        [local, network].map(|link| link.message_time + bytes * (1.0 / link.bandwidth));
+    let copies = stage.copies * LOCAL_COPY + stage.copies.min(1.0) * bytes * LOCAL_BYTE;
     let rank = stage.local.rank * near + stage.remote.rank * far + copies;
     let average = (stage.local.job * near + stage.remote.job * far) / layout.size + copies;
 
@@ -93,7 +83,7 @@ fn round(machine: &Machine, layout: &Layout, stage: &Stage, bytes: f64) -> (f64,
     // Where ranks share cores, a round takes a pass of the scheduler over all of them. A round that
     // only one rank waits for fits into the next pass.
     let switches = if layout.crowding > 1.0 && !stage.collects { layout.crowding } else { 0.0 };
-    let latency = if stage.link > 0.0 { NETWORK.latency } else { local.latency };
+    let latency = if stage.link > 0.0 { network.latency } else { local.latency };
     (latency + switches * CONTEXT_SWITCH, [rank, average * layout.crowding, link])
 }
 

@@ -12,8 +12,8 @@ use crate::plan::{Limits, Planner};
 use crate::reduce::Operator;
 use crate::schedule::Topology;
 use crate::tally::{self, Tally};
-use crate::transport::shm::Segment;
-use crate::transport::{Links, Neighbour};
+use crate::transport::shm::{Neighbour, Segment, Shm};
+use crate::transport::{self, Links};
 use crate::types::Collective::{self, *};
 use crate::types::{DataType, ReduceOp};
 use std::collections::{HashMap, HashSet};
@@ -59,13 +59,13 @@ fn start(
 ) -> Rank {
     let (collective, count) = shape;
     let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
-    let mut links = Links::new(segment.clone(), &local_ranks, rank, BUDGET);
+    let mut links = Shm::new(segment.clone(), &local_ranks, rank, std::sync::Arc::new(()));
     (0..ranks).filter(|_| lent).for_each(|peer| links.introduce(peer, Neighbour::Thread));
-    let endpoints = Endpoints::new(links, ranks);
+    let endpoints = Endpoints::new(Links::new(links, None), ranks);
     let machine = Machine {
         topology: Topology::single_host(ranks),
         cores: vec![ranks],
-        shared_memory: true,
+        paths: transport::capabilities(crate::config::Transport::Auto),
         network_bytes_per_second: None,
         chunk: None,
     };
@@ -102,7 +102,7 @@ fn census(collective: Collective, ranks: usize, count: usize, lent: bool) -> Vec
             endpoints.begin_pass();
             *done = tally::during(tally, || {
                 let done = run.advance(endpoints).ok().expect("the calls match");
-                endpoints.links.wake_peers();
+                endpoints.links.progress();
                 done
             });
         }

@@ -127,15 +127,7 @@ fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
         }
         Ok(_) if limit.is_zero() => {}
         Ok(next) => {
-            let (links, waits) = (&engine.endpoints.links, &engine.endpoints.waits);
-            for wait in waits {
-                if let Some(socket) = links.live_socket(wait.link, wait.reading) {
-                    let both = waits
-                        .iter()
-                        .any(|other| other.link == wait.link && other.reading != wait.reading);
-                    shared.member.wake_on(socket, wait.reading || both, !wait.reading || both);
-                }
-            }
+            engine.endpoints.links.arm(&engine.endpoints.waits);
             let next = interrupt::due(since).map_or(next, |due| due.min(next));
             doorbell.sleep(reasons, limit.min(next.saturating_duration_since(Instant::now())));
         }

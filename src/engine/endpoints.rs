@@ -1,16 +1,8 @@
 //! A rank's links, with what one pass over its work has learnt of them.
 
+pub use crate::transport::Wait;
 use crate::transport::{LinkId, Links};
 use crate::wire::{Content, Envelope, Fingerprint};
-
-/// A link that work is stuck on.
-#[derive(Clone, Copy)]
-pub struct Wait {
-    pub link: LinkId,
-    pub reading: bool,
-    /// Another peer would do as well.
-    pub optional: bool,
-}
 
 /// What a peer sent that this rank cannot accept.
 pub enum Mismatch {

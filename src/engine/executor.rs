@@ -131,7 +131,7 @@ impl Engine {
             self.run.count_call(&self.shared.counters);
             (self.own, self.completed) = (0, self.completed + 1);
             status_block.complete(self.completed);
-            self.endpoints.links.wake_peers();
+            self.endpoints.links.progress_whole();
         } else {
             self.current = Some(Current { call, ticket: Ticket::Driver, chain: None });
             self.stalled_since = None;
@@ -303,7 +303,7 @@ impl Engine {
     fn finish_in_batch(&mut self, number: u64, error: Option<Error>) {
         if let Some((completion, error)) = self.order.finish(number, error) {
             // The caller may exit as soon as it hears.
-            self.endpoints.links.wake_peers();
+            self.endpoints.links.progress();
             self.shared.batch_done();
             completion.finish_part(error);
         }
@@ -335,10 +335,7 @@ impl Engine {
         if self.own > usize::from(self.current.is_some()) || !self.order.is_idle() {
             self.poll_the_rest();
         }
-        while let Some(request) = self.endpoints.links.next_link_request() {
-            self.shared.member.run_link_request(request);
-        }
-        self.endpoints.links.wake_peers();
+        self.endpoints.links.progress();
         self.endpoints.moved
     }
 
@@ -390,19 +387,14 @@ impl Engine {
         if self.failed {
             return self.give_up();
         }
-        let trouble = {
+        let (trouble, gone) = {
             let mut events = shared.member.events();
-            events
-                .sockets
-                .drain(..)
-                .for_each(|(link, socket)| self.endpoints.links.connect(link, socket));
-            events
-                .slabs
-                .drain(..)
-                .for_each(|(peer, slab, at)| self.endpoints.links.adopt(peer, slab, at));
+            let links = &mut self.endpoints.links;
+            events.deliveries.drain(..).for_each(|delivery| links.deliver(delivery));
             self.detector.learn(&shared, &events);
-            events.trouble.take()
+            (events.trouble.take(), Vec::from_iter(events.gone.iter().map(|gone| gone.0)))
         };
+        gone.into_iter().for_each(|peer| self.endpoints.links.peer_gone(peer));
         if let Some(stop) = shared.stop() {
             self.stop(stop);
         } else if let Some(error) = trouble {

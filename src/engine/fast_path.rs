@@ -126,7 +126,7 @@ impl Leg<'_> {
     #[inline(always)]
     fn release(&mut self, port: &Port) {
         if let Some(peer) = port.peer {
-            self.links.consume_whole(link_to(peer));
+            self.links.release_whole(link_to(peer));
         }
     }
 

@@ -41,9 +41,9 @@ impl Idle {
     }
 }
 
-/// How long to spin. A poll of a socket is a system call already.
-pub fn spins(crowded: bool, uses_tcp: bool) -> u32 {
-    match (crowded, uses_tcp) {
+/// How long to spin. A slow poll is a system call already.
+pub fn spins(crowded: bool, polls_slowly: bool) -> u32 {
+    match (crowded, polls_slowly) {
         (true, _) => 0,
         (false, true) => SPINS / 4,
         (false, false) => SPINS,

@@ -281,7 +281,7 @@ impl Messages {
                 return progress_flags.pause();
             }
         };
-        endpoints.links.exchanging = false;
+        endpoints.links.set_exchanging(false);
         let access =
             if endpoints.always_lends { AccessMethod::Anything } else { AccessMethod::Mapped };
         let (header, rest) = (front.envelope.header(), data.wrapping_add(front.sent));
@@ -291,7 +291,7 @@ impl Messages {
             // Only a body has a receiver that is known to be reading.
             match front.envelope.parcel {
                 Parcel::Body => {
-                    endpoints.links.lend(link, &header, rest, ready - front.sent, access)
+                    endpoints.links.send_zero_copy(link, &header, rest, ready - front.sent, access)
                 }
                 _ => endpoints.links.send(link, &header, rest, ready - front.sent),
             }

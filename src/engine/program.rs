@@ -231,14 +231,18 @@ impl Opener<'_> {
 
     fn destinations(&self, peers: &[usize], bytes: usize, ports: &mut Vec<Port>) -> Kind {
         let port = |peer: &usize| self.port(&Operand::Peer { rank: *peer, partial: false }, 0);
-        let shares =
-            |peer: &&usize| self.links.is_shared_memory(LinkId::new(**peer, Lane::Collective));
+        let shares = |peer: &&usize| {
+            self.links.capabilities(LinkId::new(**peer, Lane::Collective)).writes_once_for_many
+        };
         ports.extend(
             peers.iter().filter(shares).chain(peers.iter().filter(|peer| !shares(peer))).map(port),
         );
         let near = peers.iter().filter(shares).count();
         let shared = near > 1 && Links::is_worth_sharing(bytes);
-        let lendable = near > 0 && bytes >= SMALLEST_ZERO_COPY_READ;
+        let reads = |peer: &usize| {
+            self.links.capabilities(LinkId::new(*peer, Lane::Collective)).zero_copy_reads
+        };
+        let lendable = bytes >= SMALLEST_ZERO_COPY_READ && peers.iter().any(reads);
         if shared || lendable { Kind::BulkSend { shared, lendable } } else { Kind::Send }
     }
 }

@@ -266,7 +266,7 @@ impl Executor {
         if stop == Stop::Abort {
             self.shared.member.status_block().depart(true);
         }
-        engine.endpoints.links.finish_sending();
+        engine.endpoints.links.close();
     }
 
     /// Returns when the work that has been queued is finished.
@@ -284,7 +284,7 @@ impl Executor {
         let Some(mut engine) = self.hold() else { return };
         finish_queued(&mut engine);
         self.shared.member.status_block().depart(false);
-        engine.endpoints.links.finish_sending();
+        engine.endpoints.links.close();
     }
 }
 

@@ -222,7 +222,7 @@ impl Run {
     pub fn advance(&mut self, endpoints: &mut Endpoints) -> Checked<bool> {
         let Program { tasks, ports, ends, reducer, key, shape, .. } =
             &mut self.programs[self.current % PROGRAMS];
-        endpoints.links.exchanging = shape.plan.exchanges;
+        endpoints.links.set_exchanging(shape.plan.exchanges);
         loop {
             let mut finished = true;
             for index in self.window.clone() {

@@ -7,15 +7,16 @@ use super::run::Run;
 use super::shared::SharedState;
 use super::{idle, stopwatch};
 use crate::algorithms::{Algorithm, Forced};
-use crate::config::{Settings, Transport, ZeroCopy};
-use crate::control::Membership;
+use crate::config::{Settings, ZeroCopy};
+use crate::control::{Membership, RankTable};
 use crate::cost::Machine;
 use crate::plan::{Limits, Planner};
 use crate::schedule::Topology;
 use crate::stats::Counters;
-use crate::transport::{Links, Neighbour};
+use crate::transport::{self, LinkId, Links};
 use crate::tuning::Rules;
 use crate::types::Collective;
+use crate::wire::Lane;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,10 +40,10 @@ impl Setup<'_> {
         let planner = Planner::new(machine(&member, settings), rank, forced).with_rules(rules);
         let run = Run::new(planner, limits, rank, ranks, settings.deterministic);
         let detector = FailureDetector::new(
-            idle::spins(rank_table.own().crowded, member.uses_tcp()),
+            idle::spins(rank_table.own().crowded, endpoints.links.polls_slowly()),
             settings.warn_interval,
         );
-        let counters = counters(&member, settings);
+        let counters = counters(&endpoints.links, ranks, settings);
         Engine::new(
             Arc::new(SharedState::new(member, name, counters, timeout)),
             endpoints,
@@ -63,37 +64,24 @@ pub fn machine(member: &Membership, settings: &Settings) -> Machine {
     Machine {
         cores: topology.hosts().iter().map(cores).collect(),
         topology,
-        shared_memory: settings.transport != Transport::Tcp,
+        paths: transport::capabilities(settings.transport),
         network_bytes_per_second: members.iter().filter_map(|member| member.link_speed).min(),
         chunk: settings.chunk_size,
     }
 }
 
 fn links(member: &Membership, settings: &Settings) -> Links {
-    let rank_table = &member.rank_table;
-    let mut links = Links::new(
-        member.segment.clone(),
-        &rank_table.local_ranks,
-        rank_table.rank,
-        settings.staging_size,
-    );
-    for (rank, peer) in rank_table.members.iter().enumerate() {
-        let neighbour = match settings.zero_copy {
-            ZeroCopy::Off => break,
-            _ if peer.address.name == rank_table.own().address.name => Neighbour::Thread,
-            ZeroCopy::Mapped => Neighbour::Process(None),
-            ZeroCopy::Auto | ZeroCopy::Always => Neighbour::Process(Some(peer.pid)),
-        };
-        links.introduce(rank, neighbour);
-    }
-    links
+    let RankTable { members, rank, local_ranks } = &member.rank_table;
+    let control = member.control_plane();
+    let setup = transport::Setup { members, rank: *rank, local_ranks, settings, control };
+    Links::open(member.segment.clone(), &setup)
 }
 
-fn counters(member: &Membership, settings: &Settings) -> Counters {
+fn counters(links: &Links, ranks: usize, settings: &Settings) -> Counters {
     stopwatch::calibrate();
     let algorithms = Collective::ALL.iter().flat_map(|&collective| {
         Algorithm::of(collective).map(move |algorithm| (collective.routine(), algorithm.name()))
     });
-    let shared_memory = member.rank_table.local_ranks.iter().map(Option::is_some).collect();
-    Counters::new(shared_memory, algorithms, settings.trace.is_some())
+    let transport = |peer| links.capabilities(LinkId::new(peer, Lane::Collective)).name;
+    Counters::new((0..ranks).map(transport).collect(), algorithms, settings.trace.is_some())
 }

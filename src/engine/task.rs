@@ -141,9 +141,10 @@ impl Task {
         let Kind::BulkSend { shared, lendable } = self.kind else { return };
         let links = &endpoints.links;
         let mut near = (ports.iter().filter_map(|port| port.peer))
-            .filter(|peer| links.is_shared_memory(link_to(*peer)));
+            .filter(|peer| links.capabilities(link_to(*peer)).writes_once_for_many);
         let protocol = if lendable
-            && (!shared || near.all(|peer| links.would_lend(peer, self.data, self.total, access)))
+            && (!shared
+                || near.all(|peer| links.reads_in_place(peer, self.data, self.total, access)))
         {
             Protocol::Lent(access)
         } else {
@@ -160,7 +161,8 @@ impl Task {
         for port in ports.iter_mut().filter(|port| port.sent != FINISHED) {
             let Some(peer) = port.peer else { continue };
             let link = link_to(peer);
-            if !(endpoints.is_held(peer, false) || shared && endpoints.links.is_shared_memory(link))
+            if !(endpoints.is_held(peer, false)
+                || shared && endpoints.links.capabilities(link).writes_once_for_many)
             {
                 let (rest, len) = (self.data.wrapping_add(port.sent), self.total - port.sent);
                 // SAFETY: the task's buffer has `total` bytes. Nothing writes those of a lendable
@@ -169,7 +171,7 @@ impl Task {
                 let sent = unsafe {
                     match protocol {
                         Protocol::Lent(access) => {
-                            endpoints.links.lend(link, &self.call.0, rest, len, access)
+                            endpoints.links.send_zero_copy(link, &self.call.0, rest, len, access)
                         }
                         _ => endpoints.links.send(link, &self.call.0, rest, len),
                     }
@@ -191,7 +193,9 @@ impl Task {
     /// The ports in shared memory come first, and move together.
     fn send_shared(&mut self, ports: &mut [Port], endpoints: &mut Endpoints, own: usize) {
         let sharing = ports.partition_point(|port| {
-            port.peer.is_some_and(|peer| endpoints.links.is_shared_memory(link_to(peer)))
+            port.peer.is_some_and(|peer| {
+                endpoints.links.capabilities(link_to(peer)).writes_once_for_many
+            })
         });
         let ports = &mut ports[..sharing];
         let mut sent = ports[0].sent;
@@ -299,7 +303,7 @@ impl Task {
                 match port.peer {
                     Some(peer) if bench.is_carrying(peer) => bench.drop_carry(peer),
                     // A revoked operand never comes again, so the task waits to hear why.
-                    Some(peer) if !endpoints.links.consume(link_to(peer), count * port.width) => {
+                    Some(peer) if !endpoints.links.release(link_to(peer), count * port.width) => {
                         endpoints.wait(link_to(peer), true);
                         ready = false;
                     }
@@ -329,7 +333,7 @@ impl Task {
             return Ok(Some((bench.carries[peer].as_ptr(), width)));
         }
         let link = link_to(peer);
-        let Some(frame) = endpoints.links.peek(link).map_err(|_| garbled(link))? else {
+        let Some(frame) = endpoints.links.lease(link).map_err(|_| garbled(link))? else {
             endpoints.wait(link, true);
             return Ok(None);
         };
@@ -362,7 +366,7 @@ impl Workbench {
             carry.set_len(carry.len() + bytes);
         }
         self.carried += bytes;
-        if !links.consume(link_to(peer), bytes) {
+        if !links.release(link_to(peer), bytes) {
             self.drop_carry(peer);
         }
     }

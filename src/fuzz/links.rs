@@ -4,13 +4,14 @@ use super::records::describe;
 use crate::engine::{Endpoints, Messages, Ticket, Transfer};
 use crate::os::fork::Private;
 use crate::reduce::Store;
-use crate::transport::shm::Segment;
-use crate::transport::{DataSocket, Frame, LinkId, Links};
+use crate::transport::shm::{Segment, Shm};
+use crate::transport::{Delivery, Frame, LinkId, Links, Setup, tcp::DataSocket};
 use crate::types::{DataType, Routine};
 use crate::wire::{Envelope, Fingerprint, Header, Lane, Parcel};
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 const BUDGET: usize = 64 << 10;
 static ZEROS: [u8; 70_000] = [0; 70_000];
@@ -26,7 +27,9 @@ fn bytes_of(words: &[u64]) -> Vec<u8> {
 fn shared() -> (Segment, [Links; 2]) {
     let (mapping, _) = Segment::create(2, BUDGET, 7).unwrap();
     let segment = Segment::attach(mapping, 2, BUDGET, 7).unwrap();
-    let ends = [0, 1].map(|rank| Links::new(segment.clone(), &[Some(0), Some(1)], rank, BUDGET));
+    let ends = [0, 1].map(|rank| {
+        Links::new(Shm::new(segment.clone(), &[Some(0), Some(1)], rank, Arc::new(())), None)
+    });
     (segment, ends)
 }
 
@@ -45,7 +48,7 @@ fn take(links: &mut Links, id: LinkId, frame: &Frame, most: usize, copying: bool
     } else {
         // SAFETY: the frame shows that many bytes.
         unsafe { bytes.as_mut_ptr().copy_from(frame.data, bytes.len()) };
-        _ = links.consume(id, bytes.len());
+        _ = links.release(id, bytes.len());
     }
     bytes
 }
@@ -67,11 +70,19 @@ pub fn stream(input: &[u8]) -> bool {
     own.set_nonblocking(true).unwrap();
     let socket = Private::open(|| Ok::<_, rustix::io::Errno>(socket2::Socket::from(own))).unwrap();
     let id = LinkId::new(0, Lane::Collective);
-    let mut links = Links::new(Segment::solitary().unwrap(), &[None, Some(0)], 1, BUDGET);
-    links.connect(id, Ok(DataSocket::new(socket).into()));
+    let settings = &crate::config::Settings::read(&|_| None).unwrap();
+    let setup = Setup {
+        members: &[],
+        rank: 1,
+        local_ranks: &[None, Some(0)],
+        settings,
+        control: Arc::new(()),
+    };
+    let mut links = Links::open(Segment::solitary().unwrap(), &setup);
+    links.deliver(Delivery::Connection(id, Ok(DataSocket::new(socket).into())));
     let (mut rest, mut current) = (stream, None);
     loop {
-        let Ok(frame) = (if copying { links.front(id) } else { links.peek(id) }) else {
+        let Ok(frame) = (if copying { links.front(id) } else { links.lease(id) }) else {
             assert!(current.is_none() && words::<4>(rest)[3] > isize::MAX as u64);
             return false;
         };
@@ -141,7 +152,7 @@ pub fn ring(input: &[u8]) -> bool {
         .map(|staging| staging.base.addr()..staging.base.addr() + staging.bytes);
     let places = [place_of(ring), staged, common];
     let (id, mut frames) = (LinkId::new(0, Lane::Collective), 0);
-    while let Ok(Some(frame)) = reader.peek(id) {
+    while let Ok(Some(frame)) = reader.lease(id) {
         let start = frame.data.addr();
         let inside = |place: &Range<usize>| place.start <= start && start + frame.len <= place.end;
         assert!(places.iter().any(inside), "a frame of {} bytes lies outside", frame.len);
@@ -149,7 +160,7 @@ pub fn ring(input: &[u8]) -> bool {
         frames += 1;
         assert!(frames < 10_000, "the ring never ends");
     }
-    let accepted = frames > 0 && reader.peek(id).is_ok();
+    let accepted = frames > 0 && reader.lease(id).is_ok();
     // SAFETY: as above.
     unsafe { overwrite(ring, input) };
     // Whatever the reader claims to have consumed, the writer must come to a stop.

@@ -1,5 +1,7 @@
 //! From a call to what a rank does: choose an algorithm, lower its schedule, and cache both.
 
+#[cfg(test)]
+mod choice_tests;
 mod layout;
 mod lower;
 mod traffic;

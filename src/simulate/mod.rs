@@ -198,7 +198,7 @@ impl Simulator {
         let machine = Machine {
             cores: topology.hosts().iter().map(Vec::len).collect(),
             topology: topology.clone(),
-            shared_memory: true,
+            paths: crate::transport::capabilities(Transport::Auto),
             network_bytes_per_second: Some(self.network.speeds.link_bandwidth as u64),
             chunk: settings.chunk_size,
         };

@@ -69,17 +69,17 @@ impl Books {
 }
 
 impl Counters {
-    /// `shared_memory` says of each rank whether it is reached that way. `algorithms` are listed
+    /// `transports` names the way to each rank. `algorithms` are listed
     /// even before they have run.
     pub fn new(
-        shared_memory: Vec<bool>,
+        transports: Vec<&'static str>,
         algorithms: impl Iterator<Item = (Routine, &'static str)>,
         tracing: bool,
     ) -> Self {
         let blank = || Entry::new(Routine::SendRecv);
         let books = Books {
             on: true,
-            sums: Sums::new(shared_memory, algorithms),
+            sums: Sums::new(transports, algorithms),
             entries: (0..SLOTS).map(|_| (blank(), 0)).collect(),
             spare: blank(),
             timeline: tracing.then(Timeline::new),

@@ -4,6 +4,8 @@ use crate::types::Routine;
 use std::fmt;
 
 const DIRECTIONS: [&str; 2] = ["payload-send", "payload-recv"];
+/// The transports' names. Each has its statistics, even where it moved nothing.
+pub const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 const WAIT: &str = "wait-time";
 
 /// A built-in statistic. Each `bool` is true for what was received.
@@ -12,8 +14,7 @@ pub enum Name<'a> {
     Calls(Routine),
     Algorithm(Routine, &'a str),
     Payload(Routine, bool),
-    SharedMemory(bool),
-    Tcp(bool),
+    Transport(&'a str, bool),
     Device(bool),
     Peer(usize, bool),
     PeerWait(usize),
@@ -27,8 +28,7 @@ impl<'a> Name<'a> {
         let (subject, rest) = text.split_once('-')?;
         match subject {
             _ if text == WAIT => Some(Self::Wait),
-            "shm" => direction(rest).map(Self::SharedMemory),
-            "tcp" => direction(rest).map(Self::Tcp),
+            _ if TRANSPORTS.contains(&subject) => Some(Self::Transport(subject, direction(rest)?)),
             "device" => direction(rest).map(Self::Device),
             "peer" => match rest.split_once('-')? {
                 (peer, WAIT) => peer.parse().ok().map(Self::PeerWait),
@@ -53,8 +53,7 @@ impl fmt::Display for Name<'_> {
             Self::Calls(routine) => write!(f, "{routine}-calls"),
             Self::Algorithm(routine, algorithm) => write!(f, "{routine}-calls-{algorithm}"),
             Self::Payload(routine, received) => write!(f, "{routine}-{}", direction(received)),
-            Self::SharedMemory(received) => write!(f, "shm-{}", direction(received)),
-            Self::Tcp(received) => write!(f, "tcp-{}", direction(received)),
+            Self::Transport(name, received) => write!(f, "{name}-{}", direction(received)),
             Self::Device(received) => write!(f, "device-{}", direction(received)),
             Self::Peer(peer, received) => write!(f, "peer-{peer}-{}", direction(received)),
             Self::PeerWait(peer) => write!(f, "peer-{peer}-{WAIT}"),

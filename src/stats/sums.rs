@@ -1,7 +1,7 @@
 //! The sums behind the statistics, by index.
 
 use super::entry::Entry;
-use super::names::Name;
+use super::names::{Name, TRANSPORTS};
 use super::snapshot::{Statistic, Statistics};
 use crate::error::{Error, Result};
 use crate::types::Routine;
@@ -22,7 +22,7 @@ struct OfRoutine {
 
 #[derive(Clone, Default)]
 struct OfPeer {
-    shared_memory: bool,
+    transport: &'static str,
     /// Over its link, and from device to device.
     payload: [Statistic; 2],
     on_device: [Statistic; 2],
@@ -49,15 +49,15 @@ impl OfRoutine {
 
 impl Sums {
     pub fn new(
-        shared_memory: Vec<bool>,
+        transports: Vec<&'static str>,
         algorithms: impl Iterator<Item = (Routine, &'static str)>,
     ) -> Self {
         let mut routines = vec![OfRoutine::default(); Routine::ALL.len()];
         for (routine, name) in algorithms {
             routines[routine as usize].algorithm(name);
         }
-        let peer = |shared_memory| OfPeer { shared_memory, ..OfPeer::default() };
-        let peers = shared_memory.into_iter().map(peer).collect();
+        let peer = |transport| OfPeer { transport, ..OfPeer::default() };
+        let peers = transports.into_iter().map(peer).collect();
         Self { routines, peers, wait: Statistic::default(), named: BTreeMap::new() }
     }
 
@@ -115,7 +115,7 @@ impl Sums {
             routine.algorithms.iter_mut().for_each(|algorithm| algorithm.1 = zero);
         }
         for peer in &mut self.peers {
-            *peer = OfPeer { shared_memory: peer.shared_memory, ..OfPeer::default() };
+            *peer = OfPeer { transport: peer.transport, ..OfPeer::default() };
         }
         self.named.values_mut().for_each(|named| *named = zero);
         self.wait = zero;
@@ -142,8 +142,9 @@ impl Sums {
             for (received, payload) in [false, true].into_iter().zip(of.payload) {
                 let share = |used: bool| if used { payload } else { Statistic::default() };
                 put(Name::Peer(peer, received), payload);
-                put(Name::SharedMemory(received), share(of.shared_memory));
-                put(Name::Tcp(received), share(!of.shared_memory));
+                for name in TRANSPORTS {
+                    put(Name::Transport(name, received), share(name == of.transport));
+                }
                 put(Name::Peer(peer, received), of.on_device[usize::from(received)]);
                 put(Name::Device(received), of.on_device[usize::from(received)]);
             }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 fn counters(tracing: bool) -> Counters {
-    Counters::new(vec![true, true, false], std::iter::empty(), tracing)
+    Counters::new(vec!["shm", "shm", "tcp"], std::iter::empty(), tracing)
 }
 
 proptest! {

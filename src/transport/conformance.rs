@@ -1,10 +1,11 @@
 //! What every kind of link must do. One thread drives both ends, since nothing blocks.
 
-use super::shm::Segment;
-use super::{LinkId, Links};
+use super::shm::{Segment, Shm};
+use super::{Delivery, LinkId, Links, Setup};
 use crate::os::net;
 use crate::reduce::Store;
 use crate::wire::{Header, Lane};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const BUDGET: usize = 256 << 10;
@@ -14,21 +15,37 @@ fn shared_memory(ranks: usize) -> Vec<Links> {
     let (mapping, _) = Segment::create(ranks, BUDGET, 7).unwrap();
     let segment = Segment::attach(mapping, ranks, BUDGET, 7).unwrap();
     let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
-    (0..ranks).map(|rank| Links::new(segment.clone(), &local_ranks, rank, BUDGET)).collect()
+    (0..ranks)
+        .map(|rank| Links::new(Shm::new(segment.clone(), &local_ranks, rank, Arc::new(())), None))
+        .collect()
 }
 
 fn tcp() -> Vec<Links> {
     let end = |rank: usize| {
         let local_ranks = [0, 1].map(|other| (other == rank).then_some(0));
-        Links::new(Segment::solitary().unwrap(), &local_ranks, rank, BUDGET)
+        let settings = &crate::config::Settings::read(&|_| None).unwrap();
+        let setup = Setup {
+            members: &[],
+            rank,
+            local_ranks: &local_ranks,
+            settings,
+            control: Arc::new(()),
+        };
+        Links::open(Segment::solitary().unwrap(), &setup)
     };
     let mut ends = vec![end(0), end(1)];
     let listener = net::listen_port(0, true).unwrap();
     for lane in LANES {
         let dialed = net::connect_tcp(listener.local_addr().unwrap().as_socket().unwrap()).unwrap();
         let accepted = soon(|| net::accept(&listener).ok());
-        ends[0].connect(LinkId::new(1, lane), Ok(super::DataSocket::new(dialed).into()));
-        ends[1].connect(LinkId::new(0, lane), Ok(super::DataSocket::new(accepted).into()));
+        ends[0].deliver(Delivery::Connection(
+            LinkId::new(1, lane),
+            Ok(super::tcp::DataSocket::new(dialed).into()),
+        ));
+        ends[1].deliver(Delivery::Connection(
+            LinkId::new(0, lane),
+            Ok(super::tcp::DataSocket::new(accepted).into()),
+        ));
     }
     ends
 }
@@ -54,7 +71,7 @@ fn send(links: &mut Links, id: LinkId, header: &Header, data: &[u8]) -> Option<u
 
 /// Takes at most `most` bytes, by copying them out or by looking at them where they lie.
 fn take(links: &mut Links, id: LinkId, most: usize, copying: bool) -> Option<(Header, Vec<u8>)> {
-    let frame = if copying { links.front(id) } else { links.peek(id) }.unwrap()?;
+    let frame = if copying { links.front(id) } else { links.lease(id) }.unwrap()?;
     let mut bytes = vec![0; most.min(frame.len)];
     if copying {
         // SAFETY: the vector is writable.
@@ -64,7 +81,7 @@ fn take(links: &mut Links, id: LinkId, most: usize, copying: bool) -> Option<(He
     } else {
         // SAFETY: the frame shows that many bytes.
         unsafe { bytes.as_mut_ptr().copy_from(frame.data, bytes.len()) };
-        assert!(links.consume(id, bytes.len()));
+        assert!(links.release(id, bytes.len()));
     }
     Some((frame.header, bytes))
 }
@@ -103,7 +120,7 @@ fn messages_arrive_whole_and_in_order(mut ends: Vec<Links>) {
             });
             assert!(received == *message, "message {index} differs");
         }
-        assert!(ends[1].peek(LinkId::new(0, lane)).unwrap().is_none());
+        assert!(ends[1].lease(LinkId::new(0, lane)).unwrap().is_none());
     }
 }
 
@@ -131,7 +148,7 @@ fn what_was_sent_outlives_its_sender(mut ends: Vec<Links>) {
         soon(|| take(&mut ends[0], LinkId::new(1, Lane::Collective), 1000, true)),
         ([3; 3], data)
     );
-    assert!(ends[0].peek(LinkId::new(1, Lane::Collective)).unwrap().is_none());
+    assert!(ends[0].lease(LinkId::new(1, Lane::Collective)).unwrap().is_none());
 }
 
 macro_rules! suite {

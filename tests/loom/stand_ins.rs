@@ -136,6 +136,5 @@ pub mod control {
         pub fn depart(&self, _: bool) {}
         pub fn probe(&self, _: usize) {}
         pub fn cannot_go_on(&self, _: Error) {}
-        pub fn wake_on(&self, _: (), _: bool, _: bool) {}
     }
 }

@@ -175,7 +175,7 @@ impl Direct {
         let machine = Machine {
             topology: Topology::single_host(ranks),
             cores: vec![ranks],
-            shared_memory: true,
+            paths: crate::transport::capabilities(crate::config::Transport::Auto),
             network_bytes_per_second: None,
             chunk: settings.chunk_size,
         };

@@ -119,7 +119,7 @@ impl Engine {
     pub(super) fn give_up(&mut self) {
         let error = self.shared.failure().cloned();
         // First of all, because a chain may have lent memory that it owns.
-        self.endpoints.links.revoke();
+        self.endpoints.links.cancel();
         (self.failed, self.endpoints.moved, self.current) = (true, true, None);
         self.waiting.clear();
         self.run.abandon();

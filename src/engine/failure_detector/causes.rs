@@ -7,7 +7,7 @@ use crate::engine::endpoints::{Endpoints, Wait};
 use crate::engine::explain;
 use crate::engine::shared::SharedState;
 use crate::error::{Error, ErrorKind};
-use crate::transport::LinkId;
+use crate::transport::{LinkId, LinkState};
 use crate::types::Routine;
 use crate::wire::{Departure, Fingerprint, Header, Lane, Report};
 use std::time::Duration;
@@ -48,7 +48,7 @@ pub fn disagreement(
         let peer = wait.link.peer();
         let report = shared.member.report_of(peer)?;
         // Over a connection, its frames may still be on their way.
-        let drained = wait.reading && endpoints.links.live_socket(wait.link, true).is_none();
+        let drained = wait.reading && endpoints.links.state(wait.link, true) != LinkState::Open;
         match report.calls.iter().find(|theirs| theirs.sequence() == call.sequence()) {
             Some(theirs) => (!theirs.agrees(call))
                 .then(|| explain::call_mismatch(shared, peer, call, Some(*theirs))),
@@ -68,14 +68,15 @@ fn lost(
     let peer = wait.link.peer();
     let heard = gone.iter().find(|(rank, _)| *rank == peer).map(|(_, how)| how.clone());
     let how = heard.or_else(|| shared.member.status_block_of(peer)?.departure());
-    match (how, endpoints.links.ended(wait.link, wait.reading)) {
-        // The kernel still delivers what a rank had sent, and closes the connection after it.
+    match (how, endpoints.links.state(wait.link, wait.reading)) {
+        // What a rank had sent still arrives.
         (
             Some(Departure::Left | Departure::Aborted | Departure::Died | Departure::Missing(_)),
-            None,
-        ) if wait.reading && endpoints.links.live_socket(wait.link, true).is_some() => None,
+            LinkState::Open,
+        ) if wait.reading => None,
         (Some(how), _) => Some((peer, how)),
-        (None, why) => why.map(|why| (peer, Departure::Unreachable(why.into()))),
+        (None, LinkState::Ended(why)) => Some((peer, Departure::Unreachable(why))),
+        (None, _) => None,
     }
 }
 

@@ -3,15 +3,22 @@
 mod common;
 pub mod doorbell;
 mod link;
+mod peers;
 mod ring;
 mod segment;
+mod state;
 mod status_block;
 mod store;
 mod sync;
+mod transport;
+mod whole;
+mod zero_copy;
 mod zero_copy_read;
 
-pub(super) use common::Common;
-pub(super) use link::ShmLink;
-pub(super) use ring::INLINE_BYTES;
+#[cfg(test)]
+pub use peers::Neighbour;
 pub use segment::Segment;
+pub use state::Shm;
 pub use status_block::StatusBlock;
+pub use transport::CAPABILITIES;
+pub use zero_copy::SMALLEST_ZERO_COPY_READ;

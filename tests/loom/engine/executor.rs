@@ -21,12 +21,9 @@ pub struct Wait {
 pub struct Links(());
 
 impl Links {
-    pub fn finish_sending(&self) {}
+    pub fn close(&self) {}
     pub fn recheck_sandbox(&self) {}
-
-    pub fn live_socket(&self, _link: usize, _reading: bool) -> Option<()> {
-        None
-    }
+    pub fn arm(&self, _: &[Wait]) {}
 }
 
 #[derive(Default)]

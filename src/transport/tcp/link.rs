@@ -2,8 +2,9 @@
 //!
 //! A frame is its header and its length, as little-endian 64-bit words, then its bytes.
 
-use super::{Broken, DataSocket, Frame};
+use super::DataSocket;
 use crate::os::net::{self, Socket};
+use crate::transport::{Broken, Frame};
 use crate::wire::Header;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;

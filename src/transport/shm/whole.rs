@@ -1,29 +1,30 @@
 //! Messages of one frame in shared memory, for a caller that moves each of them whole.
 
-use super::shm::ShmLink;
-use super::{Link, LinkId, Links};
+use super::link::ShmLink;
+use super::state::Shm;
+use crate::transport::LinkId;
 use crate::wire::Header;
 
-/// How often a frame is looked for by a caller that lingers: for a few microseconds.
+/// How often a frame is looked for by a caller that spins: for a few microseconds.
 const LOOKS: u32 = 128;
 
-impl Links {
+impl Shm {
     /// Whether the link is in shared memory, and sends `len` bytes as one frame.
     pub fn takes_whole(&self, id: LinkId, len: usize) -> bool {
-        matches!(&self.links[id.0], Link::Shm(link) if link.takes_whole(len))
+        matches!(&self.links[id.0], Some(link) if link.takes_whole(len))
     }
 
     /// The link, which will now owe its peer something.
     #[inline(always)]
     fn consuming_link(&mut self, id: LinkId) -> Option<&mut ShmLink> {
-        let Some(Link::Shm(link)) = self.links.get_mut(id.0) else { return None };
+        let Some(Some(link)) = self.links.get_mut(id.0) else { return None };
         if link.incur() {
-            self.owing.push(id);
+            self.to_wake.push(id);
         }
         Some(link)
     }
 
-    /// [`send`](Self::send), on a link that [takes `len` whole](Self::takes_whole).
+    /// A send, on a link that [takes `len` whole](Self::takes_whole).
     ///
     /// # Safety
     /// `data` is readable for `len` bytes.
@@ -46,15 +47,15 @@ impl Links {
         id: LinkId,
         header: &Header,
         len: usize,
-        lingers: bool,
+        spins: bool,
     ) -> Option<*const u8> {
-        let Some(Link::Shm(link)) = self.links.get_mut(id.0) else { return None };
-        link.expect(header, len, if lingers { LOOKS } else { 1 })
+        let Some(Some(link)) = self.links.get_mut(id.0) else { return None };
+        link.expect(header, len, if spins { LOOKS } else { 1 })
     }
 
     /// Drops the frame that [`expect`](Self::expect) has shown.
     #[inline(always)]
-    pub fn consume_whole(&mut self, id: LinkId) {
+    pub fn release_whole(&mut self, id: LinkId) {
         if let Some(link) = self.consuming_link(id) {
             link.pop();
         }

@@ -1,6 +1,11 @@
-use super::*;
-use crate::algorithms::build;
-use crate::schedule::{Place, Step};
+//! The cost model's choices, over the real transports.
+
+use crate::algorithms::{Algorithm, build};
+use crate::config::Transport;
+use crate::cost::*;
+use crate::schedule::{Place, Step, Topology};
+use crate::transport::capabilities;
+use crate::types::Collective;
 use std::collections::HashSet;
 use {Algorithm::*, Collective::*};
 
@@ -9,7 +14,7 @@ fn machine(hosts: usize, ranks: usize, cores: usize) -> Machine {
     Machine {
         topology: Topology::new((0..hosts * ranks).map(|rank| rank / ranks)),
         cores: vec![cores; hosts],
-        shared_memory: true,
+        paths: capabilities(Transport::Auto),
         network_bytes_per_second: None,
         chunk: None,
     }
@@ -29,7 +34,7 @@ fn sizes() -> impl Iterator<Item = usize> {
 
 #[test]
 fn one_or_two_ranks_take_a_single_round() {
-    let tcp = Machine { shared_memory: false, ..machine(1, 2, 2) };
+    let tcp = Machine { paths: capabilities(Transport::Tcp), ..machine(1, 2, 2) };
     for machine in [machine(1, 1, 1), machine(1, 2, 2), machine(1, 2, 1), machine(2, 1, 2), tcp] {
         for (&collective, bytes) in
             Collective::ALL.iter().flat_map(|c| sizes().map(move |b| (c, b)))
@@ -103,7 +108,7 @@ fn wide_partials_favour_algorithms_that_send_none() {
 #[test]
 fn small_calls_over_tcp_touch_few_peers() {
     for size in [8usize, 17, 33, 100, 256] {
-        let loopback = Machine { shared_memory: false, ..machine(1, size, 2) };
+        let loopback = Machine { paths: capabilities(Transport::Tcp), ..machine(1, size, 2) };
         for machine in [&loopback, &machine(size, 1, 2)] {
             let topology = &machine.topology;
             for &collective in Collective::ALL {

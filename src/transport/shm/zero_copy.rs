@@ -1,15 +1,15 @@
-//! The lent protocol: a frame that only says where its bytes lie in the sender's memory.
+//! A zero-copy read: a frame that only says where its bytes lie in the sender's memory.
 //!
 //! A link has one zero-copy read out at a time. The reader answers with the number of bytes that it
 //! took, and whatever it could not reach is staged. So no failure to map or read is ever an error.
 
-use super::shm::{ShmLink, StatusBlock};
-use super::{Broken, Frame, Link, LinkId, LinkRequest, Links};
-use crate::error::Result;
+use super::link::ShmLink;
+use super::peers::{Neighbour, Peer};
+use super::state::Shm;
+use super::status_block::StatusBlock;
 use crate::os::heap::{self, MOST_SLABS};
 use crate::os::memory::{self, Mapping};
-use crate::os::random;
-use crate::os::sandbox::ReadPermission;
+use crate::transport::{AccessMethod, Broken, Frame, LinkId};
 use crate::wire::Header;
 use std::sync::Arc;
 
@@ -29,97 +29,18 @@ const BY_ADDRESS: u64 = 0;
 const BY_SLAB: u64 = 1;
 const BY_PULL: u64 = 2;
 
-/// Who a peer on this host is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Neighbour {
-    /// It is in this process, and any address will do.
-    Thread,
-    /// It can map the heap. With a process id, the two may also *pull*: have the kernel copy.
-    Process(Option<u32>),
-}
-
-/// Which memory a send may lend.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum AccessMethod {
-    Nothing,
-    /// What the peer has, or can have, in its address space.
-    Mapped,
-    /// The rest too, for the peer to pull. Only for a peer that copies the bytes, and folds none.
-    Anything,
-}
-
-/// What a rank knows of lending to, and borrowing from, one peer.
-#[derive(Default)]
-struct Account {
-    /// `None` if nothing is lent to it.
-    neighbour: Option<Neighbour>,
-    /// Our slabs that it has been offered, a bit each, and its slabs that we have mapped.
-    offered: u32,
-    slabs: Vec<Option<Arc<Mapping>>>,
-    /// Frames to stage before a slab is tried again, and how many tries in a row have failed.
-    shunned: u32,
-    failures: u32,
-    cannot_pull: bool,
-}
-
-pub(super) struct Accounts {
-    peers: Vec<Account>,
-    /// Whether any peer is in this process.
-    has_threads: bool,
-    /// Present if this rank and some peer may pull from each other.
-    pulling: Option<ReadPermission>,
-    /// A random word that only this process has at this address. A reader pulls it along with the
-    /// bytes, because a process id may name another process: in another namespace, or after a death.
-    token: Option<(Mapping, u64)>,
-}
-
-impl Accounts {
-    pub fn new(ranks: usize) -> Self {
-        Self {
-            peers: (0..ranks).map(|_| Account::default()).collect(),
-            has_threads: false,
-            pulling: None,
-            token: None,
-        }
-    }
-
-    fn token(&mut self) -> Result<[u64; 2]> {
-        let (page, value) = match &mut self.token {
-            Some(token) => token,
-            none => {
-                let (page, value) = (Mapping::private(8)?, u64::from_ne_bytes(random()?));
-                // SAFETY: the page is new, and nobody else knows of it.
-                unsafe { page.base().cast::<u64>().write(value) };
-                none.insert((page, value))
-            }
-        };
-        Ok([page.base().expose_provenance() as u64, *value])
-    }
-}
-
-impl Links {
-    /// Lets this rank lend to `peer`, and borrow from it.
-    pub fn introduce(&mut self, peer: usize, neighbour: Neighbour) {
-        if self.is_shared_memory(LinkId(2 * peer)) {
-            self.accounts.peers[peer].neighbour = Some(neighbour);
-            self.accounts.has_threads |= neighbour == Neighbour::Thread;
-            if matches!(neighbour, Neighbour::Process(Some(_))) {
-                self.accounts.pulling.get_or_insert_with(ReadPermission::new);
-            }
-        }
-    }
-
+impl Shm {
     /// Must be called when a thread takes the links up. Its seccomp filter may not be the last one's.
     #[inline(always)]
     pub fn recheck_sandbox(&mut self) {
-        if let Some(permission) = &mut self.accounts.pulling {
+        if let Some(permission) = &mut self.peers.pulling {
             permission.expire();
         }
     }
 
     /// Takes the mapping of a slab that `peer` has offered.
     pub fn adopt(&mut self, peer: usize, slab: usize, mapping: Arc<Mapping>) {
-        if let Some(Account { slabs, .. }) = self.accounts.peers.get_mut(peer)
+        if let Some(Peer { slabs, .. }) = self.peers.each.get_mut(peer)
             && slab < MOST_SLABS
         {
             slabs.resize(slabs.len().max(slab + 1), None);
@@ -136,9 +57,9 @@ impl Links {
     /// The least reach that lends pieces of `len` bytes from one of `buffers` to some peer.
     pub fn access_for(&self, buffers: &[*mut u8], len: usize) -> AccessMethod {
         let is_mapped = |start: &*mut u8| heap::find(*start, 1).is_some();
-        if self.accounts.has_threads || buffers.iter().any(is_mapped) {
+        if self.peers.has_threads || buffers.iter().any(is_mapped) {
             AccessMethod::Mapped
-        } else if self.accounts.pulling.is_some() && len >= SMALLEST_PULL {
+        } else if self.peers.pulling.is_some() && len >= SMALLEST_PULL {
             AccessMethod::Anything
         } else {
             AccessMethod::Nothing
@@ -146,7 +67,7 @@ impl Links {
     }
 
     /// Whether `peer` would be lent this buffer. The answer holds while a call has the buffer.
-    pub fn would_lend(
+    pub fn reads_in_place(
         &self,
         peer: usize,
         data: *const u8,
@@ -154,7 +75,7 @@ impl Links {
         access: AccessMethod,
     ) -> bool {
         let pull = access == AccessMethod::Anything;
-        match self.accounts.peers[peer].neighbour.filter(|_| access != AccessMethod::Nothing) {
+        match self.peers.each[peer].neighbour.filter(|_| access != AccessMethod::Nothing) {
             None => false,
             Some(Neighbour::Thread) => true,
             Some(Neighbour::Process(pid)) => {
@@ -163,38 +84,27 @@ impl Links {
         }
     }
 
-    /// As [`send`](Self::send), but the peer may read `data` where it lies. That makes the send wait
-    /// for its receiver.
-    ///
-    /// # Safety
-    /// `data` is readable for `len` bytes, and stays so, unchanged, until this has taken them or
-    /// [`revoke`](Self::revoke) has returned.
-    pub unsafe fn lend(
+    /// Starts or goes on with a zero-copy read of `data`, and gives what the send then returns. `None`
+    /// if the bytes are to be staged.
+    pub(super) fn offer(
         &mut self,
         id: LinkId,
         header: &Header,
         data: *const u8,
         len: usize,
         access: AccessMethod,
-    ) -> Option<usize> {
-        if let Link::Shm(link) = &mut self.links[id.0] {
-            if link.awaits_reader() {
-                let (way, lent, taken) = link.settle()?;
-                self.accounts.peers[id.peer()].learn(way, taken == lent);
-                if taken > 0 {
-                    return Some(taken);
-                }
-            } else if !link.has_cell() {
-                return None;
-            } else if let Some(terms) = self.terms(id.peer(), data, len, access) {
-                self.with_link(id, |link| {
-                    link.lend(header, len.min(LARGEST_ZERO_COPY_READ), &terms)
-                });
-                return None;
-            }
+    ) -> Option<Option<usize>> {
+        let link = self.link(id);
+        if link.awaits_reader() {
+            let Some((way, offered, taken)) = link.settle() else { return Some(None) };
+            self.peers.each[id.peer()].learn(way, taken == offered);
+            return (taken > 0).then_some(Some(taken));
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.send(id, header, data, len) }
+        if link.has_cell() {
+            let terms = self.terms(id.peer(), data, len, access)?;
+            self.with_link(id, |link| link.lend(header, len.min(LARGEST_ZERO_COPY_READ), &terms));
+        }
+        Some(None)
     }
 
     fn terms(
@@ -207,7 +117,7 @@ impl Links {
         if access == AccessMethod::Nothing || len < SMALLEST_ZERO_COPY_READ {
             return None;
         }
-        let account = &mut self.accounts.peers[peer];
+        let account = &mut self.peers.each[peer];
         let address = data.expose_provenance() as u64;
         let Neighbour::Process(pid) = account.neighbour? else {
             return Some([BY_ADDRESS, address, 0, 0]);
@@ -215,7 +125,7 @@ impl Links {
         if let Some(heap::Allocation { slab, offset }) = heap::find(data, len) {
             if account.offered & 1 << slab == 0 {
                 account.offered |= 1 << slab;
-                self.link_requests.push(LinkRequest::Offer { peer, slab });
+                self.control.offer_slab(peer, slab);
                 (account.shunned, account.failures) = (4, 0);
             }
             let ready = account.shunned == 0;
@@ -229,30 +139,23 @@ impl Links {
         {
             return None;
         }
-        let [place, value] = self.accounts.token().ok()?;
+        let [place, value] = self.peers.token().ok()?;
         Some([BY_PULL, address, place, value])
-    }
-
-    /// Runs `action` on a link in shared memory, and notes what it then owes to its peer.
-    fn with_link<T>(&mut self, id: LinkId, action: impl FnOnce(&mut ShmLink) -> T) -> T {
-        let Link::Shm(link) = &mut self.links[id.0] else { unreachable!("{id:?} is not shared") };
-        let owed = link.owes();
-        let result = action(link);
-        if !owed && link.owes() {
-            self.owing.push(id);
-        }
-        result
     }
 
     /// Shows the front frame, which is a zero-copy read or is broken. If it must be pulled, its
     /// `data` is null; that is only for a caller that is `copying`.
     #[inline(never)]
-    pub(super) fn borrow(&mut self, id: LinkId, copying: bool) -> Result<Option<Frame>, Broken> {
+    pub(super) fn zero_copy_frame(
+        &mut self,
+        id: LinkId,
+        copying: bool,
+    ) -> Result<Option<Frame>, Broken> {
         let Some(zero_copy_read) = self.with_link(id, ShmLink::zero_copy_read)? else {
             return Ok(None);
         };
         let [way, start, slab, _] = zero_copy_read.terms.map(|word| word as usize);
-        let account = &self.accounts.peers[id.peer()];
+        let account = &self.peers.each[id.peer()];
         let base = match (way as u64, account.neighbour) {
             (BY_ADDRESS, Some(Neighbour::Thread)) => {
                 self.with_link(id, ShmLink::pin).then(|| std::ptr::with_exposed_provenance(start))
@@ -280,37 +183,35 @@ impl Links {
         }))
     }
 
-    /// Has the kernel copy `len` bytes of the zero-copy read that [`borrow`](Self::borrow) has just
+    /// Has the kernel copy `len` bytes of the zero-copy read that [`zero_copy_frame`](Self::zero_copy_frame) has just
     /// shown.
     ///
     /// # Safety
     /// `into` is writable for `len` bytes.
     pub(super) unsafe fn pull(&mut self, id: LinkId, into: *mut u8, len: usize) -> usize {
         let (Ok(Some(zero_copy_read)), Some(Neighbour::Process(Some(pid)))) =
-            (self.with_link(id, ShmLink::zero_copy_read), self.accounts.peers[id.peer()].neighbour)
+            (self.with_link(id, ShmLink::zero_copy_read), self.peers.each[id.peer()].neighbour)
         else {
             return 0;
         };
         let ([_, start, place, value], mut token) = (zero_copy_read.terms, 0u64);
         let from = (start as usize).wrapping_add(zero_copy_read.taken);
         let pieces = [((&raw mut token).cast(), place as usize, 8), (into, from, len)];
-        let is_safe = self.accounts.pulling.as_mut().is_some_and(|pulling| pulling.check(pid));
+        let is_safe = self.peers.pulling.as_mut().is_some_and(|pulling| pulling.check(pid));
         // SAFETY: the token has 8 bytes, and the caller vouches for the rest.
         if is_safe && unsafe { memory::read_process(pid, pieces) } && token == value {
-            return if self.consume(id, len) { len } else { 0 };
+            return if self.with_link(id, |link| link.consume(len)) { len } else { 0 };
         }
         self.with_link(id, ShmLink::give_back);
         0
     }
 
     /// Ends every zero-copy read of this rank, for good. Its buffers may then be changed and freed.
-    pub fn revoke(&mut self) {
-        // Two threads that revoke at once must not wait for each other's pins.
-        self.wake_peers();
+    pub(super) fn revoke(&mut self) {
         self.segment.status_block(self.local_rank).revoke().announce();
         for (id, link) in self.links.iter().enumerate() {
-            if let Link::Shm(link) = link
-                && self.accounts.peers[LinkId(id).peer()].neighbour == Some(Neighbour::Thread)
+            if let Some(link) = link
+                && self.peers.each[LinkId(id).peer()].neighbour == Some(Neighbour::Thread)
             {
                 link.wait_until_unpinned();
             }
@@ -318,7 +219,7 @@ impl Links {
     }
 }
 
-impl Account {
+impl Peer {
     fn learn(&mut self, way: u64, whole: bool) {
         match (way, whole) {
             (_, true) => self.failures = 0,
@@ -328,14 +229,6 @@ impl Account {
                 self.failures = (self.failures + 1).min(14);
                 self.shunned = 4 << self.failures;
             }
-        }
-    }
-}
-
-impl Drop for Links {
-    fn drop(&mut self) {
-        if !self.segment.is_inherited() {
-            self.revoke();
         }
     }
 }

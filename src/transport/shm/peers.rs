@@ -1,0 +1,71 @@
+//! How the peers on this host can reach each other's memory.
+
+use crate::error::Result;
+use crate::os::{memory::Mapping, random, sandbox::ReadPermission};
+use std::sync::Arc;
+
+/// Who a peer on this host is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Neighbour {
+    /// It is in this process, and any address will do.
+    Thread,
+    /// It can map the heap. With a process id, the two may also *pull*: have the kernel copy.
+    Process(Option<u32>),
+}
+
+/// What a rank knows of zero-copy reads between itself and one peer.
+#[derive(Default)]
+pub struct Peer {
+    /// `None` if there are none.
+    pub neighbour: Option<Neighbour>,
+    /// Our slabs that it has been offered, a bit each, and its slabs that we have mapped.
+    pub offered: u32,
+    pub slabs: Vec<Option<Arc<Mapping>>>,
+    /// Frames to stage before a slab is tried again, and how many tries in a row have failed.
+    pub shunned: u32,
+    pub failures: u32,
+    pub cannot_pull: bool,
+}
+
+pub struct Peers {
+    pub each: Vec<Peer>,
+    /// Whether any peer is in this process.
+    pub has_threads: bool,
+    /// Present if this rank and some peer may pull from each other.
+    pub pulling: Option<ReadPermission>,
+    /// A random word that only this process has at this address. A reader pulls it along with the
+    /// bytes, because a process id may name another process: in another namespace, or after a death.
+    token: Option<(Mapping, u64)>,
+}
+
+impl Peers {
+    pub fn new(ranks: usize) -> Self {
+        Self {
+            each: (0..ranks).map(|_| Peer::default()).collect(),
+            has_threads: false,
+            pulling: None,
+            token: None,
+        }
+    }
+
+    pub fn introduce(&mut self, peer: usize, neighbour: Neighbour) {
+        self.each[peer].neighbour = Some(neighbour);
+        self.has_threads |= neighbour == Neighbour::Thread;
+        if matches!(neighbour, Neighbour::Process(Some(_))) {
+            self.pulling.get_or_insert_with(ReadPermission::new);
+        }
+    }
+
+    pub fn token(&mut self) -> Result<[u64; 2]> {
+        let (page, value) = match &mut self.token {
+            Some(token) => token,
+            none => {
+                let (page, value) = (Mapping::private(8)?, u64::from_ne_bytes(random()?));
+                // SAFETY: the page is new, and nobody else knows of it.
+                unsafe { page.base().cast::<u64>().write(value) };
+                none.insert((page, value))
+            }
+        };
+        Ok([page.base().expose_provenance() as u64, *value])
+    }
+}
