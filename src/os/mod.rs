@@ -9,6 +9,7 @@ pub mod interrupt;
 pub mod memory;
 pub mod net;
 pub mod sandbox;
+pub mod scratch;
 mod signals;
 pub mod sync;
 
