@@ -1,19 +1,25 @@
-# make demo          builds the library and a C++ example, and runs it on 4 ranks
-# make test          runs the Rust tests, with the loom models, and the C tests
-# make test-clients  runs unmodified NCCL clients on collrs, and `make test-python`; it downloads
-#                    about 2 GB of wheels
-# make test-cuda     runs the CUDA tests on the test driver; make test includes it
-# make test-docs     runs the manual's examples, and follows its links; make test includes it
-# make gpu-check     runs the CUDA tests on a GPU; make gpu-bundle packs that check for another machine
-# make chaos         runs the soak of 1,000 faults (SEED=1 FAULTS=1000), and times recoveries
-# make calibrate     reports the simulator's error, on rate-limited network namespaces
-# make install       installs under PREFIX (/usr/local) and DESTDIR; make dist packs the same
-# make lint          checks formatting and lints
-# make header        regenerates include/collrs.h
-# make ptx           regenerates the CUDA kernels' PTX
-# make fuzz          fuzzes the decoders
-#
-# PROFILE=debug builds faster. TESTS="matrix p2p" chooses the tests of `make test-c` by prefix.
+define HELP
+Build
+  make                 The library and the collrs command, in target/release
+  make demo            A C++ example on 4 ranks. Also demo-overlap and demo-cuda
+  make install         Installs under PREFIX (/usr/local) and DESTDIR; make dist packs the same
+  make header ptx      Regenerates include/collrs.h, and the CUDA kernels' PTX
+Test
+  make test            The quick suites: Rust, C (test-c) and the manual (test-docs)
+  make test-slow       test-faults, test-sanitized, test-transports, test-install and test-cuda
+  make test-clients    The Python package (test-python) and NCCL's clients; downloads 2 GB
+  make lint            Formatting, lints and types
+  make chaos fuzz      The soak of 1,000 faults, and the fuzzer
+  make gpu-check       The CUDA tests on a GPU; make gpu-bundle packs them for another machine
+  make launchers       Installs the MPIs and the torchrun that the launchers' tests run
+Measure
+  make bench-peers     collrs beside MPI. BENCH=--help lists the suites
+  make bench-python    The Python package, and torch beside Gloo. Also bench-llama
+  make bench-counts    Memory traffic. Also bench-instructions
+  make calibrate       The simulator's error
+
+PROFILE=debug builds faster. TESTS="matrix p2p" chooses the tests of test-c by prefix.
+endef
 
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
@@ -26,13 +32,13 @@ BUILD := build/$(PROFILE)
 WARNINGS := -Wall -Wextra -Werror
 LINK_COLLRS := -L$(OUT) -lcollrs -Wl,-rpath,$(OUT)
 
-.PHONY: all library demo chaos test-elastic header test test-rust test-header test-c test-sanitized \
-	test-transports lint lint-rust lint-python clean
-
-all: library
+.PHONY: library help header demo demo-overlap lint lint-python clean
 
 library:
 	$(CARGO) build --profile $(PROFILE:debug=dev)
+
+help:
+	@: $(info $(HELP))
 
 header:
 	UPDATE_HEADER=1 $(CARGO) test --test header
@@ -44,42 +50,21 @@ $(BUILD)/examples/%: examples/%.cpp include/collrs.h | library
 demo: $(BUILD)/examples/allreduce
 	$(OUT)/collrs run -n 4 -- $<
 
-.PHONY: demo-overlap
 demo-overlap: $(BUILD)/examples/overlap
 	$(OUT)/collrs run -n 2 -- $<
 
-.PHONY: calibrate
-calibrate: library
-	python3 benches/calibrate.py --collrs $(OUT)/collrs $(CALIBRATE)
-
-test: test-elastic test-rust test-header test-c test-sanitized test-transports test-install test-docs \
-	test-cuda
-
-test-elastic: $(BUILD)/examples/elastic
-	COLLRS_SOCKET_IFNAME=lo $<
-
-test-rust:
-	$(CARGO) test
-
-test-header:
-	$(CC) -std=c99 -pedantic $(WARNINGS) -fsyntax-only -x c include/*.h
-	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/*.h include/*.hpp
-
+include packaging/rules.mk
 include c_tests/rules.mk
-include tests/fuzz/rules.mk
-include packaging/install.mk
-include packaging/python.mk
-include tests/clients/rules.mk
+include tests/rules.mk
 include tests/cuda/rules.mk
-include tests/python/rules.mk
-include tests/docs/rules.mk
+include benches/rules.mk
 
-lint: lint-rust lint-python
-
-lint-rust:
+lint: lint-python
 	$(CARGO) fmt --check
 	$(CARGO) clippy --all-targets -- -D warnings
 	$(CARGO) clippy --no-default-features -- -D warnings
+	$(CC) -std=c99 -pedantic $(WARNINGS) -fsyntax-only -x c include/*.h
+	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/*.h include/*.hpp
 
 LINTERS := build/linters/bin
 PYTHON_FILES = $(shell git ls-files --cached --others --exclude-standard '*.py' '*.pyi')
@@ -97,5 +82,3 @@ lint-python: $(LINTERS)/mypy
 clean:
 	$(CARGO) clean
 	rm -rf build
-
--include benches/peers.mk

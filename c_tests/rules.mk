@@ -1,4 +1,6 @@
-# Builds and runs the C and C++ tests. The top-level Makefile includes this.
+# Builds and runs the C and C++ tests.
+
+.PHONY: test-c test-sanitized test-transports chaos
 
 TEST_SOURCES := $(wildcard c_tests/*.c c_tests/*.cpp)
 TEST_HEADERS := $(wildcard c_tests/*.h) $(wildcard include/*)

@@ -8,6 +8,7 @@ use crate::reduce::{Operator, Reducer};
 use crate::schedule::{Place, Schedule, Topology};
 use crate::tuning::{self, Shape, Size, Tuned};
 use crate::types::{Collective, DataType, ReduceOp};
+use crate::units::counted;
 use std::fmt;
 
 const MOST_RANKS: usize = Topology::MOST_DESCRIBED;
@@ -202,8 +203,4 @@ fn verdict(estimate: Estimate) -> String {
         }
     };
     format!("excluded: {why}")
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

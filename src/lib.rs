@@ -15,14 +15,14 @@
 //! # Ok::<(), collrs::Error>(())
 //! ```
 
-#[doc(hidden)]
-pub mod config;
+mod config;
 mod error;
 mod float_mode;
 mod logging;
 mod stats;
 mod tally;
 mod types;
+mod units;
 
 mod launcher;
 mod reduce;
@@ -33,12 +33,9 @@ mod cost;
 #[cfg(test)]
 mod verify;
 
-#[doc(hidden)]
-pub mod explain;
-#[doc(hidden)]
-pub mod simulate;
-#[doc(hidden)]
-pub mod tuning;
+mod explain;
+mod simulate;
+mod tuning;
 
 mod comm;
 mod control;
@@ -49,18 +46,16 @@ mod plan;
 mod transport;
 mod wire;
 
-#[doc(hidden)]
-pub mod doctor;
-#[doc(hidden)]
-pub mod ffi;
+mod doctor;
+mod ffi;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+#[doc(hidden)]
+pub mod internal;
 
 pub use comm::{Blobs, HostBuffer, Request, Scope, scope};
 pub use comm::{Call, Communicator, Config, Diagnosis, Group, Recovery, Reduction, UniqueId};
 pub use comm::{ExitPolicy, Stream, StreamCall};
 pub use error::{Error, ErrorKind, Fault, Result};
-#[doc(hidden)]
-pub use stats::{JobStatistics, Traffic};
 pub use stats::{Statistic, Statistics, Totals};
 pub use types::{Bool, DataType, Element, F8E4M3, F8E5M2, ReduceOp};

@@ -1,4 +1,4 @@
-//! The Rust API's calls on streams, and the doctor. `make test-cuda-api` runs the ignored tests.
+//! The Rust API's calls on streams, and the doctor. `make test-cuda` runs the ignored tests.
 
 use collrs::{Call, Communicator, ErrorKind, Group, ReduceOp, Stream, UniqueId};
 use cudarc::driver::result::{self, stream::StreamKind};

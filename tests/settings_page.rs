@@ -1,6 +1,6 @@
 //! docs/settings.md against the table in the code.
 
-use collrs::config::{Settings, VARIABLES, parse_size};
+use collrs::internal::config::{Settings, VARIABLES, parse_size};
 
 /// Each row's variable, default, meaning, fallback and whether ranks must agree.
 fn rows() -> Vec<[&'static str; 5]> {

@@ -3,28 +3,20 @@
 use super::names::Name;
 use super::snapshot::{Statistic, Statistics};
 use crate::types::Routine;
+use crate::units;
+use comfy_table::{CellAlignment, ColumnConstraint, Table, Width, presets};
 use std::collections::BTreeSet;
 use std::fmt;
 
-/// A longer cell sticks out of its column, and does not widen every row.
-const WIDEST: usize = 256;
-
-/// `value` in the largest of `units` that leaves it at 1 or more. Each is `step` times the last.
-fn scaled(value: u64, step: f64, units: &[&str]) -> String {
-    let power =
-        (1..units.len()).take_while(|&power| value as f64 >= step.powi(power as i32)).last();
-    match power {
-        None => format!("{value} {}", units[0]),
-        Some(power) => format!("{:.2} {}", value as f64 / step.powi(power as i32), units[power]),
-    }
-}
+/// A longer cell wraps.
+const WIDEST: u16 = 256;
 
 pub(super) fn bytes(value: u64) -> String {
-    scaled(value, 1024.0, &["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"])
+    format!("{:.2}", units::bytes(value))
 }
 
 pub(super) fn time(nanoseconds: u64) -> String {
-    scaled(nanoseconds, 1000.0, &["ns", "us", "ms", "s"])
+    format!("{:.2}", units::scaled(nanoseconds as f64, 1000.0, &["ns", "us", "ms", "s"]))
 }
 
 /// Text from a user or a file, without the characters that would break a line or steer a terminal.
@@ -40,23 +32,19 @@ pub(super) fn table(
     heading: &[impl ToString],
     rows: impl IntoIterator<Item = Vec<String>>,
 ) -> fmt::Result {
-    let mut lines = vec![heading.iter().map(ToString::to_string).collect::<Vec<_>>()];
-    lines.extend(rows);
-    if lines.len() == 1 {
+    let mut table = Table::new();
+    if table.load_style(presets::NOTHING).add_rows(rows).is_empty() {
         return Ok(());
     }
-    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
-    let widths: Vec<_> =
-        (0..heading.len()).filter_map(width).map(|width| width.min(WIDEST)).collect();
-    writeln!(f)?;
-    for line in &lines {
-        let mut text = format!("{:1$}", line[0], widths[0]);
-        text.extend(
-            line.iter().zip(&widths).skip(1).map(|(cell, width)| format!("  {cell:>width$}")),
-        );
-        writeln!(f, "{}", text.trim_end())?;
+    table.set_header(heading.iter().map(ToString::to_string));
+    for column in table.column_iter_mut() {
+        column.set_constraint(ColumnConstraint::UpperBoundary(Width::Fixed(WIDEST)));
+        match column.index {
+            0 => _ = column.set_padding((0, 0)),
+            _ => column.set_padding((2, 0)).set_cell_alignment(CellAlignment::Right),
+        }
     }
-    Ok(())
+    writeln!(f, "\n{}", table.trim_fmt())
 }
 
 fn traffic(payload: [Statistic; 2]) -> [String; 5] {

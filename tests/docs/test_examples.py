@@ -21,17 +21,17 @@ RUN_ELSEWHERE = {
     ("README.md", "python"): "tests/python/test_pages.py",
     ("python.md", "python"): "tests/python/test_pages.py",
     ("torch.md", "python"): "tests/python/test_pages.py",
-    ("benchmarks.md", "sh"): "tests/command_bench.rs",
-    ("benchmarks.md", "json"): "tests/command_bench.rs",
-    ("sweeps.md", "yaml"): "tests/sweep/manual.rs",
-    ("sweeps.md", "sh"): "tests/sweep/manual.rs",
-    ("sweeps.md", "console"): "tests/sweep/manual.rs",
+    ("benchmarks.md", "sh"): "tests/command/bench.rs",
+    ("benchmarks.md", "json"): "tests/command/bench.rs",
+    ("sweeps.md", "yaml"): "tests/command/sweep/manual.rs",
+    ("sweeps.md", "sh"): "tests/command/sweep/manual.rs",
+    ("sweeps.md", "console"): "tests/command/sweep/manual.rs",
 }
 # By page and heading: why that block cannot be run.
 BLOCKS_NOT_RUN = {
     ("cuda.md", "cuda-buffers"): "it needs nvcc and a GPU; examples/cuda.rs makes the same calls",
     ("cuda-testing.md", "with-a-gpu"): "it needs a GPU; `make test-gpu-bundle` runs it without",
-    ("cuda-testing.md", "without-a-gpu"): "these are parts of `make test`",
+    ("cuda-testing.md", "without-a-gpu"): "these are parts of `make test-cuda`",
     ("benchmarks.md", "beside-mpi"): "they install three MPIs, and time them for minutes",
     ("failures.md", "failures"): "a message, whose wording tests/faults/mismatch.rs checks",
 }

@@ -1,7 +1,8 @@
 //! Another thread aborts a call that is blocked.
 
 use crate::harness::{Kind::*, *};
-use collrs::{Communicator, ErrorKind, Fault, ReduceOp, Result, ffi};
+use collrs::internal::ffi;
+use collrs::{Communicator, ErrorKind, Fault, ReduceOp, Result};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};

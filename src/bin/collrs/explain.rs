@@ -1,9 +1,9 @@
 //! `collrs explain`: the algorithm that a call would get, why, and its schedule.
 
-use crate::Outcome;
+use crate::text::Outcome;
 use crate::text::print_result;
-use collrs::config::{Settings, parse_size};
-use collrs::explain::{Request, explain};
+use collrs::internal::config::{Settings, parse_size};
+use collrs::internal::explain::{Request, explain};
 
 /// Say which algorithm a call would get and why, and print its schedule.
 ///

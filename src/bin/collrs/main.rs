@@ -13,9 +13,6 @@ mod tune;
 use clap::Parser;
 use std::process::ExitCode;
 
-/// What a subcommand ends with. An error is printed, and the exit status is 1.
-type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
-
 /// Starts and measures jobs that use collrs.
 #[derive(Parser)]
 #[command(name = "collrs", version)]
@@ -42,14 +39,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::main(args),
     };
     outcome.unwrap_or_else(|error| {
-        say(error);
+        text::say(error);
         ExitCode::FAILURE
     })
-}
-
-/// Prints a line on standard error in one write, so that the lines of several ranks do not mix.
-fn say(message: impl std::fmt::Display) {
-    use std::io::Write;
-    // A closed terminal is no reason to stop looking after a job.
-    let _ = std::io::stderr().write_all(format!("collrs: {message}\n").as_bytes());
 }

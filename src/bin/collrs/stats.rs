@@ -1,8 +1,8 @@
 //! `collrs stats`: merges the files that `COLLRS_STATS` writes.
 
-use crate::Outcome;
-use crate::text::{print_result, read_text};
-use collrs::JobStatistics;
+use crate::text::Outcome;
+use crate::text::{check_files, print_result, read_text};
+use collrs::internal::JobStatistics;
 use std::path::PathBuf;
 
 /// Merge statistics files, and show the totals, the traffic between ranks and the straggler.
@@ -21,6 +21,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Outcome {
+    check_files(args.files.iter().map(PathBuf::as_path))?;
     let mut job = JobStatistics::default();
     for path in &args.files {
         job.add(&path.display().to_string(), &read_text(path)?)?;

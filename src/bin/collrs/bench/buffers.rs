@@ -4,6 +4,7 @@ use super::case::Case;
 use super::data;
 use super::device::Device;
 use super::measure::RUN_IN_BLOCK;
+use crate::text::bytes;
 use collrs::HostBuffer;
 use std::ffi::c_void;
 
@@ -50,14 +51,13 @@ pub fn size_for<'a>(
     let size = cases.into_iter().map(size).max().unwrap_or(0);
     let system = rustix::system::sysinfo();
     let memory = u128::from(system.totalram) * u128::from(system.mem_unit);
-    let limit = collrs::doctor::group_limit("memory", &["memory.max", "memory.limit_in_bytes"]);
+    let limit =
+        collrs::internal::doctor::group_limit("memory", &["memory.max", "memory.limit_in_bytes"]);
     let memory = limit.map_or(memory, |limit| memory.min(limit.into()));
     let needed = 2 * size as u128 * local_ranks as u128;
     if needed > memory {
-        let (needed, memory) = (needed >> 20, memory >> 20);
-        return Err(format!(
-            "the buffers need {needed} MiB, and this host has {memory}: lower --end"
-        ));
+        let (needed, memory) = (bytes(needed), bytes(memory));
+        return Err(format!("the buffers need {needed}, and this host has {memory}: lower --end"));
     }
     Ok(size)
 }

@@ -9,8 +9,8 @@ use super::results::{self, Against, Document, Row};
 use super::suite::{self, Suite, Variant};
 use super::table::Table;
 use super::{Args, Place};
-use crate::say;
-use collrs::config::environment;
+use crate::text::say;
+use collrs::internal::config::environment;
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, Write};
@@ -42,7 +42,7 @@ pub fn run(args: &Args) -> Result {
     {
         return Err(format!("--suite {suite} needs several ranks on one host, not {shape}").into());
     }
-    let local_rank = collrs::ffi::bench::local_rank(world.handle())?;
+    let local_rank = collrs::internal::ffi::bench::local_rank(world.handle())?;
     let size = buffers::size_for(plan.iter().flat_map(|part| &part.1), local_rank + 1)?;
     let cannot_write =
         |error| format!("cannot write {}: {error}", args.out.as_deref().unwrap_or(""));

@@ -3,9 +3,9 @@
 
 use super::buffers::Buffers;
 use super::case::{Case, Operation};
-use collrs::config::Settings;
-use collrs::ffi::{self, collrsComm_t as Handle, collrsUniqueId};
-use collrs::tuning::Shape;
+use collrs::internal::config::Settings;
+use collrs::internal::ffi::{self, collrsComm_t as Handle, collrsUniqueId};
+use collrs::internal::tuning::Shape;
 use collrs::{DataType, ReduceOp, Statistics};
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};

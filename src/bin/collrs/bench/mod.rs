@@ -11,10 +11,10 @@ pub mod results;
 pub mod suite;
 mod table;
 
-use crate::{Outcome, run};
+use crate::{run, text::Outcome};
 use case::{Case, Operation};
 use clap::ValueEnum;
-use collrs::config::{self, environment};
+use collrs::internal::config::{self, environment};
 use collrs::{DataType, ReduceOp};
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -134,7 +134,7 @@ pub fn list<T: Copy + Display>(text: &str, known: &[T]) -> Result<List<T>, Strin
 }
 
 pub fn parse_size(text: &str) -> Result<usize, &'static str> {
-    let size = collrs::config::parse_size(text).filter(|&size| size > 0);
+    let size = collrs::internal::config::parse_size(text).filter(|&size| size > 0);
     size.ok_or("expected a size of one byte or more, such as 8, 64K or 128M")
 }
 
@@ -228,7 +228,7 @@ pub fn main(args: Args) -> Outcome {
         // One error here is better than one from every rank.
         let plan = args.plan(ranks as usize)?;
         buffers::size_for(plan.iter().flat_map(|part| &part.1), ranks as usize)?;
-        collrs::tuning::load(&suite::settings(&[])?)?;
+        collrs::internal::tuning::load(&suite::settings(&[])?)?;
         args.against.as_deref().map(library::Library::open).transpose()?;
         return run::main(run::Args::of_this_command("--as-rank", ranks, args.bind)?);
     }

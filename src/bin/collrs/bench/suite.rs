@@ -3,8 +3,8 @@
 use super::case::Operation::{self, *};
 use super::library::Communicator;
 use clap::ValueEnum;
-use collrs::config::{self, Settings, environment};
-use collrs::ffi::bench::algorithms;
+use collrs::internal::config::{self, Settings, environment};
+use collrs::internal::ffi::bench::algorithms;
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

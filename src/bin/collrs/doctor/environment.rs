@@ -3,9 +3,11 @@
 use super::report::Report;
 use super::report::Severity::{Problem, Warning};
 use crate::text::counted;
-use collrs::config::{self, Lookup, Settings, Transport, VARIABLES, Variable, environment};
-use collrs::doctor::{self, Launch};
-use collrs::tuning::{self, Shape};
+use collrs::internal::config::{
+    self, Lookup, Settings, Transport, VARIABLES, Variable, environment,
+};
+use collrs::internal::doctor::{self, Launch};
+use collrs::internal::tuning::{self, Shape};
 use std::net::IpAddr;
 use std::path::Path;
 use strsim::damerau_levenshtein;

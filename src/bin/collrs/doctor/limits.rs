@@ -2,9 +2,9 @@
 
 use super::report::Report;
 use super::report::Severity::{Problem, Warning};
-use crate::text::counted;
-use collrs::config::{Settings, Transport};
-use collrs::doctor::{group_limit, shared_memory_bytes};
+use crate::text::{bytes, counted};
+use collrs::internal::config::{Settings, Transport};
+use collrs::internal::doctor::{group_limit, shared_memory_bytes};
 use rustix::process::{Resource, getrlimit};
 
 struct Limit {
@@ -17,13 +17,6 @@ struct Limit {
     advised: u64,
     /// Completes "raise it with ...".
     cure: &'static str,
-}
-
-fn bytes(bytes: u64) -> String {
-    match bytes {
-        ..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
-        _ => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
-    }
 }
 
 fn sysctl(path: &str) -> Option<u64> {

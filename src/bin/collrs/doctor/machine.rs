@@ -3,8 +3,8 @@
 use super::report::Report;
 use super::report::Severity::{Problem, Warning};
 use crate::text::counted;
-use collrs::config::Settings;
-use collrs::doctor::{self, Cuda, Interface};
+use collrs::internal::config::Settings;
+use collrs::internal::doctor::{self, Cuda, Interface};
 
 #[cfg(target_arch = "x86_64")]
 fn features() -> Vec<&'static str> {

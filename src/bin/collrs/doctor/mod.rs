@@ -6,9 +6,9 @@ mod machine;
 mod report;
 mod self_test;
 
-use crate::Outcome;
 use crate::run::parse_seconds;
-use collrs::config::Settings;
+use crate::text::Outcome;
+use collrs::internal::config::Settings;
 use report::Report;
 use std::time::Duration;
 
@@ -38,8 +38,9 @@ pub fn main(args: Args) -> Outcome {
     let (ranks, mut report) = (args.ranks as usize, Report::default());
     // The other checks go on without the variables that cannot be read.
     let unreadable = environment::settings(&mut report);
-    let lookup =
-        |name: &str| collrs::config::environment(name).filter(|_| !unreadable.contains(&name));
+    let lookup = |name: &str| {
+        collrs::internal::config::environment(name).filter(|_| !unreadable.contains(&name))
+    };
     let settings = Settings::read(&lookup)?;
     environment::tuning(&mut report, &settings, ranks);
     environment::launcher(&mut report, &lookup, &settings);

@@ -2,7 +2,7 @@
 
 use super::report::Report;
 use super::report::Severity::{Problem, Warning};
-use collrs::config::{self, Settings, Transport};
+use collrs::internal::config::{self, Settings, Transport};
 use collrs::{Communicator, ReduceOp};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use std::error::Error;

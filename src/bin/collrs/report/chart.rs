@@ -2,7 +2,8 @@
 //! on black.
 
 use super::model::{Curve, Figure, Point, Section};
-use super::text::{self, Escaped, printable};
+use super::text::{self, escaped, printable};
+use crate::text::bytes;
 use plotters::coord::Shift;
 use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, ValueFormatter};
 use plotters::prelude::*;
@@ -203,7 +204,7 @@ impl Quantity {
     /// Gives each point's place in the picture, and what a pointer over it should show.
     fn draw(&self, root: &Area, area: &Area, lines: &[Line]) -> Result<Vec<((i32, i32), String)>> {
         let all = || lines.iter().flat_map(|line| self.shown(line));
-        let sizes = Axis::new(all().map(|it| it.bytes as f64), 2.0, 7, text::size);
+        let sizes = Axis::new(all().map(|it| it.bytes as f64), 2.0, 7, |size| bytes(size as u128));
         let values = Axis::new(all().map(self.of), 10.0, 9, self.text);
         let mut chart = ChartBuilder::on(area)
             .margin_top(26)
@@ -227,7 +228,7 @@ impl Quantity {
             line.stroke(root, self.shown(line).map(place).collect())?;
             for point in self.shown(line) {
                 line.mark(root, place(point))?;
-                let (size, value) = (text::size(point.bytes as f64), (self.text)((self.of)(point)));
+                let (size, value) = (bytes(point.bytes), (self.text)((self.of)(point)));
                 let by =
                     point.algorithm.as_ref().map(|it| format!(", by {it}")).unwrap_or_default();
                 tips.push((place(point), format!("{}: {value} at {size}{by}", line.label)));
@@ -249,7 +250,7 @@ impl Quantity {
         let tip = |((x, y), text): ((i32, i32), String)| {
             format!(
                 r#"<circle class="tip" cx="{x}" cy="{y}" r="7"><title>{}</title></circle>"#,
-                Escaped(text)
+                escaped(text)
             )
         };
         let tips = String::from_iter(tips.into_iter().map(tip));

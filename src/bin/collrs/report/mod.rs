@@ -9,8 +9,8 @@ mod read;
 mod text;
 mod traffic;
 
-use crate::text::read_text;
-use crate::{Outcome, say};
+use crate::text::{check_files, read_text};
+use crate::{text::Outcome, text::say};
 use model::Report;
 use read::Refusal;
 use std::collections::HashSet;
@@ -24,7 +24,7 @@ use std::process::ExitCode;
 /// files that COLLRS_STATS writes.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The files, or folders of them; - is standard input.
+    /// The files, of up to 256 MiB each, or folders of them; - is standard input.
     #[arg(value_name = "RESULTS", required = true)]
     files: Vec<PathBuf>,
 
@@ -74,7 +74,9 @@ fn files(paths: &[PathBuf]) -> Result<Vec<(PathBuf, bool)>, String> {
 pub fn main(args: Args) -> Outcome {
     let mut report = Report::default();
     let out = args.out.canonicalize().ok();
-    for (path, named) in files(&args.files)? {
+    let files = files(&args.files)?;
+    check_files(files.iter().map(|file| file.0.as_path()))?;
+    for (path, named) in files {
         let name = if path == Path::new("-") {
             "standard input".into()
         } else {

@@ -2,7 +2,7 @@
 //! *curve* one way of making that call, against size.
 
 use crate::bench::measure::median;
-use collrs::JobStatistics;
+use collrs::internal::JobStatistics;
 use std::collections::BTreeMap;
 
 #[derive(Default)]

@@ -1,15 +1,13 @@
-//! The HTML. Whatever came from a file passes through [`Escaped`], and the page has no script.
+//! The HTML. Whatever came from a file passes through [`escaped`], and the page has no script.
 
 use super::chart::{self, Line, QUANTITIES};
 use super::model::{Figure, Point, Report};
-use super::text::{self, Escaped};
+use super::text::{self, escaped};
 use super::traffic;
-use crate::text::counted;
+use crate::text::{Result, bytes, counted};
+use build_html::{Html, HtmlContainer, Table, TableCell, TableCellType::Header, TableRow};
 use std::collections::BTreeSet;
-use std::error::Error;
 use std::fmt::Write;
-
-type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en">
@@ -18,7 +16,7 @@ const HEAD: &str = r#"<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"#;
 
 pub fn render(report: &Report, title: &str) -> Result<String> {
-    let (title, style, mut page) = (Escaped(title), include_str!("page.css"), String::new());
+    let (title, style, mut page) = (escaped(title), include_str!("page.css"), String::new());
     writeln!(page, "{HEAD}\n<title>{title}</title>\n<style>\n{style}</style>\n<h1>{title}</h1>")?;
     let figures = || report.sections.iter().flat_map(|section| &section.figures);
     if let wrong @ 1.. = figures().map(|figure| figure.wrong.len()).sum() {
@@ -31,7 +29,7 @@ pub fn render(report: &Report, title: &str) -> Result<String> {
     report
         .remarks
         .iter()
-        .try_for_each(|it| writeln!(page, r#"<p class="note">{}</p>"#, Escaped(it)))?;
+        .try_for_each(|it| writeln!(page, r#"<p class="note">{}</p>"#, escaped(it)))?;
 
     let matrices = report.statistics.traffic();
     if report.sections.len() + usize::from(!matrices.is_empty()) > 1 {
@@ -40,7 +38,7 @@ pub fn render(report: &Report, title: &str) -> Result<String> {
             writeln!(
                 page,
                 r##"<li><a href="#section-{index}">{}</a></li>"##,
-                Escaped(&section.title)
+                escaped(&section.title)
             )?;
         }
         if !matrices.is_empty() {
@@ -49,7 +47,7 @@ pub fn render(report: &Report, title: &str) -> Result<String> {
         page += "</ul></nav>\n";
     }
     for (index, section) in report.sections.iter().enumerate() {
-        let (title, facts) = (Escaped(&section.title), Escaped(section.facts.join(" · ")));
+        let (title, facts) = (escaped(&section.title), escaped(section.facts.join(" · ")));
         writeln!(page, r#"<h2 id="section-{index}">{title}</h2><p class="note">{facts}</p>"#)?;
         section.figures.iter().try_for_each(|it| figure(&mut page, it))?;
     }
@@ -71,14 +69,14 @@ pub fn render(report: &Report, title: &str) -> Result<String> {
 fn list(page: &mut String, summary: &str, items: &[String], attributes: &str) -> Result {
     if !items.is_empty() {
         writeln!(page, "<details{attributes}><summary>{summary}</summary><ul>")?;
-        items.iter().try_for_each(|item| writeln!(page, "<li>{}</li>", Escaped(item)))?;
+        items.iter().try_for_each(|item| writeln!(page, "<li>{}</li>", escaped(item)))?;
         *page += "</ul></details>\n";
     }
     Ok(())
 }
 
 fn figure(page: &mut String, figure: &Figure) -> Result {
-    write!(page, "<figure><h3>{}", Escaped(&figure.title))?;
+    write!(page, "<figure><h3>{}", escaped(&figure.title))?;
     match figure.curves.iter().filter(|curve| curve.source.simulated.is_some()).count() {
         0 => {}
         all if all == figure.curves.len() => *page += r#" <span class="badge">simulated</span>"#,
@@ -88,13 +86,13 @@ fn figure(page: &mut String, figure: &Figure) -> Result {
     let machines = figure.machines();
     for (machine, number) in machines.iter().zip(1..).filter(|it| !it.0.is_empty()) {
         let number = if machines.len() > 1 { format!(" {number}") } else { String::new() };
-        writeln!(page, r#"<p class="note">Simulated machine{number}: {}</p>"#, Escaped(machine))?;
+        writeln!(page, r#"<p class="note">Simulated machine{number}: {}</p>"#, escaped(machine))?;
     }
     for lines in chart::lines(figure) {
         let mut charts = String::new();
         for quantity in &QUANTITIES {
             if let Some(svg) = quantity.chart(&lines)? {
-                let name = format!("{} of {} by size", quantity.name, Escaped(&figure.title));
+                let name = format!("{} of {} by size", quantity.name, escaped(&figure.title));
                 writeln!(charts, r#"<div role="img" aria-label="{name}">{svg}</div>"#)?;
             }
         }
@@ -124,7 +122,7 @@ fn key(line: &Line) -> String {
         r#"<b style="color:#{:06x}">{}</b>&nbsp;{}"#,
         line.colour(),
         line.glyph(),
-        Escaped(&line.label)
+        escaped(&line.label)
     )
 }
 
@@ -136,7 +134,7 @@ fn legend(page: &mut String, lines: &[Line]) -> Result {
 /// The algorithms along a line, unless its label says it all.
 fn choices(line: &Line) -> Option<String> {
     let stretch = |points: &[Point]| {
-        let [first, last] = [0, points.len() - 1].map(|at| text::size(points[at].bytes as f64));
+        let [first, last] = [0, points.len() - 1].map(|at| bytes(points[at].bytes));
         let sizes =
             if first == last { format!("at {first}") } else { format!("from {first} to {last}") };
         let algorithm = points[0].algorithm.as_ref().filter(|it| **it != line.label)?;
@@ -152,25 +150,28 @@ fn numbers(page: &mut String, lines: &[Line], open: bool) -> Result {
     let compared = lines.len() > 1 && lines.iter().all(|line| line.simulated == lines[0].simulated);
     let fastest = if compared { "; the fastest in bold" } else { "" };
     write!(page, "<details{open}><summary>Numbers: microseconds, and bus GB/s{fastest}</summary>")?;
-    *page += "<div class=\"scroll\"><table class=\"numbers\">\n<tr><th>size</th>";
-    lines.iter().try_for_each(|line| write!(page, r#"<th colspan="2">{}</th>"#, key(line)))?;
+    let heading =
+        |line| TableCell::new(Header).with_attributes([("colspan", "2")]).with_raw(key(line));
+    let first = |text| TableRow::new().with_cell(TableCell::new(Header).with_raw(text));
+    let headings = lines.iter().map(heading).fold(first("size".into()), TableRow::with_cell);
+    let mut table =
+        Table::new().with_attributes([("class", "numbers")]).with_custom_header_row(headings);
     let points = || lines.iter().flat_map(|line| &line.points);
-    for bytes in BTreeSet::from_iter(points().map(|point| point.bytes)) {
-        let row = Vec::from_iter(lines.iter().map(|line| {
-            line.points.binary_search_by_key(&bytes, |it| it.bytes).ok().map(|at| &line.points[at])
+    for size in BTreeSet::from_iter(points().map(|point| point.bytes)) {
+        let found = Vec::from_iter(lines.iter().map(|line| {
+            line.points.binary_search_by_key(&size, |it| it.bytes).ok().map(|at| &line.points[at])
         }));
-        let best = row.iter().flatten().map(|it| it.time_us).fold(f64::MAX, f64::min);
-        write!(page, "</tr>\n<tr><th>{}</th>", text::size(bytes as f64))?;
-        for point in row {
-            let Some(&Point { time_us, bus_gb_per_s, .. }) = point else {
-                *page += "<td></td><td></td>";
-                continue;
-            };
-            let class = if compared && time_us == best { r#" class="best""# } else { "" };
-            let (time, rate) = (text::number(time_us), text::number(bus_gb_per_s));
-            write!(page, "<td{class}>{time}</td><td>{rate}</td>")?;
+        let best = found.iter().flatten().map(|it| it.time_us).fold(f64::MAX, f64::min);
+        let mut row = first(bytes(size));
+        for point in found {
+            let [time, rate] =
+                point.map(|it| [it.time_us, it.bus_gb_per_s].map(text::number)).unwrap_or_default();
+            let class =
+                point.filter(|it| compared && it.time_us == best).map(|_| ("class", "best"));
+            row.add_cell(TableCell::default().with_attributes(class).with_raw(time));
+            row.add_cell(TableCell::default().with_raw(rate));
         }
+        table.add_custom_body_row(row);
     }
-    *page += "</tr></table></div></details>\n";
-    Ok(())
+    Ok(writeln!(page, r#"<div class="scroll">{}</div></details>"#, table.to_html_string())?)
 }

@@ -1,10 +1,9 @@
 //! The kinds of file that a report reads. Each has only the fields that are drawn.
 
 use super::model::{Point, Report, Source};
-use super::text::size;
 use crate::bench::case::Operation;
 use crate::bench::{list, results};
-use crate::text::counted;
+use crate::text::{self, counted};
 use clap::ValueEnum;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -163,7 +162,7 @@ impl Bench {
             let BenchRow { bytes, algorithm, time_us, bus_gb_per_s, wrong, .. } = row;
             if wrong > 0 {
                 let elements = counted(wrong as usize, "wrong element");
-                figure.wrong.push(format!("{name}, {}: {elements}", size(bytes as f64)));
+                figure.wrong.push(format!("{name}, {}: {elements}", text::bytes(bytes)));
             } else {
                 let source = Source { name, file: file.into(), simulated: None };
                 figure.add(source, Point { bytes, time_us: time_us.0, bus_gb_per_s, algorithm });
@@ -213,7 +212,7 @@ impl SweepRow {
             (format!("Sweep: {}", counted(self.ranks, "rank")), ["median of the runs".into()]);
         let title = format!("{} {}", self.operation, self.data_type);
         let figure = report.figure(&section, &facts, &title);
-        let at = self.bytes.map_or(name.clone(), |it| format!("{name}, {}", size(it as f64)));
+        let at = self.bytes.map_or(name.clone(), |it| format!("{name}, {}", text::bytes(it)));
         let note = |usual: &str| format!("{at}: {}", self.reason.as_deref().unwrap_or(usual));
         match (self.status, self.bytes, self.time_us_p50, self.bus_gb_per_s_p50) {
             (Status::Skipped, ..) => figure.skipped.push(note("no reason is given")),

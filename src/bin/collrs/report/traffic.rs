@@ -1,8 +1,9 @@
 //! A communicator's traffic, as a table whose cells are shaded by their bytes.
 
-use super::text::{Escaped, size};
-use crate::text::counted;
-use collrs::Traffic;
+use super::text::escaped;
+use crate::text::{bytes, counted};
+use build_html::{Html, HtmlContainer, Table, TableCell, TableCellType::Header, TableRow};
+use collrs::internal::Traffic;
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 
@@ -14,13 +15,13 @@ const MOST_CELLS: usize = 64;
 pub fn render(page: &mut String, traffic: &Traffic) -> fmt::Result {
     let Traffic { name, ranks, files, pairs } = traffic;
     let step = ranks.div_ceil(MOST_CELLS);
-    let mut cells = BTreeMap::<_, f64>::new();
+    let mut cells = BTreeMap::<_, u128>::new();
     for &(from, to, bytes) in pairs.iter().filter(|pair| pair.0.max(pair.1) < *ranks) {
-        *cells.entry((from / step, to / step)).or_default() += bytes as f64;
+        *cells.entry((from / step, to / step)).or_default() += u128::from(bytes);
     }
-    let (total, most) = cells.values().fold((0.0, 0.0), |(sum, most), it| (sum + it, it.max(most)));
-    writeln!(page, "<figure><h3>{}: {}</h3>", Escaped(name), counted(*ranks, "rank"))?;
-    write!(page, r#"<p class="note">{} in all."#, size(total))?;
+    let (total, most) = cells.values().fold((0, 0), |(sum, most), &it| (sum + it, it.max(most)));
+    writeln!(page, "<figure><h3>{}: {}</h3>", escaped(name), counted(*ranks, "rank"))?;
+    write!(page, r#"<p class="note">{} in all."#, bytes(total))?;
     if step > 1 {
         write!(page, " A cell is the sum over {step} senders and {step} receivers.")?;
     }
@@ -29,45 +30,41 @@ pub fn render(page: &mut String, traffic: &Traffic) -> fmt::Result {
     }
     writeln!(page, "</p>")?;
     if !cells.is_empty() {
-        table(page, *ranks, step, &cells, most)?;
-        writeln!(page, r#"<p class="note">0 <span class="scale"></span> {}</p>"#, size(most))?;
+        let table = table(*ranks, step, &cells, most).to_html_string();
+        writeln!(page, r#"<div class="scroll">{table}</div>"#)?;
+        writeln!(page, r#"<p class="note">0 <span class="scale"></span> {}</p>"#, bytes(most))?;
     }
     writeln!(page, "</figure>")
 }
 
-fn table(
-    page: &mut String,
-    ranks: usize,
-    step: usize,
-    cells: &BTreeMap<(usize, usize), f64>,
-    most: f64,
-) -> fmt::Result {
+fn table(ranks: usize, step: usize, cells: &BTreeMap<(usize, usize), u128>, most: u128) -> Table {
     let (count, written) = (ranks.div_ceil(step), ranks <= MOST_WRITTEN);
     let span = |cell: usize| match (cell * step, ((cell + 1) * step).min(ranks) - 1) {
         (first, last) if first == last => first.to_string(),
         (first, last) => format!("{first}-{last}"),
     };
     let (class, every) = if written { ("matrix", 1) } else { ("matrix dense", 4) };
-    write!(page, r#"<div class="scroll"><table class="{class}"><tr><th>from \ to</th>"#)?;
-    for first in (0..count).step_by(every) {
-        write!(page, r#"<th colspan="{}">{}</th>"#, every.min(count - first), first * step)?;
-    }
+    let heading = |spans, first: usize| {
+        let cell = TableCell::new(Header)
+            .with_attributes([(spans, &*every.min(count - first).to_string())]);
+        cell.with_raw(first * step)
+    };
+    let corner = TableRow::new().with_cell(TableCell::new(Header).with_raw(r"from \ to"));
+    let headings = (0..count).step_by(every).map(|first| heading("colspan", first));
+    let mut table = Table::new().with_attributes([("class", class)]);
+    table.add_custom_header_row(headings.fold(corner, TableRow::with_cell));
+    let cell = |from, to| {
+        let Some(&moved) = cells.get(&(from, to)) else { return TableCell::default().with_raw("") };
+        // The least traffic must still differ from none.
+        let heat = format!("--heat:{:.2}", 0.1 + 0.9 * moved as f64 / most as f64);
+        let title = format!("{} to {}: {}", span(from), span(to), bytes(moved));
+        let cell = TableCell::default().with_attributes([("style", &*heat), ("title", &*title)]);
+        cell.with_raw(if written { bytes(moved) } else { String::new() })
+    };
     for from in 0..count {
-        write!(page, "</tr>\n<tr>")?;
-        if from % every == 0 {
-            write!(page, r#"<th rowspan="{}">{}</th>"#, every.min(count - from), from * step)?;
-        }
-        for to in 0..count {
-            let Some(&bytes) = cells.get(&(from, to)) else {
-                *page += "<td></td>";
-                continue;
-            };
-            // The least traffic must still differ from none.
-            let (heat, text) = (0.1 + 0.9 * bytes / most, size(bytes));
-            let title = format!("{} to {}: {text}", span(from), span(to));
-            let text = if written { &text } else { "" };
-            write!(page, r#"<td style="--heat:{heat:.2}" title="{title}">{text}</td>"#)?;
-        }
+        let first = (from % every == 0).then(|| heading("rowspan", from));
+        let all = first.into_iter().chain((0..count).map(|to| cell(from, to)));
+        table.add_custom_body_row(all.fold(TableRow::new(), TableRow::with_cell));
     }
-    writeln!(page, "</tr></table></div>")
+    table
 }

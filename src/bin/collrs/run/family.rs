@@ -62,7 +62,7 @@ pub fn kill_all(spared: &[Pid]) {
         }
         if Instant::now() > deadline {
             let pids: Vec<_> = living.iter().map(Pid::to_string).collect();
-            return crate::say(format_args!("cannot kill process {}", pids.join(", ")));
+            return crate::text::say(format_args!("cannot kill process {}", pids.join(", ")));
         }
         for &pid in &living {
             let _ = process::kill_process(pid, Signal::KILL);

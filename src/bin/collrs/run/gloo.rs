@@ -5,8 +5,8 @@
 //! before the start, if it is known; and each process that does act sends this command a datagram.
 
 use super::random_name;
-use crate::say;
-use collrs::config;
+use crate::text::say;
+use collrs::internal::config;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;

@@ -2,8 +2,8 @@
 
 use super::system::{self, Ending, Signals};
 use super::{Args, Program, cores, family, random_name, torchrun};
-use crate::{Outcome, say};
-use collrs::config;
+use crate::{text::Outcome, text::say};
+use collrs::internal::config;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use std::collections::HashMap;

@@ -13,7 +13,7 @@ mod nccl;
 mod system;
 mod torchrun;
 
-use crate::{Outcome, say};
+use crate::{text::Outcome, text::say};
 use rustix::process::{
     Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid,
 };

@@ -4,9 +4,10 @@ use super::file::Sweep;
 use super::memory;
 use super::output::{columns, heading, print};
 use super::point::{Grid, Point};
-use super::units::{bytes, one_line};
+use super::units::one_line;
+use crate::text::bytes;
 use crate::text::counted;
-use collrs::config::Settings;
+use collrs::internal::config::Settings;
 
 /// The first items and the last, of `count`.
 fn abridged(count: usize, most: usize, item: impl Fn(usize) -> String, gap: &str) -> String {

@@ -3,10 +3,10 @@
 use super::memory::{self, Pool};
 use super::point::{Grid, Point};
 use super::row::{Measured, Verdict};
-use super::units::bytes;
 use crate::bench::case::Operation;
 use crate::bench::data;
-use collrs::config::Settings;
+use crate::text::bytes;
+use collrs::internal::config::Settings;
 use collrs::{Call, Communicator, DataType, Element, ReduceOp, Statistics};
 use std::error::Error;
 use std::time::Instant;

@@ -5,8 +5,8 @@ use super::row::Measured;
 use super::units::{joined, parse_rate, parse_time};
 use super::values;
 use crate::text::counted;
-use collrs::config::Settings;
-use collrs::simulate::{Price, Simulator, Speeds, Wiring};
+use collrs::internal::config::Settings;
+use collrs::internal::simulate::{Price, Simulator, Speeds, Wiring};
 
 #[derive(clap::Args)]
 #[group(id = "machine")]

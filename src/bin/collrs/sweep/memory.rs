@@ -2,9 +2,9 @@
 //! allocation proves nothing.
 
 use super::point::Point;
-use super::units::bytes;
-use collrs::config::Settings;
-use collrs::doctor::group_limit;
+use crate::text::bytes;
+use collrs::internal::config::Settings;
+use collrs::internal::doctor::group_limit;
 
 /// What a rank's process takes before any call.
 const PROCESS: u128 = 2 << 20;

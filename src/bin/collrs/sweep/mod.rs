@@ -13,9 +13,9 @@ mod units;
 mod values;
 mod yaml;
 
-use crate::{Outcome, bench, run};
+use crate::{bench, run, text::Outcome};
 use collrs::Communicator;
-use collrs::config::{self, Settings};
+use collrs::internal::config::{self, Settings};
 use file::{Source, Sweep};
 use job::Job;
 use machine::Machine;
@@ -115,7 +115,7 @@ pub fn main(args: Args) -> Outcome {
         return Ok(ExitCode::SUCCESS);
     }
     let settings = Settings::from_env()?;
-    let launch = collrs::doctor::launch(&config::environment)?;
+    let launch = collrs::internal::doctor::launch(&config::environment)?;
     let launch = launch.filter(|_| args.as_rank || args.ranks.is_none());
     let machine = Machine::new(&args.machine, &settings)?;
     match (launch, machine) {

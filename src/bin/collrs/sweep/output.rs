@@ -3,8 +3,9 @@
 use super::file::Sweep;
 use super::point::Point;
 use super::row::{Row, Verdict, bus_bytes, upstream_bytes};
-use super::units::{bytes, joined, one_line};
-use crate::Outcome;
+use super::units::{joined, one_line};
+use crate::text::Outcome;
+use crate::text::bytes;
 use crate::text::counted;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::collections::HashSet;

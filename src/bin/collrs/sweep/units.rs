@@ -1,14 +1,5 @@
 //! Quantities as text.
 
-/// Such as "4 KiB" or "1.5 GiB".
-pub fn bytes(bytes: impl TryInto<u128>) -> String {
-    let bytes = bytes.try_into().unwrap_or(u128::MAX);
-    let power = (bytes.max(1).ilog2() / 10).min(6);
-    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
-    let number = format!("{:.1}", bytes as f64 / (1u64 << (10 * power)) as f64);
-    format!("{} {unit}", number.trim_end_matches(".0"))
-}
-
 /// Such as "4x4x2".
 pub fn joined(shape: &[usize]) -> String {
     Vec::from_iter(shape.iter().map(usize::to_string)).join("x")

@@ -11,10 +11,10 @@ use crate::bench::case::{Case, Operation};
 use crate::bench::library::Communicator;
 use crate::bench::measure::{Bench, Contender, Measured};
 use crate::bench::{List, list, parse_size, suite};
-use crate::{Outcome, run};
+use crate::{run, text::Outcome};
 use clap::ValueEnum;
-use collrs::config::{self, Settings, TuningFile, environment};
-use collrs::tuning::{Entry, Size, Tuning};
+use collrs::internal::config::{self, Settings, TuningFile, environment};
+use collrs::internal::tuning::{Entry, Size, Tuning};
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
@@ -192,7 +192,7 @@ pub fn main(args: Args) -> Outcome {
         args.earlier()?;
     }
     let cases = args.cases(world.size())?;
-    let local_ranks = collrs::ffi::bench::local_rank(world.handle())? + 1;
+    let local_ranks = collrs::internal::ffi::bench::local_rank(world.handle())? + 1;
     let buffers =
         Buffers::new(buffers::size_for(cases.iter().flatten(), local_ranks)?, false, None)?;
     let mut tuner = Tuner { bench: Bench { world: &world, buffers, budget: args.time } };

@@ -6,8 +6,8 @@ use super::verdict::{self, PASSES};
 use super::{Result, Tuner};
 use crate::bench::case::{Case, Operation};
 use crate::bench::library::Communicator;
-use collrs::ffi::bench::{algorithms, candidates};
-use collrs::tuning::{Entry, Reduction, Rule, Size};
+use collrs::internal::ffi::bench::{algorithms, candidates};
+use collrs::internal::tuning::{Entry, Reduction, Rule, Size};
 use collrs::{DataType, ReduceOp};
 use std::ops::RangeInclusive;
 

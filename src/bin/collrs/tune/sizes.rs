@@ -8,8 +8,8 @@ use crate::bench::case::{Case, Operation};
 use crate::bench::library::Communicator;
 use crate::bench::measure::geometric_mean;
 use clap::ValueEnum;
-use collrs::config::{self, Variable, environment};
-use collrs::tuning::{Entry, Size};
+use collrs::internal::config::{self, Variable, environment};
+use collrs::internal::tuning::{Entry, Size};
 use collrs::{DataType, ReduceOp};
 
 /// Smaller calls alone say too little of these settings.

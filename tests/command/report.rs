@@ -1,14 +1,7 @@
 //! `collrs report`.
 
-#![cfg(feature = "cli")]
-
-#[path = "harness/folder.rs"]
-mod folder;
-#[path = "harness/running.rs"]
-mod running;
-
-use folder::folder;
-use running::{End, Running, collrs};
+use crate::folder::folder;
+use crate::running::{End, Running, collrs};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -95,8 +88,8 @@ fn labels_stay_text_and_the_page_needs_no_other_file() {
     save(&folder, "stats.json", json!({"version": 1, "origin": origin, "statistics": {}}));
 
     let page = page(&folder, ". --title <u>");
-    assert!(page.matches("&#60;u a=&#34;&#39;&#62;&#38;amp;&#60;/svg&#62; ").count() > 30);
-    assert!(page.contains("Wrong results in 2 rows") && page.contains("(./&#60;u&#62;.json)"));
+    assert!(page.matches("&lt;u a=&quot;&#39;&gt;&amp;amp;&lt;/svg&gt; ").count() > 30);
+    assert!(page.contains("Wrong results in 2 rows") && page.contains("(./&lt;u&gt;.json)"));
     assert_eq!(run(&folder, "report peers.json --out peers.svg").code, Some(0));
     let picture = std::fs::read_to_string(folder.join("peers.svg")).unwrap();
     for text in [&page, &picture] {

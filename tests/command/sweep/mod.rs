@@ -1,17 +1,11 @@
 //! `collrs sweep`, as a user runs it.
 
-#![cfg(feature = "cli")]
-
 mod files;
-#[path = "../harness/folder.rs"]
-mod folder;
 mod jobs;
 mod manual;
-#[path = "../harness/running.rs"]
-mod running;
 mod simulated;
 
-use running::{End, Running, collrs};
+use crate::running::{End, Running, collrs};
 use serde_json::Value;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -37,7 +31,7 @@ impl Folder {
     /// It holds `text` as `s.yaml`.
     fn with(text: impl AsRef<[u8]>) -> Self {
         let test = std::thread::current().name().unwrap().replace("::", "-");
-        let path = folder::folder(&test);
+        let path = crate::folder::folder(&test);
         fs::write(path.join("s.yaml"), text).unwrap();
         Self(path)
     }

@@ -1,11 +1,6 @@
 //! `collrs run`, with shell scripts as ranks.
 
-#![cfg(feature = "cli")]
-
-#[path = "harness/running.rs"]
-mod running;
-
-use running::{Running, collrs, eventually};
+use crate::running::{Running, collrs, eventually};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use socket2::{Domain, Socket, Type};
 use std::collections::HashSet;

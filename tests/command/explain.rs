@@ -1,7 +1,5 @@
 //! `collrs explain`.
 
-#![cfg(feature = "cli")]
-
 use std::process::Command;
 
 /// The exit code, the output and the errors. The command starts nothing and waits for nothing.

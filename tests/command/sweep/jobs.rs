@@ -1,7 +1,7 @@
 //! Sweeps on real processes.
 
-use super::running::eventually;
 use super::*;
+use crate::running::eventually;
 use rustix::process::{Signal, kill_process};
 
 #[track_caller]

@@ -1,16 +1,9 @@
 //! `collrs tune`, and jobs under `COLLRS_TUNING`.
 
-#![cfg(feature = "cli")]
-
-#[path = "harness/folder.rs"]
-mod folder;
-#[path = "harness/running.rs"]
-mod running;
-
+use crate::folder::folder;
+use crate::running::{End, Running, collrs};
 use collrs::{Communicator, Element, ReduceOp};
-use folder::folder;
 use half::bf16;
-use running::{End, Running, collrs};
 use serde_json::{Value, json};
 use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
@@ -43,7 +36,11 @@ fn job(ranks: usize, folder: &Path, script: &str) -> End {
 /// Ranks that run the test of this name.
 fn ranks_of(test: &str, ranks: usize, tuning: &Path) -> Command {
     let mut command = collrs(&format!("run -n {ranks} --"));
-    command.arg(std::env::current_exe().unwrap()).args([test, "--exact", "--nocapture"]);
+    command.arg(std::env::current_exe().unwrap()).args([
+        &format!("tune::{test}"),
+        "--exact",
+        "--nocapture",
+    ]);
     command.env("COLLRS_TUNING", tuning);
     command
 }

@@ -1,14 +1,7 @@
 //! `collrs bench`.
 
-#![cfg(feature = "cli")]
-
-#[path = "harness/folder.rs"]
-mod folder;
-#[path = "harness/running.rs"]
-mod running;
-
-use folder::folder;
-use running::{Running, collrs};
+use crate::folder::folder;
+use crate::running::{Running, collrs};
 use serde_json::Value;
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -91,7 +84,7 @@ fn bad_options_name_their_cause() {
         ("-n 2 -e 999999G", 1, "lower --end"),
         ("-s algorithm", 2, "possible values: sizes, algorithms"),
         // Two buffers of 256 MiB for each rank.
-        ("-n 4096 -s adaptive", 1, "the buffers need 2097152 MiB"),
+        ("-n 4096 -s adaptive", 1, "the buffers need 2 TiB"),
         ("--mapped --device cuda", 1, "--mapped is host memory"),
         ("-n 2 -s grid", 1, "--suite grid needs --device cuda"),
         ("-n 2 -s tuning", 1, "needs COLLRS_TUNING"),
@@ -221,7 +214,7 @@ fn an_older_library_is_timed_and_checked() {
 #[test]
 #[cfg(feature = "nccl")]
 fn the_manuals_examples_run() {
-    let (folder, page) = (folder("manual"), include_str!("../docs/benchmarks.md"));
+    let (folder, page) = (folder("manual"), include_str!("../../docs/benchmarks.md"));
     let blocks = |fence| page.split(fence).skip(1).map(|rest| rest.split("```").next().unwrap());
     std::os::unix::fs::symlink(library(), folder.join("libcollrs.so")).unwrap();
     std::fs::write(folder.join("manual.json"), String::from_iter(blocks("```json\n"))).unwrap();
@@ -255,7 +248,7 @@ fn on_cuda(options: &str) -> Command {
 
 #[test]
 #[cfg(feature = "nccl")]
-#[ignore = "make test-cuda-bench runs it on the test driver"]
+#[ignore = "make test-cuda runs it on the test driver"]
 fn cuda_buffers_go_through_both_libraries() {
     for (direct, place) in [("0", ""), ("1", "--in-place")] {
         let mut command = on_cuda(&format!("-n 3 -o all -b 6K -e 6K {place} --against"));
@@ -265,7 +258,7 @@ fn cuda_buffers_go_through_both_libraries() {
 }
 
 #[test]
-#[ignore = "make test-cuda-bench runs it on the test driver"]
+#[ignore = "make test-cuda runs it on the test driver"]
 fn cuda_suites_shape_the_launches() {
     let launches = |suite: &str| {
         let mut command = on_cuda(&format!("-n 2 -o allreduce -b 1M -e 1M --time 0 -s {suite}"));
@@ -284,7 +277,7 @@ fn cuda_suites_shape_the_launches() {
 }
 
 #[test]
-#[ignore = "make test-cuda-bench runs it on the test driver"]
+#[ignore = "make test-cuda runs it on the test driver"]
 fn cuda_failures_name_their_cause() {
     for (options, variable, cause) in [
         ("", ("CUDA_VISIBLE_DEVICES", ""), "cannot initialise CUDA: CUDA_ERROR_NO_DEVICE"),

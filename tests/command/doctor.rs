@@ -1,11 +1,6 @@
 //! `collrs doctor`, with each kind of trouble provoked.
 
-#![cfg(feature = "cli")]
-
-#[path = "harness/running.rs"]
-mod running;
-
-use running::{End, Running, collrs};
+use crate::running::{End, Running, collrs};
 use std::io::Write;
 use std::process::Command;
 
@@ -145,7 +140,7 @@ fn a_file_size_limit_breaks_shared_memory_alone() {
 fn limits_are_judged_for_the_number_of_ranks() {
     let limits = "ulimit -n 200 -v 600000";
     let few = shell(&[], &format!("{limits}; doctor"));
-    expect(&few, 0, &[&["warning open files: 200"], &["ok address space: 585.9 MiB"]]);
+    expect(&few, 0, &[&["warning open files: 200"], &["ok address space: 586 MiB"]]);
     let many = shell(&[], &format!("{limits}; doctor -n 256"));
     let expected: [&[&str]; 2] =
         [&["PROBLEM open files", "1024 or more with ulimit -n"], &["PROBLEM address", "ulimit -v"]];
@@ -197,7 +192,7 @@ fn the_limits_of_the_control_group_and_the_kernel_are_read() {
     let Some(end) = isolated(script) else { return };
     let expected: [&[&str]; 6] = [
         &["warning 1 usable core", "quota of 0.50"],
-        &["warning memory of the control group: 8.0 MiB", "memory.max"],
+        &["warning memory of the control group: 8 MiB", "memory.max"],
         &["PROBLEM threads of the control group: 3", "pids.max"],
         &["warning threads of the user: 50", "ulimit -u"],
         &["warning memory mappings: 500", "vm.max_map_count"],

@@ -14,15 +14,12 @@ PEER_MPIS := openmpi mpich impi
 TIMER := benches/timer/timer.c benches/timer/library.h
 TIMER_CC = $(CC) -std=c11 -O3 -march=native -Wall -Wextra -Werror -o $@ $(filter %.c,$^)
 
-.PHONY: bench-peers bench-peers-build bench-peers-library launchers
+.PHONY: bench-peers bench-peers-build launchers
 
 bench-peers: bench-peers-build
 	python3 benches/peers --peers $(PEERS) --library-dir $(CARGO_TARGET_DIR)/release $(BENCH)
 
-bench-peers-build: $(addprefix $(PEERS)/timer-,collrs $(PEER_MPIS)) bench-peers-library
-
-bench-peers-library:
-	$(CARGO) build --release
+bench-peers-build: $(addprefix $(PEERS)/timer-,collrs $(PEER_MPIS)) library
 
 launchers: $(foreach name,openmpi mpich torch,$(PEERS)/$(name)/installed)
 
@@ -47,7 +44,7 @@ $(addprefix $(PEERS)/timer-,$(PEER_MPIS)): $(PEERS)/timer-%: $(TIMER) benches/ti
 	  -Wl,-rpath,$(abspath $(PEERS)/$*/lib),--allow-shlib-undefined
 
 # With no run path: the driver chooses the library.
-$(PEERS)/timer-collrs: $(TIMER) benches/timer/collrs.c include/collrs.h | bench-peers-library
+$(PEERS)/timer-collrs: $(TIMER) benches/timer/collrs.c include/collrs.h | library
 	mkdir -p $(@D)
 	$(TIMER_CC) -Iinclude -L$(CARGO_TARGET_DIR)/release -lcollrs -lm
 
@@ -56,7 +53,7 @@ $(PEERS)/timer-collrs: $(TIMER) benches/timer/collrs.c include/collrs.h | bench-
 bench-counts:
 	$(CARGO) test --lib census -- --nocapture --test-threads 1
 
-$(PEERS)/small-call: benches/timer/small_call.c include/collrs.h | bench-peers-library
+$(PEERS)/small-call: benches/timer/small_call.c include/collrs.h | library
 	mkdir -p $(@D)
 	$(CC) -std=c11 -O2 -Wall -Wextra -Werror -o $@ $< -Iinclude -L$(CARGO_TARGET_DIR)/release -lcollrs
 
@@ -66,3 +63,11 @@ bench-instructions: $(PEERS)/small-call
 	  '[ $$COLLRS_RANK = 1 ] && exec $<; exec valgrind --quiet --tool=callgrind \
 	  --toggle-collect=counted_call --callgrind-out-file=$<.out $<'
 	callgrind_annotate $<.out | grep '^ *[0-9]'
+
+.PHONY: bench-python bench-llama calibrate
+
+bench-python bench-llama: bench-%: $(CLIENTS)/bin/collrs
+	benches/hosts/with-hosts 0 $< run -n 2 --bind -- $(CLIENTS)/bin/python benches/$*.py $(BENCH)
+
+calibrate: library
+	python3 benches/calibrate.py --collrs $(OUT)/collrs $(CALIBRATE)

@@ -1,15 +1,8 @@
 //! `collrs stats`, on the files of a real job and on files as people save them.
 
-#![cfg(feature = "cli")]
-
-#[path = "harness/folder.rs"]
-mod folder;
-#[path = "harness/running.rs"]
-mod running;
-
+use crate::folder::folder;
+use crate::running::{End, Running, collrs};
 use collrs::{Call, Communicator, ReduceOp};
-use folder::folder;
-use running::{End, Running, collrs};
 use serde_json::{Value, json};
 use std::fs;
 use std::path::Path;
@@ -179,10 +172,17 @@ fn names_what_is_wrong_with_a_file() {
 fn a_file_past_the_limit_is_refused() {
     let folder = folder("stats-too-large");
     fs::File::create(folder.join("huge.json")).unwrap().set_len(1 << 40).unwrap();
-    for words in ["stats huge.json", "stats /dev/zero", "report huge.json --out page.html"] {
-        let end = Running::start(collrs(words).current_dir(&folder)).finish();
-        assert_ne!(end.code, Some(0), "{words}");
-        assert_has(&end.stderr, &["it has more than 256 MiB"]);
+    // Whoever opened this pipe would wait for ever.
+    Running::start(std::process::Command::new("mkfifo").arg(folder.join("pipe"))).succeed();
+    for command in ["stats", "report"] {
+        assert_has(&Running::start(collrs(command).arg("--help")).succeed(), &["256 MiB"]);
+        for files in ["huge.json", "/dev/zero", "pipe huge.json", "pipe -"] {
+            let input = fs::File::open(folder.join("huge.json")).unwrap().into();
+            let mut command = collrs(&format!("{command} {files}"));
+            let end = Running::with_input(command.current_dir(&folder), input).finish();
+            assert_eq!(end.code, Some(1), "{command:?}");
+            assert_has(&end.stderr, &["it has more than 256 MiB"]);
+        }
     }
     fs::remove_file(folder.join("huge.json")).unwrap();
 }

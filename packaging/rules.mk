@@ -1,4 +1,4 @@
-# Installs collrs, or packs it as a tarball. The top-level Makefile includes this.
+# Installs collrs, packs it as a tarball, and builds the Python package's native files.
 #
 # No installed file holds PREFIX, so an install can be moved. LIBDIR is relative to it.
 
@@ -15,7 +15,7 @@ FILL = sed -e 's|@VERSION@|$(VERSION)|g' -e 's|@SONAME@|$(SONAME)|g' -e 's|@LIBD
 PACKAGE := $(BUILD)/package
 DIST_NAME = collrs-$(VERSION)-$(shell uname -m)-linux
 
-.PHONY: install dist test-install
+.PHONY: install dist python-files
 
 $(OUT)/libcollrs.a: library ;
 
@@ -63,5 +63,20 @@ dist:
 	tar -czf build/$(DIST_NAME).tar.gz --owner=0 --group=0 --sort=name -C $(BUILD)/dist $(DIST_NAME)
 	@echo 'Packed build/$(DIST_NAME).tar.gz'
 
-test-install: library
-	PROFILE=$(PROFILE) python3 -m unittest -v tests/install/test_install.py
+# pip makes python-files, through hatch_build.py.
+PYTHON_INCLUDE ?= $(shell python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')
+PYTHON_PACKAGE ?= python/collrs
+
+$(PACKAGE)/_core.abi3.so: $(wildcard python/native/*) include/collrs.h | $(PACKAGE)/$(SONAME)
+	$(CC) -std=gnu11 -shared -fPIC -fvisibility=hidden $(WARNINGS) -O2 $(LDFLAGS) -o $@ \
+		-Iinclude -isystem '$(PYTHON_INCLUDE)' $(filter %.c,$^) $| -Wl,-rpath,'$$ORIGIN/lib'
+
+# An install without the static library. A wheel holds no links, so the two that programs are linked
+# against become copies.
+python-files: private LIB = $(PYTHON_PACKAGE)/lib
+python-files: $(PACKAGE)/_core.abi3.so
+	rm -rf '$(LIB)'
+	$(MAKE) -o library install DESTDIR= LIBDIR=lib PREFIX='$(PYTHON_PACKAGE)'
+	install -m 755 $< '$(PYTHON_PACKAGE)'
+	cd '$(LIB)' && mv libcollrs.so.$(VERSION) $(SONAME) && rm libcollrs.a && \
+		for link in libcollrs.so collrs/nccl/libnccl.so; do cp --remove-destination $(SONAME) $$link; done
