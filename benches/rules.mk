@@ -1,25 +1,14 @@
-# Other people's libraries and launchers, for benchmarks and tests. Each is installed once.
-#
-#   make bench-peers                                   every suite
-#   make bench-peers BENCH='grid --sizes 1K,4M'        see `python3 benches/peers --help`
-#   make bench-counts                                  bytes, lines and polls, to 64 ranks
-#   make bench-instructions                            a small call, under callgrind
-#   make launchers                                     what tests/launchers.rs runs
+# The benchmarks, and other people's libraries and launchers. Each of those is installed once.
 
 PEERS ?= build/peers
 BENCH ?=
 MICROMAMBA ?= micromamba
 
-PEER_MPIS := openmpi mpich impi
-TIMER := benches/timer/timer.c benches/timer/library.h
-TIMER_CC = $(CC) -std=c11 -O3 -march=native -Wall -Wextra -Werror -o $@ $(filter %.c,$^)
+.PHONY: bench-peers bench-counts bench-instructions bench-python bench-llama calibrate launchers
 
-.PHONY: bench-peers bench-peers-build launchers
-
-bench-peers: bench-peers-build
-	python3 benches/peers --peers $(PEERS) --library-dir $(CARGO_TARGET_DIR)/release $(BENCH)
-
-bench-peers-build: $(addprefix $(PEERS)/timer-,collrs $(PEER_MPIS)) library
+# It makes the adapters that it needs.
+bench-peers: library
+	python3 benches/peers --peers $(PEERS) --library-dir $(OUT) --command $(OUT)/collrs $(BENCH)
 
 launchers: $(foreach name,openmpi mpich torch,$(PEERS)/$(name)/installed)
 
@@ -35,36 +24,39 @@ $(foreach name,openmpi mpich torch,$(PEERS)/$(name)/installed): $(PEERS)/%/insta
 	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge $(PACKAGES_$*)
 	touch $@
 
-$(PEERS)/impi/installed:
-	python3 -m pip install --quiet --no-deps --ignore-installed --prefix $(@D) impi-rt impi-devel
+PACKAGES_impi := impi-rt impi-devel
+# Later versions have no CPU library.
+PACKAGES_oneccl := 'oneccl<2022.2' 'oneccl-devel<2022.2'
+
+$(PEERS)/impi/installed $(PEERS)/oneccl/installed: $(PEERS)/%/installed:
+	python3 -m pip install --quiet --no-deps --ignore-installed --prefix $(@D) $(PACKAGES_$*)
 	touch $@
 
-$(addprefix $(PEERS)/timer-,$(PEER_MPIS)): $(PEERS)/timer-%: $(TIMER) benches/timer/mpi.c $(PEERS)/%/installed
-	$(TIMER_CC) -isystem $(PEERS)/$*/include -L$(PEERS)/$*/lib -lmpi -lm \
-	  -Wl,-rpath,$(abspath $(PEERS)/$*/lib),--allow-shlib-undefined
+ADAPTER = -O2 -shared -fPIC $(WARNINGS) -Iinclude -o $@ $<
+WITH_MPI = -isystem $(PEERS)/$(1)/include -L$(PEERS)/$(1)/lib -lmpi -Wl,-rpath,$(abspath $(PEERS)/$(1)/lib)
 
-# With no run path: the driver chooses the library.
-$(PEERS)/timer-collrs: $(TIMER) benches/timer/collrs.c include/collrs.h | library
-	mkdir -p $(@D)
-	$(TIMER_CC) -Iinclude -L$(CARGO_TARGET_DIR)/release -lcollrs -lm
+$(PEERS)/%.so: benches/adapters/mpi.c $(PEERS)/%/installed
+	$(CC) -std=c11 $(ADAPTER) $(call WITH_MPI,$*)
 
-.PHONY: bench-counts bench-instructions
+$(PEERS)/oneccl.so: benches/adapters/oneccl.cpp $(PEERS)/oneccl/installed $(PEERS)/impi/installed
+	$(CXX) -std=c++17 $(ADAPTER) -isystem $(PEERS)/oneccl/include $(PEERS)/oneccl/lib/ccl/cpu/lib/libccl.a \
+	  $(call WITH_MPI,impi) -pthread -ldl -Wl,-z,defs
 
 bench-counts:
 	$(CARGO) test --lib census -- --nocapture --test-threads 1
 
-$(PEERS)/small-call: benches/timer/small_call.c include/collrs.h | library
-	mkdir -p $(@D)
-	$(CC) -std=c11 -O2 -Wall -Wextra -Werror -o $@ $< -Iinclude -L$(CARGO_TARGET_DIR)/release -lcollrs
+$(BUILD)/small-call: benches/small_call.c include/collrs.h | library
+	@mkdir -p $(@D)
+	$(CC) -std=c11 -O2 $(WARNINGS) -o $@ $< -Iinclude $(LINK_COLLRS)
 
 # Rank 0 runs under callgrind, and counts 1,000 calls.
-bench-instructions: $(PEERS)/small-call
-	LD_LIBRARY_PATH=$(CARGO_TARGET_DIR)/release $(CARGO_TARGET_DIR)/release/collrs run -n 2 --bind -- sh -c \
-	  '[ $$COLLRS_RANK = 1 ] && exec $<; exec valgrind --quiet --tool=callgrind \
-	  --toggle-collect=counted_call --callgrind-out-file=$<.out $<'
-	callgrind_annotate $<.out | grep '^ *[0-9]'
-
-.PHONY: bench-python bench-llama calibrate
+bench-instructions: $(BUILD)/small-call
+	for call in allreduce exchange; do \
+	  echo "$$call:" && $(OUT)/collrs run -n 2 --bind -- sh -c \
+	    '[ $$COLLRS_RANK = 1 ] && exec $< $$0; exec valgrind --quiet --tool=callgrind \
+	    --toggle-collect=counted_call --callgrind-out-file=$<.$$0 $< $$0' $$call && \
+	  callgrind_annotate $<.$$call | grep '^ *[0-9]' || exit; \
+	done
 
 bench-python bench-llama: bench-%: $(CLIENTS)/bin/collrs
 	benches/hosts/with-hosts 0 $< run -n 2 --bind -- $(CLIENTS)/bin/python benches/$*.py $(BENCH)

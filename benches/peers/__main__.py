@@ -1,4 +1,4 @@
-"""Times collrs beside Open MPI, MPICH and Intel MPI. `make bench-peers` builds what this needs."""
+"""Times collrs beside Open MPI, MPICH and Intel MPI. It needs a release build."""
 
 import argparse
 import dataclasses
@@ -10,8 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-from jobs import ROOT, JobError, Runner, Variant
-from suites import ALL_OPERATIONS, SUITES, Options
+from cells import ALL_OPERATIONS, PATTERN_SIZES
+from jobs import FURTHER_PEERS, ROOT, JobError, Runner, Variant
+from suites import SUITES, Options
 from tables import parse_size
 
 RESULTS_VERSION = 1
@@ -44,10 +45,19 @@ def variant(text: str) -> Variant:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benches/peers", description=__doc__)
     add = parser.add_argument
+    operations = [*ALL_OPERATIONS, *PATTERN_SIZES]
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
-    add("--ops", type=names, help=f"any of {','.join(ALL_OPERATIONS)}")
+    add("--ops", type=names, help=f"any of {', '.join(operations)}")
     add("--sizes", type=sizes, help="sizes of the larger buffer, as in 32,16K,4M")
     add("--libs", type=names, help="columns to run, as in collrs,mpich")
+    add(
+        "--with",
+        type=names,
+        default=[],
+        dest="further_peers",
+        metavar="PEERS",
+        help=f"also these, scored apart: {','.join(FURTHER_PEERS)}",
+    )
     add("--ranks", type=positive, help="the rank count of crowded, startup and links")
     add("--rounds", type=positive, help="how often to interleave the libraries")
     add("--budget", type=positive, metavar="MS", help="the time for one cell in one round")
@@ -65,12 +75,17 @@ def parse_arguments() -> argparse.Namespace:
         "--library-dir",
         type=Path,
         default=ROOT / "target/release",
-        help="the folder with libcollrs.so and the collrs command",
+        help="the folder with libcollrs.so",
     )
-    add("--peers", type=Path, default=ROOT / "build/peers", help="the folder with the timers")
+    add("--command", type=Path, default=ROOT / "target/release/collrs", help="which has the timer")
+    add("--peers", type=Path, default=ROOT / "build/peers", help="the folder for the peers")
     add("--out", type=Path, help="the folder for SUITE.json (default: results, under --peers)")
     arguments = parser.parse_args()
-    for given, known in [(arguments.suites, list(SUITES)), (arguments.ops, ALL_OPERATIONS)]:
+    for given, known in [
+        (arguments.suites, list(SUITES)),
+        (arguments.ops, operations),
+        (arguments.further_peers, FURTHER_PEERS),
+    ]:
         for name in set(given or []) - set(known):
             parser.error(f"{name!r} is not one of {', '.join(known)}")
     return arguments
@@ -93,7 +108,7 @@ def main() -> None:
     out.mkdir(parents=True, exist_ok=True)
     for name in arguments.suites or SUITES:
         peers, library = arguments.peers.resolve(), arguments.library_dir.resolve()
-        runner = Runner(peers, library, dict(arguments.env))
+        runner = Runner(arguments.command.resolve(), peers, library, dict(arguments.env))
         began = time.monotonic()
         results = SUITES[name](runner, options)
         document = {

@@ -1,4 +1,4 @@
-"""Starts one library's timer as a job, on a private network, and reads what it prints."""
+"""Starts `collrs timer` as a job of one library, on a private network, and reads what it prints."""
 
 import json
 import os
@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 WITH_HOSTS = ROOT / "benches/hosts/with-hosts"
 ON_HOST = ROOT / "benches/hosts/on-host"
 
+FURTHER_PEERS = ["ucc", "oneccl"]
 LINK_MBIT = 500
 JOB_LIMIT_SECONDS = 300
 
@@ -45,6 +46,7 @@ class Variant:
 class Runner:
     """Runs jobs, and notes the libraries' versions."""
 
+    command: Path
     peers: Path
     library_dir: Path
     collrs_environment: dict[str, str]
@@ -52,9 +54,7 @@ class Runner:
 
     def run(self, variant: Variant, layout: Layout, ranks: int, words: list[str]) -> list[Record]:
         """The records that the timer prints, given `words` as its arguments."""
-        timer = self.peers / f"timer-{variant.library}"
-        if not timer.exists():
-            raise JobError(f"{timer} is missing: run `make bench-peers-build`")
+        timer = [str(self.command), "timer", "--library", self._library(variant.library)]
         launcher, environment = self._launcher(variant.library, layout, ranks)
         # A setting left in the user's shell would change the figures unseen.
         inherited = {name: os.environ.get(name, "/") for name in ["PATH", "HOME"]}
@@ -63,7 +63,7 @@ class Runner:
             cpus = sorted(os.sched_getaffinity(0))[:2]
             launcher = ["taskset", "-c", ",".join(map(str, cpus)), *launcher]
         hosts = ranks if layout is Layout.HOSTS else 0
-        command = [str(WITH_HOSTS), str(hosts), *launcher, str(timer), *words]
+        command = [str(WITH_HOSTS), str(hosts), *launcher, *timer, *words]
         try:
             done = subprocess.run(
                 command,
@@ -83,27 +83,45 @@ class Runner:
         self.versions[variant.library] = " ".join(records.pop()["version"].split())
         return records
 
+    def _library(self, library: str) -> str:
+        """What the timer loads. A peer is installed, and its adapter built, on first use."""
+        if library == "collrs":
+            return "libcollrs.so"
+        adapter = str(self.peers / f"{'openmpi' if library == 'ucc' else library}.so")
+        make = ["make", "--silent", "-C", str(ROOT), f"PEERS={self.peers}", adapter]
+        if library not in self.versions and subprocess.run(make, check=False).returncode:
+            raise JobError(f"cannot build {adapter}")
+        return adapter
+
     def _launcher(
         self, library: str, layout: Layout, ranks: int
     ) -> tuple[list[str], dict[str, str]]:
         if library == "collrs":
             return self._collrs(layout, ranks)
-        prefix = self.peers / library
-        if library == "openmpi":
-            return [str(prefix / "bin/mpirun"), *open_mpi_options(layout, ranks)], {}
+        if library in ("openmpi", "ucc"):
+            command = [str(self.peers / "openmpi/bin/mpirun"), *open_mpi_options(layout, ranks)]
+            if library == "openmpi":
+                return command, {}
+            ucc = shlex.split("--mca coll_ucc_enable 1 --mca coll_ucc_priority 100")
+            return command + ucc, {"UCX_TLS": "sm,self"}
+        prefix = self.peers / ("mpich" if library == "mpich" else "impi")
         command = [str(prefix / "bin/mpiexec.hydra"), "-n", str(ranks)]
         if library == "mpich":
             return [*command, "-bind-to", "core"], {"UCX_TLS": "sm,self"}
-        return command, {
+        environment = {
             "I_MPI_FABRICS": "shm",
             "I_MPI_ROOT": str(prefix),
             "I_MPI_PIN_DOMAIN": "core",
             "I_MPI_PIN_ORDER": "compact",
             "PATH": f"{prefix / 'bin'}:{os.environ['PATH']}",
         }
+        if library == "oneccl":
+            # There is no core to spare for its worker thread, so the caller makes the progress.
+            environment |= {"CCL_WORKER_OFFLOAD": "0", "CCL_ATL_TRANSPORT": "mpi"}
+        return command, environment
 
     def _collrs(self, layout: Layout, ranks: int) -> tuple[list[str], dict[str, str]]:
-        command = [str(self.library_dir / "collrs"), "run", "-n", str(ranks)]
+        command = [str(self.command), "run", "-n", str(ranks)]
         environment = {"LD_LIBRARY_PATH": str(self.library_dir)}
         if layout in (Layout.PINNED, Layout.PINNED_TCP):
             command.append("--bind")

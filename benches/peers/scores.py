@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import product
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from jobs import Record, Variant
+from jobs import FURTHER_PEERS, Record, Variant
 from tables import number_text, print_table, size_text
 
 # A cache line's round trip is well under this between cores that share a last-level cache, and
@@ -64,8 +65,10 @@ def compare(title: str, records: list[Record], variants: list[Variant]) -> list[
     """Prints the cells and the scores, and returns the scores."""
     ours = [variant.name for variant in variants if variant.library == "collrs"]
     peers = [variant.name for variant in variants if variant.library != "collrs"]
+    mpis = [name for name in peers if name not in FURTHER_PEERS]
+    rivals = {"the best MPI": mpis} | {name: [name] for name in peers if name not in mpis}
     times = medians(records)
-    by_column = {name: ratios(times, name, peers) for name in ours if peers}
+    by_column = {name: ratios(times, name, mpis) for name in ours if mpis}
     marks: dict[tuple[Cell, str], str] = defaultdict(str)
     for record in records:
         marks[Cell(record["operation"], record["size"]), record["column"]] += distance(record)[:1]
@@ -79,21 +82,20 @@ def compare(title: str, records: list[Record], variants: list[Variant]) -> list[
     ]
     if any(marks.values()):
         title += "; in each round the cores were (n)ear, (f)ar or (m)oved"
-    header = ["cell", *ours, *peers, *(f"best peer / {name}" for name in by_column)]
+    header = ["cell", *ours, *peers, *(f"best MPI / {name}" for name in by_column)]
     print_table(title, header, rows)
 
     scores = []
-    for cores in ["any", "near", "far"]:
+    for (against, names), name, cores in product(rivals.items(), ours, ["any", "near", "far"]):
         times = medians(record for record in records if cores in ("any", distance(record)))
-        for name in ours:
-            if by_cell := ratios(times, name, peers):
-                result = score(by_cell)
-                scores.append({"column": name, "cores": cores, **result})
-                print(
-                    f"{name}, {'all' if cores == 'any' else cores} rounds: "
-                    f"{result['geometric_mean']:.2f}x the best peer over {len(by_cell)} cells; "
-                    f"worst {result['worst']:.2f}x ({result['worst_cell']})"
-                )
+        if by_cell := ratios(times, name, names):
+            result = score(by_cell)
+            scores.append({"column": name, "against": against, "cores": cores, **result})
+            print(
+                f"{name}, {'all' if cores == 'any' else cores} rounds: "
+                f"{result['geometric_mean']:.2f}x {against} over {len(by_cell)} cells; "
+                f"worst {result['worst']:.2f}x ({result['worst_cell']})"
+            )
     return scores
 
 

@@ -2,26 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
+from cells import (
+    ALL_OPERATIONS,
+    GRID_OPERATIONS,
+    GRID_SIZES,
+    LINK_SIZES,
+    MIB,
+    NARROW_OPERATIONS,
+    PATTERN_SIZES,
+    PATTERNS,
+)
 from jobs import LINK_MBIT, JobError, Layout, Record, Runner, Variant
 from scores import Cell, compare, medians, narrow_shares
 from tables import number_text, print_table, size_text
-
-KIB, MIB = 1 << 10, 1 << 20
-
-GRID_OPERATIONS = [
-    "allreduce",
-    "allreduce-inplace",
-    "broadcast",
-    "allgather",
-    "reducescatter",
-    "alltoall",
-]
-ALL_OPERATIONS = [*GRID_OPERATIONS, "reduce", "gather", "scatter", "allpairs"]
-NARROW_OPERATIONS = ["allreduce-f16", "allreduce-bf16"]
-GRID_SIZES = [32, KIB, 16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB]
-LINK_SIZES = [64, KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
 
 COLLRS, OPEN_MPI, MPICH, INTEL_MPI = (
     Variant(name, name) for name in ["collrs", "openmpi", "mpich", "impi"]
@@ -45,9 +41,14 @@ class Options:
     budget: int | None
     input: str | None
     variant: list[Variant]
+    further_peers: list[str]
+
+    def extras(self, *possible: str) -> list[Variant]:
+        return [Variant(name, name) for name in possible if name in self.further_peers]
 
     def columns(self, usual: list[Variant]) -> list[Variant]:
-        chosen = [v for v in usual if self.libs is None or v.name in self.libs] + self.variant
+        chosen = [v for v in usual if v.name in (self.libs or [v.name]) + self.further_peers]
+        chosen += self.variant
         if not chosen:
             raise JobError(f"--libs names none of {', '.join(v.name for v in usual)}")
         return chosen
@@ -69,6 +70,12 @@ def cell_words(operations: list[str], sizes: list[int]) -> list[str]:
     return [f"{operation}:{size}" for operation in operations for size in sizes]
 
 
+def stream_words(options: Options, layout: Layout) -> list[str]:
+    if layout is Layout.TWO_CORES:
+        return ["stream", f"--time={(options.budget or 40) / 1000}"]
+    return ["stream", f"--time={(options.budget or 15) / 1000}", "--line=/dev/shm/line"]
+
+
 def stream(
     runner: Runner,
     options: Options,
@@ -79,12 +86,10 @@ def stream(
     flags: tuple[str, ...] = (),
 ) -> Record:
     """Back-to-back calls, with the input kept and with it rewritten. `flags` go to the timer."""
-    crowded = layout is Layout.TWO_CORES
-    ranks = (options.ranks or 8) if crowded else 2
+    ranks = (options.ranks or 8) if layout is Layout.TWO_CORES else 2
     inputs = [options.input] if options.input else ["kept", "rewritten"]
-    words = ["stream", "-b", str((options.budget or (40 if crowded else 15)) / 1000)]
-    words += [{"kept": "-k", "rewritten": "-r"}[way] for way in inputs]
-    words += [] if crowded else ["-p", "/dev/shm/line"]
+    words = stream_words(options, layout)
+    words += ["--rewrite", ",".join(str(way == "rewritten").lower() for way in inputs)]
     words += [*flags, *cell_words(options.ops or operations, options.sizes or sizes)]
     variants = options.columns(usual)
     records = interleave(
@@ -102,13 +107,38 @@ def stream(
 
 
 def grid(runner: Runner, options: Options) -> Record:
-    return stream(runner, options, Layout.PINNED, EVERY_LIBRARY, GRID_SIZES)
+    libraries = EVERY_LIBRARY + options.extras("ucc", "oneccl")
+    return stream(runner, options, Layout.PINNED, libraries, GRID_SIZES)
+
+
+def patterns(runner: Runner, options: Options) -> Record:
+    """What real programs do. A pattern that times a job's first calls gets a job of its own."""
+    if unknown := set(options.ops or []) - set(PATTERN_SIZES):
+        raise JobError(f"{', '.join(sorted(unknown))}: not a pattern")
+    cells = [
+        cell
+        for name in options.ops or PATTERN_SIZES
+        for cell in cell_words([name], options.sizes or PATTERN_SIZES[name])
+    ]
+    jobs = [[cell] for cell in cells if cell.startswith("first-")]
+    jobs.append([cell for cell in cells if not cell.startswith("first-")])
+    variants = options.columns(EVERY_LIBRARY + options.extras("ucc"))
+    words, records = stream_words(options, Layout.PINNED), []
+    for job in filter(None, jobs):
+        run = partial(runner.run, layout=Layout.PINNED, ranks=2, words=words + job)
+        records += interleave(variants, options.rounds or 5, run)
+    scores = {
+        group: compare(f"2 ranks, {group} patterns: microseconds", own, variants)
+        for group, names in PATTERNS.items()
+        if (own := [record for record in records if record["operation"] in names])
+    }
+    return {"ranks": 2, "scores": scores, "measurements": records}
 
 
 def mapped(runner: Runner, options: Options) -> Record:
     """Large allreduces, on buffers from each library's own allocator."""
     sizes, operations = GRID_SIZES[3:], GRID_OPERATIONS[:2]
-    return stream(runner, options, Layout.PINNED, EVERY_LIBRARY, sizes, operations, ("-m",))
+    return stream(runner, options, Layout.PINNED, EVERY_LIBRARY, sizes, operations, ("--mapped",))
 
 
 def narrow(runner: Runner, options: Options) -> Record:
@@ -171,12 +201,10 @@ def links(runner: Runner, options: Options) -> Record:
             for name in FORCED_ALGORITHMS.get(operation, [])
         ]
         variants = options.columns([*forced, Variant("adaptive", "collrs"), OPEN_MPI])
-        words = ["single", "-b", str((options.budget or 100) / 1000)]
+        words = ["single", f"--time={(options.budget or 100) / 1000}"]
         words += cell_words([operation], options.sizes or LINK_SIZES)
 
-        def run(variant: Variant, words: list[str] = words) -> list[Record]:
-            return runner.run(variant, Layout.HOSTS, ranks, words)
-
+        run = partial(runner.run, layout=Layout.HOSTS, ranks=ranks, words=words)
         own = interleave(variants, options.rounds or 3, run)
         print_links(operation, ranks, own, variants)
         records += own
@@ -217,6 +245,7 @@ def print_links(operation: str, ranks: int, records: list[Record], variants: lis
 
 
 SUITES: dict[str, Callable[[Runner, Options], Record]] = {
+    "patterns": patterns,
     "grid": grid,
     "mapped": mapped,
     "narrow": narrow,

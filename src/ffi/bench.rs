@@ -1,4 +1,4 @@
-//! What `collrs bench` and `collrs tune` need of a handle beyond the C ABI. None of it is exported.
+//! What the benchmark runner needs of a handle beyond the C ABI. None of it is exported.
 
 use super::collrsComm_t;
 use super::registry::{Comm, handle_of};
@@ -7,16 +7,25 @@ use crate::config::Settings;
 use crate::cost::{self, Exclusion, Query};
 use crate::tuning::Shape;
 use crate::types::Collective;
-use crate::{Result, Statistics};
+use crate::{Communicator, Result};
 
 /// An algorithm whose estimate is this many times the best is not worth timing for a tuning.
 const HOPELESS: f64 = 10.0;
 
+/// Gives `comm` a handle.
+pub fn register(comm: Communicator) -> Result<collrsComm_t> {
+    Ok(handle_of(&Comm::register(comm, true)?))
+}
+
+/// Runs `work` on the communicator behind a handle.
+pub fn with<T>(comm: collrsComm_t, work: impl FnOnce(&Communicator) -> Result<T>) -> Result<T> {
+    work(&Comm::ready(comm)?.inner)
+}
+
 /// A communicator of the same ranks under other settings, which all of them give alike. The
 /// transport must stay the same.
 pub fn duplicate(comm: collrsComm_t, name: &str, settings: Settings) -> Result<collrsComm_t> {
-    let twin = Comm::ready(comm)?.inner.duplicate(name, settings)?;
-    Ok(handle_of(&Comm::register(twin, true)?))
+    register(with(comm, |comm| comm.duplicate(name, settings))?)
 }
 
 /// What a tuning knows the communicator by.
@@ -29,11 +38,6 @@ pub fn local_rank(comm: collrsComm_t) -> Result<usize> {
     let comm = Comm::ready(comm)?;
     let (topology, rank) = (comm.inner.machine()?.topology, comm.inner.rank());
     Ok(topology.hosts()[topology.host_of(rank)].partition_point(|&other| other < rank))
-}
-
-/// This rank's statistics.
-pub fn statistics(comm: collrsComm_t) -> Result<Statistics> {
-    Comm::ready(comm)?.inner.statistics()
 }
 
 fn collective(name: &str) -> Option<Collective> {

@@ -1,6 +1,6 @@
 //! The JSON form of a tuning, and what makes one valid.
 
-use super::Shape;
+use super::shape::Shape;
 use crate::algorithms::{Algorithm, find};
 use crate::config::{self, Settings, parse_size};
 use crate::schedule::Topology;

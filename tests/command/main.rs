@@ -14,4 +14,5 @@ mod report;
 mod run;
 mod stats;
 mod sweep;
+mod timer;
 mod tune;

@@ -5,9 +5,11 @@ mod doctor;
 mod explain;
 mod report;
 mod run;
+mod runner;
 mod stats;
 mod sweep;
 mod text;
+mod timer;
 mod tune;
 
 use clap::Parser;
@@ -25,6 +27,8 @@ enum Command {
     Explain(explain::Args),
     Stats(stats::Args),
     Doctor(doctor::Args),
+    #[command(hide = true)]
+    Timer(timer::Args),
 }
 
 fn main() -> ExitCode {
@@ -37,6 +41,7 @@ fn main() -> ExitCode {
         Command::Explain(args) => explain::main(args),
         Command::Stats(args) => stats::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Timer(args) => timer::main(args),
     };
     outcome.unwrap_or_else(|error| {
         text::say(error);

@@ -1,8 +1,8 @@
 //! The JSON form of results, which `collrs report` reads.
 
-use super::case::{Case, Operation};
-use super::measure::Measured;
 use super::suite::Suite;
+use crate::runner::case::{Case, Operation};
+use crate::runner::measure::Measured;
 use serde::Serialize;
 
 pub const FORMAT: &str = "collrs-bench";

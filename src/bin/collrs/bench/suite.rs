@@ -1,9 +1,9 @@
 //! The suites: which ways of making a call each one sets side by side.
 
-use super::case::Operation::{self, *};
-use super::library::Communicator;
+use crate::runner::case::Operation::{self, *};
+use crate::runner::communicator::Communicator;
 use clap::ValueEnum;
-use collrs::internal::config::{self, Settings, environment};
+use collrs::internal::config;
 use collrs::internal::ffi::bench::algorithms;
 use std::fmt;
 
@@ -33,12 +33,6 @@ pub enum Suite {
 
 /// Variables to read in the place of the environment's. An empty value unsets one.
 pub type Overrides = Vec<(&'static str, String)>;
-
-/// The environment's settings, with `overrides`.
-pub fn settings(overrides: &[(&str, String)]) -> collrs::Result<Settings> {
-    let given = |name: &str| overrides.iter().rfind(|pair| pair.0 == name);
-    Settings::read(&|name| given(name).map(|pair| pair.1.clone()).or_else(|| environment(name)))
-}
 
 /// One column of a suite.
 pub struct Variant {

@@ -1,7 +1,7 @@
 //! Results as tables, printed line by line.
 
-use super::measure::geometric_mean;
 use super::results::{Document, Row};
+use crate::runner::timing::geometric_mean;
 use std::io::{self, Write};
 
 /// More variants than this get a line each, and not a column.

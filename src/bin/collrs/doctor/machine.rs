@@ -73,8 +73,8 @@ pub fn network(report: &mut Report, settings: &Settings) {
     report.section("Network");
     let offered = doctor::offered_interfaces(settings);
     let chosen = offered.as_deref().unwrap_or_default();
-    for (interface, place) in chosen.iter().zip(1..) {
-        report.ok(format_args!("{}: offered to other hosts, choice {place}", describe(interface)));
+    for (interface, choice) in chosen.iter().zip(1..) {
+        report.ok(format_args!("{}: offered to other hosts, choice {choice}", describe(interface)));
     }
     let all = doctor::all_interfaces().unwrap_or_else(|error| {
         report.flag(Warning, error, "in a sandbox, allow netlink sockets");

@@ -2,6 +2,7 @@
 
 use super::report::Report;
 use super::report::Severity::{Problem, Warning};
+use crate::runner::timing::{Pace, Stopwatch, median_sample};
 use collrs::internal::config::{self, Settings, Transport};
 use collrs::{Communicator, ReduceOp};
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -155,14 +156,10 @@ fn exercise() -> Result<String, Box<dyn Error>> {
             expect("a receive", &result, &multiples(1))?;
         }
     }
-    let mut times = [Duration::ZERO; 101];
-    for time in &mut times {
-        let start = Instant::now();
-        comm.all_reduce_in_place(&mut [0.0_f32], ReduceOp::Sum)?;
-        *time = start.elapsed();
-    }
-    times.sort();
+    let mut call = |_: &mut Stopwatch| {
+        comm.all_reduce_in_place(&mut [0.0_f32], ReduceOp::Sum).map_err(|error| error.to_string())
+    };
+    let median = median_sample(&mut call, Pace { steps: 1, samples: 101 })? * 1e6;
     comm.finalize()?;
-    let median = times[times.len() / 2].as_secs_f64() * 1e6;
     Ok(format!("every result is right, and a small allreduce takes {median:.1} us"))
 }

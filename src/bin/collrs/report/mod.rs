@@ -9,8 +9,7 @@ mod read;
 mod text;
 mod traffic;
 
-use crate::text::{check_files, read_text};
-use crate::{text::Outcome, text::say};
+use crate::text::{Outcome, check_files, read_text, say};
 use model::Report;
 use read::Refusal;
 use std::collections::HashSet;

@@ -1,7 +1,7 @@
 //! What a report shows. A *section* is one kind of run, a *figure* one kind of call in it, and a
 //! *curve* one way of making that call, against size.
 
-use crate::bench::measure::median;
+use crate::runner::timing::median;
 use collrs::internal::JobStatistics;
 use std::collections::BTreeMap;
 

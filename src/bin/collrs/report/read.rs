@@ -1,8 +1,9 @@
 //! The kinds of file that a report reads. Each has only the fields that are drawn.
 
 use super::model::{Point, Report, Source};
-use crate::bench::case::Operation;
-use crate::bench::{list, results};
+use crate::bench::results;
+use crate::runner::case::Operation;
+use crate::runner::options::list;
 use crate::text::{self, counted};
 use clap::ValueEnum;
 use serde::Deserialize;
@@ -277,10 +278,16 @@ impl Peers {
             let base = operation.split('-').next().unwrap_or("").replace("allpairs", "alltoall");
             let known = list(&base, Operation::value_variants()).ok().filter(|all| all.len() == 1);
             let unknown = || Refusal::Bad(format!("has an unknown operation, {operation:?}"));
-            let factor = known.ok_or_else(unknown)?[0].bus_factor(ranks.get());
+            // A pattern has no bandwidth.
+            let factor = match suite == "patterns" {
+                true => 0.0,
+                false => known.ok_or_else(unknown)?[0].bus_factor(ranks.get()),
+            };
             let name = match &column[..] {
                 "openmpi" => "Open MPI".into(),
                 "mpich" => "MPICH".into(),
+                "ucc" => "UCC".into(),
+                "oneccl" => "oneCCL".into(),
                 "impi" => "Intel MPI".into(),
                 _ => column,
             };

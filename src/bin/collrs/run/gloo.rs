@@ -4,7 +4,7 @@
 //! A Python without the package would stay on Gloo in silence. So the program's Python is checked
 //! before the start, if it is known; and each process that does act sends this command a datagram.
 
-use super::random_name;
+use super::system::random_name;
 use crate::text::say;
 use collrs::internal::config;
 use std::env;

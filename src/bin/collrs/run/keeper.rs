@@ -1,8 +1,9 @@
 //! The ranks' parent: starts them, watches them, and ends what is left.
 
-use super::system::{self, Ending, Signals};
-use super::{Args, Program, cores, family, random_name, torchrun};
-use crate::{text::Outcome, text::say};
+use super::args::{Args, Program};
+use super::system::{self, Ending, Signals, random_name};
+use super::{cores, family, torchrun};
+use crate::text::{Outcome, say};
 use collrs::internal::config;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
@@ -125,10 +126,10 @@ impl Job<'_> {
     /// Reaps processes and passes signals on until `done`, the deadline, the end of the last
     /// process, or the front's death.
     fn watch(&mut self, deadline: Option<Instant>, done: impl Fn(&Self) -> bool) {
-        let mut patience = Some(Duration::ZERO);
+        let mut timeout = Some(Duration::ZERO);
         loop {
             // A stop interrupts the wait, and signals may have come in the meantime.
-            match self.signals.wait(patience).or_else(|| self.signals.wait(Some(Duration::ZERO))) {
+            match self.signals.wait(timeout).or_else(|| self.signals.wait(Some(Duration::ZERO))) {
                 // Of several deaths, the signal names the earliest; `wait` goes by order of birth.
                 Some(caught) if caught.signal == Signal::CHILD => {
                     let first =
@@ -147,8 +148,8 @@ impl Job<'_> {
                     _ => break,
                 }
             }
-            patience = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if done(self) || self.orphaned() || patience.is_some_and(|left| left.is_zero()) {
+            timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if done(self) || self.orphaned() || timeout.is_some_and(|left| left.is_zero()) {
                 return;
             }
         }

@@ -144,3 +144,9 @@ impl fmt::Display for Ending {
         write!(f, "was killed by {name}")
     }
 }
+
+pub fn random_name() -> Result<String, String> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|cause| format!("cannot get random bytes: {cause}"))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}

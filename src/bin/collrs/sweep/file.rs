@@ -3,7 +3,7 @@
 use super::point::{Grid, Point};
 use super::values::{self, MOST_RANKS, whole};
 use super::yaml::{self, Mistake, Node, Value};
-use crate::bench::case::Operation;
+use crate::runner::case::Operation;
 use collrs::DataType;
 use serde::{Deserialize, Serialize};
 use std::io::Read;

@@ -2,9 +2,9 @@
 //! allocation proves nothing.
 
 use super::point::Point;
+use crate::runner::buffers::group_memory;
 use crate::text::bytes;
 use collrs::internal::config::Settings;
-use collrs::internal::doctor::group_limit;
 
 /// What a rank's process takes before any call.
 const PROCESS: u128 = 2 << 20;
@@ -42,7 +42,7 @@ impl Pool {
 
     fn size(self) -> Option<u64> {
         match self {
-            Self::ControlGroup => group_limit("memory", &["memory.max", "memory.limit_in_bytes"]),
+            Self::ControlGroup => group_memory(),
             Self::Host => {
                 let text = std::fs::read_to_string("/proc/meminfo").ok()?;
                 let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
@@ -66,14 +66,6 @@ impl Pool {
 /// Why this host cannot hold `ranks` of the point's ranks.
 pub fn shortage(point: &Point, ranks: usize, settings: &Settings) -> Option<String> {
     Pool::ALL.iter().find_map(|pool| pool.shortage(needed(point, ranks, settings)))
-}
-
-/// `size` zeroed bytes that are aligned for every type, if the process's limits allow them.
-pub fn allocate(size: usize) -> Option<Vec<u64>> {
-    let mut words = Vec::new();
-    words.try_reserve_exact(size.div_ceil(8)).ok()?;
-    words.resize(size.div_ceil(8), 0);
-    Some(words)
 }
 
 /// Whether the process's limits leave the library room for its own allocations.

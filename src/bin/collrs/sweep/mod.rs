@@ -2,26 +2,29 @@
 
 mod dry_run;
 mod file;
-mod job;
 mod machine;
 mod memory;
 mod output;
 mod point;
 mod presets;
 mod row;
+mod session;
 mod units;
 mod values;
 mod yaml;
 
-use crate::{bench, run, text::Outcome};
+use crate::run;
+use crate::runner::options::parse_size;
+use crate::runner::ranks::Ranks;
+use crate::text::Outcome;
 use collrs::Communicator;
 use collrs::internal::config::{self, Settings};
 use file::{Source, Sweep};
-use job::Job;
 use machine::Machine;
 use output::Output;
 use point::Point;
 use row::Verdict;
+use session::Session;
 use std::error::Error;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -58,20 +61,11 @@ pub struct Args {
     dry_run: bool,
 
     /// Skip the points whose input is larger than this on a rank, such as 64K or 16M.
-    #[arg(long, value_name = "SIZE", value_parser = bench::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_bytes: Option<usize>,
 
-    /// Start this many ranks on this host [default: as many as the points need].
-    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=run::MOST_RANKS))]
-    ranks: Option<u32>,
-
-    /// Pin each rank that this command starts to one core.
-    #[arg(long)]
-    bind: bool,
-
-    /// Marks a rank that this command started.
-    #[arg(long, hide = true)]
-    as_rank: bool,
+    #[command(flatten)]
+    ranks: Ranks,
 
     #[command(flatten)]
     machine: machine::Args,
@@ -116,7 +110,7 @@ pub fn main(args: Args) -> Outcome {
     }
     let settings = Settings::from_env()?;
     let launch = collrs::internal::doctor::launch(&config::environment)?;
-    let launch = launch.filter(|_| args.as_rank || args.ranks.is_none());
+    let launch = launch.filter(|_| args.ranks.as_rank || args.ranks.ranks.is_none());
     let machine = Machine::new(&args.machine, &settings)?;
     match (launch, machine) {
         // What needs no job is left to its first rank.
@@ -157,7 +151,7 @@ fn simulate(args: &Args, mut machine: Machine, settings: &Settings) -> Outcome {
 /// Starts the ranks on this host. Mistakes are found first: one message is better than hundreds.
 fn start(args: &Args, settings: Settings) -> Outcome {
     let sweeps = parse(&args.sources()?)?;
-    let most = args.ranks.map_or(run::MOST_RANKS as usize, |ranks| ranks as usize);
+    let most = args.ranks.ranks.map_or(run::MOST_RANKS as usize, |ranks| ranks as usize);
     let obstacle = |point: &Point| args.local_obstacle(point, most, &settings);
     if args.dry_run {
         dry_run::list(&sweeps, &settings, obstacle);
@@ -166,7 +160,7 @@ fn start(args: &Args, settings: Settings) -> Outcome {
     let points = sweeps.iter().flat_map(|sweep| &sweep.points);
     let obstacles = Vec::from_iter(points.clone().map(obstacle));
     let runnable = points.zip(&obstacles).filter(|(_, obstacle)| obstacle.is_none());
-    let Some(needed) = runnable.map(|(point, _)| point.ranks as u32).max() else {
+    let Some(needed) = runnable.map(|(point, _)| point.ranks).max() else {
         let mut reasons = obstacles.into_iter().flatten();
         let output = Output::new(&args.out, &sweeps, None)?;
         return run_all(&sweeps, Some(output), |_| Ok(reasons.next().map(Verdict::Skipped)));
@@ -177,7 +171,7 @@ fn start(args: &Args, settings: Settings) -> Outcome {
         );
     }
     output::make_folder(&args.out)?;
-    run::main(run::Args::of_this_command("--as-rank", args.ranks.unwrap_or(needed), args.bind)?)
+    args.ranks.start(args.ranks.to_start().unwrap_or(needed))
 }
 
 /// Takes part in a job. Only rank 0 reads and writes files, so the hosts need share none.
@@ -200,18 +194,19 @@ fn join(args: &Args, settings: Settings) -> Outcome {
         return Ok(ExitCode::SUCCESS);
     }
     let sweeps = parse(&serde_json::from_slice::<Vec<Source>>(&shared)?)?;
-    let mut job = Job::new(world, settings.clone())?;
-    run_all(&sweeps, output, |point| {
-        let obstacle = match args.as_rank && point.ranks > ranks {
+    let mut session = Session::new(world, settings.clone())?;
+    let outcome = run_all(&sweeps, output, |point| {
+        let obstacle = match args.ranks.as_rank && point.ranks > ranks {
             // The lack of memory may be why fewer ranks were started.
             true => args.local_obstacle(point, ranks, &settings),
             false => args.job_obstacle(point, ranks),
         };
         match obstacle {
             Some(reason) => Ok(Some(Verdict::Skipped(reason))),
-            None => job.run(point).map_err(|error| format!("rank {rank}: {error}").into()),
+            None => session.run(point).map_err(|error| format!("rank {rank}: {error}").into()),
         }
-    })
+    })?;
+    session.end().map(|()| outcome)
 }
 
 /// Gets each point's verdict in turn. The process that has the `output` learns them all.

@@ -1,7 +1,7 @@
 //! One point of a sweep: an operation, a size, and the groups that run it.
 
 use super::units::joined;
-use crate::bench::case::{Case, Operation};
+use crate::runner::case::{Case, Operation};
 use crate::text::bytes;
 use crate::text::counted;
 use collrs::{DataType, ReduceOp};

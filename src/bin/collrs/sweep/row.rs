@@ -2,7 +2,8 @@
 
 use super::point::Point;
 use super::units::{joined, one_line};
-use crate::bench::case::Operation;
+use crate::runner::case::Operation;
+use crate::runner::timing::percentile;
 use serde::{Serialize, Serializer};
 use std::collections::BTreeSet;
 
@@ -52,15 +53,10 @@ pub struct Summary(pub [f64; 7]);
 impl Summary {
     const NAMES: [&str; 7] = ["p50", "p90", "p95", "p99", "mean", "min", "max"];
 
-    /// A percentile lies on the line between its two neighbours among the sorted values.
     fn of(values: impl Iterator<Item = f64>) -> Self {
         let mut values = Vec::from_iter(values);
         values.sort_by(f64::total_cmp);
-        let at = |fraction: f64| {
-            let place = fraction * (values.len() - 1) as f64;
-            let (below, above) = (values[place.floor() as usize], values[place.ceil() as usize]);
-            below + (above - below) * place.fract()
-        };
+        let at = |fraction| percentile(&values, fraction);
         let mean = values.iter().sum::<f64>() / values.len() as f64;
         Self([at(0.5), at(0.9), at(0.95), at(0.99), mean, at(0.0), at(1.0)])
     }

@@ -1,7 +1,7 @@
 //! The values of a sweep file, as people write them.
 
-use crate::bench::case::Operation;
-use crate::bench::data;
+use crate::runner::case::Operation;
+use crate::runner::data;
 use collrs::DataType;
 use std::ops::RangeInclusive;
 

@@ -4,24 +4,25 @@
 
 mod rules;
 mod sizes;
+mod tuner;
 mod verdict;
 
-use crate::bench::buffers::{self, Buffers};
-use crate::bench::case::{Case, Operation};
-use crate::bench::library::Communicator;
-use crate::bench::measure::{Bench, Contender, Measured};
-use crate::bench::{List, list, parse_size, suite};
-use crate::{run, text::Outcome};
-use clap::ValueEnum;
-use collrs::internal::config::{self, Settings, TuningFile, environment};
-use collrs::internal::tuning::{Entry, Size, Tuning};
-use std::io::Write;
+use crate::run;
+use crate::runner::buffers::{self, Buffers};
+use crate::runner::case::{Case, Operation};
+use crate::runner::communicator::Communicator;
+use crate::runner::library::Library;
+use crate::runner::measure::Bench;
+use crate::runner::options::{List, list, parse_size};
+use crate::runner::ranks::Ranks;
+use crate::text::{Outcome, Result};
+use clap::{ValueEnum, value_parser};
+use collrs::internal::config::{self, TuningFile, environment};
+use collrs::internal::tuning::{Entry, Tuning};
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::Duration;
-
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+use tuner::Tuner;
 
 /// Measure this job's algorithms and sizes, and write the file that COLLRS_TUNING loads.
 ///
@@ -29,18 +30,11 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// writes the file. Place the ranks as the real job will. A default is replaced only by what beats it
 /// again and again, and never by what could change a reduction's bits.
 #[derive(clap::Args)]
+#[command(mut_arg("ranks", |it| it.value_parser(value_parser!(u32).range(2..=run::MOST_RANKS))))]
+#[command(mut_arg("bind", |bind| bind.requires("ranks")))]
 pub struct Args {
-    /// Start this many ranks on this host.
-    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(2..=run::MOST_RANKS))]
-    ranks: Option<u32>,
-
-    /// Pin each rank to one core.
-    #[arg(long, requires = "ranks")]
-    bind: bool,
-
-    /// Marks a rank that -n started.
-    #[arg(long, hide = true)]
-    as_rank: bool,
+    #[command(flatten)]
+    ranks: Ranks,
 
     /// The file. If it exists, its entries for other jobs are kept.
     #[arg(long, value_name = "FILE", default_value = "collrs-tuning.json")]
@@ -112,79 +106,19 @@ impl Args {
     }
 }
 
-struct Tuner<'a> {
-    bench: Bench<'a>,
-}
-
-impl Tuner<'_> {
-    /// The job's ranks, under a tuning that holds `entry`.
-    fn communicator(&self, entry: &Entry) -> Result<Communicator> {
-        self.forced(entry, "")
-    }
-
-    /// One for each of `entries`. Every other `pass` makes them in the opposite order, so that
-    /// neither gains by where its memory lies.
-    fn communicators(&self, entries: &[&Entry], pass: usize) -> Result<Vec<Communicator>> {
-        let mut all = Vec::new();
-        for index in 0..entries.len() {
-            match pass % 2 {
-                0 => all.push(self.communicator(entries[index])?),
-                _ => all.insert(0, self.communicator(entries[entries.len() - 1 - index])?),
-            }
-        }
-        Ok(all)
-    }
-
-    /// The job's ranks, with `algorithms` as `COLLRS_ALGO`.
-    fn forced(&self, entry: &Entry, algorithms: &str) -> Result<Communicator> {
-        let mut tuning = Tuning::default();
-        tuning.insert(entry.clone());
-        let file = TuningFile::new("the candidate", Ok(tuning.to_json()), &environment);
-        let mut overrides = vec![(config::ALGO.name, algorithms.into())];
-        // Forcing a ring on a reduction switches a tuning's sizes off, so they are also given by name.
-        let sizes = [
-            (config::CHUNK_SIZE, entry.chunk_size),
-            (config::STAGING_SIZE, entry.staging_size),
-            (config::PIPELINE_DEPTH, entry.pipeline_depth.map(Size)),
-        ];
-        overrides
-            .extend(sizes.iter().filter_map(|(it, size)| Some((it.name, (*size)?.to_string()))));
-        let settings = Settings { tuning: Some(Arc::new(file)), ..suite::settings(&overrides)? };
-        Ok(self.bench.world.duplicate("tune", settings)?)
-    }
-
-    fn measure(&mut self, case: &Case, comms: &[&Communicator]) -> Result<Vec<Measured>> {
-        let contenders = Vec::from_iter(comms.iter().map(|comm| Contender { comm, root: None }));
-        let all = self.bench.measure(case, &contenders, verdict::ROUNDS)?;
-        if let Some(bad) = all.iter().find(|measured| measured.wrong > 0) {
-            let (operation, size) = (case.operation, case.size());
-            let algorithm = bad.algorithm.as_deref().unwrap_or("a send");
-            return Err(format!("{operation} of {size} bytes by {algorithm} is wrong").into());
-        }
-        Ok(all)
-    }
-
-    fn tell(&self, line: impl std::fmt::Display) -> Result {
-        if self.bench.world.rank() == 0 {
-            writeln!(std::io::stdout(), "{line}")?;
-        }
-        Ok(())
-    }
-}
-
 pub fn main(args: Args) -> Outcome {
     // A tuning is measured against the defaults, and the file may not exist yet.
     for variable in [config::TUNING, config::ALGO, config::DETERMINISTIC] {
         // SAFETY: the process has one thread so far.
         unsafe { std::env::remove_var(variable.name) };
     }
-    if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
+    if let Some(ranks) = args.ranks.to_start() {
         // One error here is better than one from every rank.
-        buffers::size_for(args.cases(ranks as usize)?.iter().flatten(), ranks as usize)?;
+        buffers::size_for(args.cases(ranks)?.iter().flatten(), ranks)?;
         args.earlier()?;
-        return run::main(run::Args::of_this_command("--as-rank", ranks, args.bind)?);
+        return args.ranks.start(ranks);
     }
-    let world = Communicator::from_env()?;
+    let world = Communicator::from_env(Library::own())?;
     if world.size() == 1 {
         return Err("one rank has nothing to tune; pass -n, or use a launcher".into());
     }
@@ -194,7 +128,7 @@ pub fn main(args: Args) -> Outcome {
     let cases = args.cases(world.size())?;
     let local_ranks = collrs::internal::ffi::bench::local_rank(world.handle())? + 1;
     let buffers =
-        Buffers::new(buffers::size_for(cases.iter().flatten(), local_ranks)?, false, None)?;
+        Buffers::new([buffers::size_for(cases.iter().flatten(), local_ranks)?; 2], None, None)?;
     let mut tuner = Tuner { bench: Bench { world: &world, buffers, budget: args.time } };
     let mut entry = Entry::new(world.shape()?);
     tuner.tell(format!("tuning {}", entry.shape()))?;

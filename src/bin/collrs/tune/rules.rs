@@ -2,10 +2,11 @@
 //!
 //! Calls whose blocks round up to one power of two share an algorithm. That range is a *band*.
 
+use super::tuner::Tuner;
 use super::verdict::{self, PASSES};
-use super::{Result, Tuner};
-use crate::bench::case::{Case, Operation};
-use crate::bench::library::Communicator;
+use crate::runner::case::{Case, Operation};
+use crate::runner::communicator::Communicator;
+use crate::text::Result;
 use collrs::internal::ffi::bench::{algorithms, candidates};
 use collrs::internal::tuning::{Entry, Reduction, Rule, Size};
 use collrs::{DataType, ReduceOp};

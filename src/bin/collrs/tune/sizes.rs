@@ -2,11 +2,12 @@
 //!
 //! They act on every call, so a value must gain over all operations and sizes, and lose in none.
 
+use super::tuner::Tuner;
 use super::verdict::{self, PASSES, ROUNDS};
-use super::{Result, Tuner};
-use crate::bench::case::{Case, Operation};
-use crate::bench::library::Communicator;
-use crate::bench::measure::geometric_mean;
+use crate::runner::case::{Case, Operation};
+use crate::runner::communicator::Communicator;
+use crate::runner::timing::geometric_mean;
+use crate::text::Result;
 use clap::ValueEnum;
 use collrs::internal::config::{self, Variable, environment};
 use collrs::internal::tuning::{Entry, Size};

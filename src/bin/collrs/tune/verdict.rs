@@ -3,7 +3,7 @@
 //! Of many candidates, one always looks best by luck. So the timings that pick a candidate count for
 //! nothing: it must then win each of several *passes*, made later and on new communicators.
 
-use crate::bench::measure::median;
+use crate::runner::timing::median;
 
 /// How often two contenders take turns in a pass.
 pub const ROUNDS: usize = 7;

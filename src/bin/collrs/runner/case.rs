@@ -18,6 +18,9 @@ pub enum Operation {
     /// Each rank sends to the next, and receives from the one before.
     SendRecv,
     Barrier,
+    /// An all-to-all that is made of sends and receives.
+    #[value(skip)]
+    AllPairs,
 }
 
 use Operation::*;
@@ -32,11 +35,11 @@ impl Operation {
     }
 
     pub fn input_per_rank(self) -> bool {
-        matches!(self, ReduceScatter | AllToAll | Scatter)
+        matches!(self, ReduceScatter | AllToAll | AllPairs | Scatter)
     }
 
     pub fn output_per_rank(self) -> bool {
-        matches!(self, AllGather | AllToAll | Gather)
+        matches!(self, AllGather | AllToAll | AllPairs | Gather)
     }
 
     /// Bus bandwidth over algorithm bandwidth, by NCCL's convention: how much of the larger buffer
@@ -45,7 +48,7 @@ impl Operation {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
             AllReduce => 2.0 * others,
-            AllGather | ReduceScatter | AllToAll | Gather | Scatter => others,
+            AllGather | ReduceScatter | AllToAll | AllPairs | Gather | Scatter => others,
             Broadcast | Reduce | SendRecv | Barrier => 1.0,
         }
     }
@@ -89,7 +92,10 @@ impl Case {
 
     /// The same in place, if the operation allows that.
     pub fn in_place(self) -> Self {
-        Self { in_place: !matches!(self.operation, AllToAll | SendRecv | Barrier), ..self }
+        Self {
+            in_place: !matches!(self.operation, AllToAll | AllPairs | SendRecv | Barrier),
+            ..self
+        }
     }
 
     /// Bytes in a block.

@@ -1,26 +1,25 @@
 //! One rank of a benchmark: makes each suite's communicators, measures, and on rank 0 reports.
 
-use super::buffers::{self, Buffers};
-use super::case::Case;
-use super::device::Device;
-use super::library::{Communicator, Library};
-use super::measure::{Bench, Contender};
+use super::args::{Args, Location};
 use super::results::{self, Against, Document, Row};
-use super::suite::{self, Suite, Variant};
+use super::suite::{Suite, Variant};
 use super::table::Table;
-use super::{Args, Place};
-use crate::text::say;
+use crate::runner::buffers::{self, Buffers};
+use crate::runner::case::Case;
+use crate::runner::communicator::Communicator;
+use crate::runner::device::Device;
+use crate::runner::library::Library;
+use crate::runner::measure::{Bench, Contender};
+use crate::runner::options::settings;
+use crate::text::{Result, say};
 use collrs::internal::config::environment;
-use std::error::Error;
 use std::fs::File;
 use std::io::{self, Write};
 
 /// How often variants take turns.
 const ROUNDS: usize = 5;
 
-type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
-
-struct Job<'a> {
+struct Benchmark<'a> {
     args: &'a Args,
     bench: Bench<'a>,
     /// The other library's name and communicator.
@@ -30,9 +29,9 @@ struct Job<'a> {
 }
 
 pub fn run(args: &Args) -> Result {
-    let world = Communicator::from_env()?;
+    let world = Communicator::from_env(Library::own())?;
     let (rank, ranks) = (world.rank(), world.size());
-    if ranks == 1 && !args.as_rank {
+    if ranks == 1 && !args.ranks.as_rank {
         say("this is the only rank; pass -n, or start the command with a launcher");
     }
     let plan = args.plan(ranks)?;
@@ -48,12 +47,12 @@ pub fn run(args: &Args) -> Result {
         |error| format!("cannot write {}: {error}", args.out.as_deref().unwrap_or(""));
     let file = args.out.as_ref().filter(|_| rank == 0).map(File::create);
     let file = file.transpose().map_err(cannot_write)?;
-    let device = (args.device == Place::Cuda).then(|| Device::open(local_rank, size));
-    let buffers = Buffers::new(size, args.mapped, device.transpose()?)?;
+    let device = (args.device == Location::Cuda).then(|| Device::open(local_rank, size));
+    let buffers =
+        Buffers::new([size; 2], args.mapped.then_some(world.library()), device.transpose()?)?;
 
     let (mut rival, mut against) = (None, None);
-    if let Some(path) = &args.against {
-        let library = Library::open(path)?;
+    if let Some((path, library)) = args.against.as_ref().zip(args.rival()?) {
         against = Some(Against { library: path.clone(), version: library.version()? });
         rival = Some(world.through(library).map_err(|error| error + args.hint())?);
     }
@@ -68,7 +67,7 @@ pub fn run(args: &Args) -> Result {
         against,
         rows: Vec::new(),
     };
-    let mut job = Job {
+    let mut benchmark = Benchmark {
         args,
         bench: Bench { world: &world, buffers, budget: args.time },
         rival: args.against.as_deref().map(file_name).zip(rival.as_ref()),
@@ -77,11 +76,11 @@ pub fn run(args: &Args) -> Result {
     };
     let outcome = plan.iter().try_for_each(|(suite, cases)| {
         let mut operations = cases.chunk_by(|case, next| case.operation == next.operation);
-        operations.try_for_each(|cases| job.measure(*suite, cases))
+        operations.try_for_each(|cases| benchmark.measure(*suite, cases))
     });
 
     // What was measured before a failure is still worth having.
-    let Job { document, table, .. } = job;
+    let Benchmark { document, table, .. } = benchmark;
     let json = || serde_json::to_string_pretty(&document).expect("plain data has a JSON form");
     if let Some(mut file) = file {
         writeln!(file, "{}", json()).map_err(cannot_write)?;
@@ -106,15 +105,15 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-impl Job<'_> {
+impl Benchmark<'_> {
     /// A communicator for `variant`, unless the job's own will do. That one was made before CUDA
     /// was initialised, and has more use than a variant that is `compared` with others should.
     fn communicator(&self, variant: &Variant, compared: bool) -> Result<Option<Communicator>> {
         let same = |(name, value): &(&str, String)| environment(name).unwrap_or_default() == *value;
-        if !compared && self.args.device == Place::Host && variant.overrides.iter().all(same) {
+        if !compared && self.args.device == Location::Host && variant.overrides.iter().all(same) {
             return Ok(None);
         }
-        Ok(Some(self.bench.world.duplicate(&variant.name, suite::settings(&variant.overrides)?)?))
+        Ok(Some(self.bench.world.duplicate(&variant.name, settings(&variant.overrides)?)?))
     }
 
     /// `cases` share their operation.

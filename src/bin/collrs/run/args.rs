@@ -1,0 +1,72 @@
+//! The options of `collrs run`, and the program that they name.
+
+use std::ffi::OsString;
+use std::process::Command;
+use std::time::Duration;
+
+/// The most ranks that one command starts: a guard against a slip of the finger.
+pub const MOST_RANKS: i64 = 4096;
+
+/// Run a program as the ranks of one job on this host.
+///
+/// Each rank joins with collrsCommInitFromEnv, or by torchrun's variables, and rank 0 gets the
+/// standard input. When a rank fails, the others are stopped, and the exit status is that rank's.
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many ranks to start.
+    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=MOST_RANKS))]
+    #[arg(required_unless_present_any = ["nccl", "gloo"])]
+    pub ranks: Option<u32>,
+
+    /// Give the program collrs in the place of NCCL. Without -n, the program replaces this command,
+    /// and can be a launcher itself or a rank of one.
+    #[arg(long)]
+    pub nccl: bool,
+
+    /// Give a PyTorch program collrs in the place of Gloo, for CPU tensors. Its Python needs the
+    /// package collrs. Without -n, the program can be a launcher itself or a rank of one.
+    #[arg(long)]
+    pub gloo: bool,
+
+    /// Pin each rank to one core, taking this process's cores in turn.
+    #[arg(long, requires = "ranks")]
+    pub bind: bool,
+
+    /// After a rank fails, how long the others have before SIGTERM, and again before SIGKILL.
+    #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = parse_seconds)]
+    pub grace: Duration,
+
+    /// The program, and its arguments.
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+impl Args {
+    /// A job whose ranks repeat this process's command line, with `flag` after the subcommand.
+    pub fn of_this_command(flag: &str, ranks: u32, bind: bool) -> std::io::Result<Self> {
+        let mut command: Vec<_> = std::env::args_os().collect();
+        command[0] = std::env::current_exe()?.into();
+        command.insert(2, flag.into());
+        let grace = Duration::from_secs(2);
+        Ok(Self { ranks: Some(ranks), nccl: false, gloo: false, bind, grace, command })
+    }
+}
+
+/// What every rank runs.
+pub struct Program<'a> {
+    pub command: &'a [OsString],
+    pub environment: Vec<(&'static str, OsString)>,
+}
+
+impl Program<'_> {
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).envs(self.environment.iter().cloned());
+        command
+    }
+}
+
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds from 0 to 86400")
+}
