@@ -1,11 +1,16 @@
 //! The environment variables, and the settings read from them.
 
+mod secret;
 #[cfg(test)]
 mod tests;
 mod tuning_file;
 mod values;
 mod variables;
 
+#[cfg(feature = "nccl")]
+#[allow(unused_imports)]
+pub(crate) use secret::set_programs_secret;
+pub use secret::{INVENTED_SECRET_PREFIX, SecretSource};
 pub use tuning_file::TuningFile;
 pub use values::{Family, Transport, ZeroCopy, parse_size};
 pub use variables::*;
@@ -47,7 +52,9 @@ pub struct Settings {
     pub port_range: Option<RangeInclusive<u16>>,
     pub comm_id: Option<String>,
     pub hostid: Option<String>,
-    pub secret: Option<String>,
+    /// The user's secret, after the name of what gave it.
+    pub secret: Option<(&'static str, SecretSource)>,
+    pub encrypt: bool,
     pub stats: Option<String>,
     pub trace: Option<String>,
 }
@@ -72,6 +79,7 @@ impl Settings {
             variable.parse(lookup, |text| text.parse().ok().filter(|n| (1..=most).contains(n)))
         };
         let staging_size = size(STAGING_SIZE, 64 << 10)?;
+        let programs_secret = secret::programs_secret();
         log_level(lookup)?;
         // The Python package acts on this one.
         GLOO.parse(lookup, parse_switch)?;
@@ -100,7 +108,10 @@ impl Settings {
             port_range: PORT_RANGE.parse(lookup, parse_ports)?,
             comm_id: COMM_ID.text(lookup),
             hostid: HOSTID.text(lookup),
-            secret: SECRET.text(lookup),
+            // A program that has asked for encryption gets it.
+            encrypt: ENCRYPT.parse(lookup, parse_switch)?.unwrap_or(true)
+                || programs_secret.is_some(),
+            secret: programs_secret.or_else(|| secret::variables_secret(lookup)),
             stats: STATS.text(lookup),
             trace: TRACE.text(lookup),
         })
@@ -117,6 +128,7 @@ impl Settings {
             pair(STAGING_SIZE, self.staging_size.to_string()),
             pair(PIPELINE_DEPTH, self.pipeline_depth.to_string()),
             pair(CUDA_DIRECT, u8::from(self.cuda_direct).to_string()),
+            pair(ENCRYPT, u8::from(self.encrypt).to_string()),
             pair(TUNING, self.tuning.as_ref().map(|file| file.identity()).unwrap_or_default()),
         ]
     }

@@ -37,6 +37,7 @@ mod explain;
 mod simulate;
 mod tuning;
 
+mod auth;
 mod comm;
 mod control;
 mod cuda;

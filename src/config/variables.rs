@@ -57,6 +57,8 @@ variables! {
     COMM_ID, Some("NCCL_COMM_ID"), "ipv4:port, [ipv6]:port or host:port";
     HOSTID, Some("NCCL_HOSTID"), "any text";
     SECRET, None, "any text";
+    SECRET_FILE, None, "the path of a file that holds the secret";
+    ENCRYPT, None, "0 or 1";
     STATS, None, "a path, in which %r, %h and %p stand for the rank, host and PID";
     TRACE, None, "a path, in which %r, %h and %p stand for the rank, host and PID";
     RANK, None, "this process's rank";

@@ -112,7 +112,8 @@ impl Rendezvous {
                 Ok(BootstrapClient::new(job, address.name, INIT_BOOTSTRAP, rank, size, deadline))
             }
             Self::Known { job, key, place } => {
-                let secret = deadline.settings.secret.as_deref();
+                let secret = crate::config::environment(crate::config::SECRET.name);
+                let secret = secret.as_deref().map(str::trim).filter(|text| !text.is_empty());
                 let tag = wire::digest(&[b"job", job.as_bytes()]);
                 let derived = wire::digest(&[b"key", &tag, secret.unwrap_or_default().as_bytes()]);
                 let has_secret = key.is_some() || secret.is_some();

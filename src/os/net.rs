@@ -107,10 +107,11 @@ fn option<const N: usize>(socket: &Socket, name: i32) -> Option<[i32; N]> {
     (status == 0).then_some(value)
 }
 
-/// Whether the other end of a Unix socket is run by our user.
+/// Whether this is a Unix socket, and our user runs its other end.
 pub fn is_same_user(socket: &Socket) -> bool {
-    option(socket, libc::SO_PEERCRED)
-        .is_some_and(|[_pid, uid, _gid]| uid as u32 == process::geteuid().as_raw())
+    option(socket, libc::SO_DOMAIN) == Some([libc::AF_UNIX])
+        && option(socket, libc::SO_PEERCRED)
+            .is_some_and(|[_pid, uid, _gid]| uid as u32 == process::geteuid().as_raw())
 }
 
 /// A descriptor that turns readable when the process at the other end of a Unix socket ends. It

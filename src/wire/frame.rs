@@ -4,7 +4,7 @@ use crate::types::{DataType, Routine};
 use serde::{Deserialize, Serialize};
 
 /// Each pair of ranks has a link for each lane, so that neither kind of traffic holds the other up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Lane {
     Collective,
     Message,

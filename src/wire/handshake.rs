@@ -18,7 +18,7 @@ pub struct Key(pub [u8; 16]);
 pub type Proof = [u8; 32];
 
 /// What a connection is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Purpose {
     Control,
     Data { context: u64, from: u32, to: u32, lane: Lane },
