@@ -24,23 +24,21 @@ $(foreach name,openmpi mpich torch,$(PEERS)/$(name)/installed): $(PEERS)/%/insta
 	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge $(PACKAGES_$*)
 	touch $@
 
-PACKAGES_impi := impi-rt impi-devel
-# Later versions have no CPU library.
+PACKAGES_impi := --no-deps impi-rt impi-devel
 PACKAGES_oneccl := 'oneccl<2022.2' 'oneccl-devel<2022.2'
 
 $(PEERS)/impi/installed $(PEERS)/oneccl/installed: $(PEERS)/%/installed:
-	python3 -m pip install --quiet --no-deps --ignore-installed --prefix $(@D) $(PACKAGES_$*)
+	python3 -m pip install --quiet --ignore-installed --prefix $(@D) $(PACKAGES_$*)
 	touch $@
 
 ADAPTER = -O2 -shared -fPIC $(WARNINGS) -Iinclude -o $@ $<
-WITH_MPI = -isystem $(PEERS)/$(1)/include -L$(PEERS)/$(1)/lib -lmpi -Wl,-rpath,$(abspath $(PEERS)/$(1)/lib)
+WITH = -isystem $(PEERS)/$(1)/include -L$(PEERS)/$(1)/lib $(2) -Wl,--disable-new-dtags,-rpath,$(abspath $(PEERS)/$(1)/lib)
 
 $(PEERS)/%.so: benches/adapters/mpi.c $(PEERS)/%/installed
-	$(CC) -std=c11 $(ADAPTER) $(call WITH_MPI,$*)
+	$(CC) -std=c11 $(ADAPTER) $(call WITH,$*,-lmpi)
 
 $(PEERS)/oneccl.so: benches/adapters/oneccl.cpp $(PEERS)/oneccl/installed $(PEERS)/impi/installed
-	$(CXX) -std=c++17 $(ADAPTER) -isystem $(PEERS)/oneccl/include $(PEERS)/oneccl/lib/ccl/cpu/lib/libccl.a \
-	  $(call WITH_MPI,impi) -pthread -ldl -Wl,-z,defs
+	$(CXX) -std=c++17 $(ADAPTER) $(call WITH,impi,-lmpi) $(call WITH,oneccl,-lccl)
 
 bench-counts:
 	$(CARGO) test --lib census -- --nocapture --test-threads 1

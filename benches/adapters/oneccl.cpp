@@ -1,4 +1,4 @@
-// The calls of collrs.h that the grid makes, over oneCCL's CPU library. MPI starts the job. When a call
+// The calls of collrs.h that the grid makes, over oneCCL on host buffers. MPI starts the job. When a call
 // fails, oneCCL's exception ends the process.
 #include <collrs.h>
 #include <mpi.h>

@@ -118,6 +118,7 @@ class Runner:
         if library == "oneccl":
             # There is no core to spare for its worker thread, so the caller makes the progress.
             environment |= {"CCL_WORKER_OFFLOAD": "0", "CCL_ATL_TRANSPORT": "mpi"}
+            environment["CCL_KVS_IFACE"] = "lo"
         return command, environment
 
     def _collrs(self, layout: Layout, ranks: int) -> tuple[list[str], dict[str, str]]:
