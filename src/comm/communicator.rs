@@ -44,13 +44,11 @@ impl Communicator {
 
     /// The bytes that this rank sets aside for staging and scratch, touched or not.
     pub(crate) fn reserved_bytes(&self) -> Result<usize> {
-        let Formed { executor, settings, device, .. } = self.state.formed()?;
+        let Formed { executor, profile, device, .. } = self.state.formed()?;
         let cuda = device.as_ref().map_or(0, |device| device.staging_bytes());
         let member = executor.member();
-        let budget = member.rank_table.tuned(settings)?.settings.staging_size;
-        Ok(transport::staging_bytes(&member.segment, &member.rank_table.local_ranks, budget)
-            + budget
-            + cuda)
+        let budget = profile.settings.staging_size;
+        Ok(transport::staging_bytes(&member.rank_table.local_ranks, budget) + budget + cuda)
     }
 
     /// This rank's number, from 0.

@@ -2,13 +2,13 @@
 
 use super::communicator::Communicator;
 use super::config::{Config, ExitPolicy};
+use super::profiles::forced;
 use super::state::{DEFAULT_LENGTH_LIMIT, Formed, State};
 use super::stats_files::{self, Recorder};
 use super::tuned;
-use crate::algorithms::Forced;
 use crate::config::Settings;
 use crate::control::Membership;
-use crate::cuda::{Attachment, Context, HostPages};
+use crate::cuda::{Attachment, Context, Driver, HostPages};
 use crate::engine::{Executor, LastCalls, Setup};
 use crate::error::{Error, Result};
 use crate::logging;
@@ -17,10 +17,6 @@ use crate::os::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock};
-
-fn forced(settings: &Settings) -> Result<Forced> {
-    Ok(settings.algo.as_deref().map(Forced::parse).transpose()?.unwrap_or_default())
-}
 
 impl Communicator {
     /// A communicator that has yet to join its ranks. It can be aborted while it does.
@@ -33,16 +29,29 @@ impl Communicator {
         Self::with_settings(config, Settings::from_env()?, context)
     }
 
-    /// An [`unformed`](Self::unformed) one for this rank, on its device.
-    pub(crate) fn unformed_child(&self, mut config: Config) -> Result<Self> {
+    /// An [`unformed`](Self::unformed) one for this rank, on its device and with its settings.
+    pub(crate) fn unformed_child(&self, config: Config) -> Result<Self> {
+        let settings = self.state.settings.clone();
+        Self::with_settings(self.inherited(config), settings, self.child_context()?)
+    }
+
+    /// As [`unformed_child`](Self::unformed_child), with the settings that newcomers would read.
+    pub(crate) fn unformed_growth(&self, config: Config) -> Result<Self> {
+        Self::unformed_in(self.inherited(config), self.child_context()?)
+    }
+
+    fn inherited(&self, mut config: Config) -> Config {
         config.nccl_names |= self.state.nccl_names;
         config.exit_policy = self.exit_policy();
-        Self::unformed_in(config, self.child_context()?)
+        config
     }
 
     /// This one's, unless it was made before CUDA was initialised.
     pub(super) fn child_context(&self) -> Result<Option<Arc<Context>>> {
-        self.state.context.clone().map_or_else(Context::current, |context| Ok(Some(context)))
+        match &self.state.context {
+            None if Driver::linked().is_some() => Context::current(),
+            context => Ok(context.clone()),
+        }
     }
 
     pub(super) fn with_settings(
@@ -86,9 +95,12 @@ impl Communicator {
         let name = state.config.name.clone().unwrap_or(default_name);
         let timeout =
             state.config.timeout.or(state.settings.timeout).filter(|timeout| !timeout.is_zero());
-        let tuned = tuned::apply(&member, &name, settings)?;
-        let (forced, rules) = (forced(settings)?, tuned.rules.unwrap_or_default());
-        let setup = Setup { name, timeout, settings: &tuned.settings, forced, rules };
+        let profiles = parent.and_then(|parent| parent.formed.get());
+        let profiles = profiles.map_or_else(Arc::default, |parent| parent.profiles.clone());
+        let profile = profiles.find(&member, settings)?;
+        tuned::announce(&member, &name, settings, profile.is_tuned);
+        let planner = profile.planner.clone();
+        let setup = Setup { name, timeout, settings: &profile.settings, planner };
         member.set_fails_on_need(state.config.exit_policy == ExitPolicy::FailsDependents);
         let executor = Executor::new(member, setup);
         let attach = |context| {
@@ -106,6 +118,8 @@ impl Communicator {
             rank,
             size,
             settings: settings.clone(),
+            profile,
+            profiles,
             length_limit: AtomicUsize::new(DEFAULT_LENGTH_LIMIT),
             host_pages: HostPages::default(),
         };

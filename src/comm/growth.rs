@@ -29,7 +29,7 @@ impl Communicator {
     /// stays usable, unless one of its own ranks failed.
     pub fn grow(&self, id: Option<&UniqueId>, size: usize) -> Result<Self> {
         self.check_growth(size)?;
-        let child = self.unformed_child(self.config())?;
+        let child = self.unformed_growth(self.config())?;
         child.join_grow(self, id, size).map(|()| child)
     }
 

@@ -1,20 +1,16 @@
-//! The ways to make a communicator.
+//! The inits, and the bootstrap of a child.
 
-use super::call::Call;
 use super::communicator::Communicator;
 use super::config::Config;
 use super::id::UniqueId;
-use super::recovery::SplitChoices;
 use super::state::{Formed, State};
 use crate::config;
 use crate::control::{self, Deadline, Membership, Rendezvous, Watchdog};
-use crate::cuda::{Context, await_other_gpus};
-use crate::engine::Work;
+use crate::cuda::Context;
 use crate::error::{Error, Result};
 use crate::launcher;
 use crate::logging::emit;
 use crate::os;
-use crate::types::Routine;
 use crate::wire::{self, Gpu};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -86,13 +82,6 @@ impl Communicator {
         ends.fold(started, Result::and).map(|()| comms)
     }
 
-    /// Makes a communicator of each set of ranks that give the same `color`, ordered by `key` and
-    /// then by their rank here. All ranks call it; one with no colour gets `None`.
-    pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
-        let child = self.heir()?;
-        Ok(child.join_split(self, color, key)?.then_some(child))
-    }
-
     fn join_alone(&self) -> Result<()> {
         self.form(control::solitary()?, WORLD.into(), &self.state.settings, None)
     }
@@ -129,41 +118,6 @@ impl Communicator {
         }
     }
 
-    /// False if this rank has no colour, and so stays unformed.
-    pub(crate) fn join_split(&self, parent: &Self, color: Option<u32>, key: i32) -> Result<bool> {
-        self.join_by_choice(parent, [color.map_or(-1, i64::from), key.into()], |_| Ok(()))
-    }
-
-    /// A split by this rank's `own` colour and key, if `vet` accepts those of all ranks.
-    pub(super) fn join_by_choice(
-        &self,
-        parent: &Self,
-        own: [i64; 2],
-        vet: impl FnOnce(&[[i64; 2]]) -> Result<()>,
-    ) -> Result<bool> {
-        let ((choices, occasion), call) = if parent.is_revoked() {
-            (self.agree_on_choices(&parent.state, own)?, 0)
-        } else {
-            (gather_choices(&parent.state, own)?, parent.completed())
-        };
-        vet(&choices)?;
-        let Formed { executor, size, settings, .. } = parent.state.formed()?;
-        let join = |color| {
-            let mut ranks = Vec::from_iter((0..*size).filter(|&rank| choices[rank][0] == color));
-            ranks.sort_by_key(|&rank| choices[rank][1]);
-            let watchdog = Watchdog { parent: executor.member(), ranks: &ranks, call };
-            let child = self
-                .meet_as_child(&parent.state, watchdog, &occasion)
-                .map_err(|error| error.context("split"))?;
-            self.form_child(child, format!("{}/{color}", executor.name()), &parent.state)
-        };
-        let joined = if own[0] < 0 { Ok(false) } else { join(own[0]).map(|()| true) };
-        // Ranks of other colours pin memory too.
-        let is_aborted = || self.state.aborted.load(Relaxed);
-        await_other_gpus(executor, &occasion, settings.init_timeout, is_aborted);
-        joined
-    }
-
     pub(super) fn form_child(&self, child: Membership, name: String, parent: &State) -> Result<()> {
         let Formed { settings, length_limit, .. } = parent.formed()?;
         self.form(child, name, settings, Some(parent))?;
@@ -180,27 +134,17 @@ impl Communicator {
     ) -> Result<Membership> {
         let Formed { executor, settings, .. } = parent.formed()?;
         let Watchdog { parent: member, ranks, .. } = watchdog;
-        let context =
-            wire::digest(&[&member.context.to_le_bytes(), occasion, &wire::encode(&ranks)]);
         let aborted = || self.state.aborted.load(Relaxed) || parent.aborted.load(Relaxed);
         let deadline = Deadline::new(settings, &aborted)
             .on(self.gpu())
             .within(executor.timeout())
             .watching(watchdog);
-        control::derive(member, ranks, u64::from_le_bytes(context), &deadline)
+        control::derive(member, ranks, context_of_child(member, ranks, occasion), &deadline)
     }
 }
 
-fn gather_choices(parent: &State, own: [i64; 2]) -> Result<SplitChoices> {
-    let formed = parent.usable()?;
-    let mut choices = vec![[0; 2]; formed.size];
-    choices[formed.rank] = own;
-    let mut work = Call::all_gather_in_place(choices.as_flattened_mut()).check(formed)?;
-    if let Work::Collective(operation) = &mut work {
-        (operation.routine, operation.payload) = (Routine::Split, false);
-    }
-    formed.settle()?;
-    // SAFETY: the work is on `choices` alone.
-    unsafe { formed.executor.run(work) }?;
-    Ok((choices, wire::encode(&("split", parent.children.fetch_add(1, Relaxed)))))
+/// The number of the child of these `ranks`, which have never met on this `occasion` before.
+pub(super) fn context_of_child(parent: &Membership, ranks: &[usize], occasion: &[u8]) -> u64 {
+    let parts = [&parent.context.to_le_bytes(), occasion, &wire::encode(&ranks)];
+    u64::from_le_bytes(wire::digest(&parts))
 }

@@ -61,7 +61,7 @@ impl Communicator {
     /// ```
     pub fn split_mesh(&self, shape: &[usize], axes: &[usize]) -> Result<Self> {
         let mesh = Mesh::new(shape, axes, self.size())?;
-        let child = self.heir()?;
+        let child = self.unformed_child(self.config())?;
         child.join_mesh(self, &mesh).map(|()| child)
     }
 

@@ -96,7 +96,7 @@ impl Communicator {
     /// have failed, and is left as it is: [`revoke`](Self::revoke) it first to stop its calls.
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
         let ranks = self.all_but(excluded)?;
-        let child = self.heir()?;
+        let child = self.unformed_child(self.config())?;
         child.join_shrink(self, &ranks, false).map(|()| child)
     }
 
@@ -107,12 +107,8 @@ impl Communicator {
     /// recovered in its turn. After a timeout, call again to go on waiting, or
     /// [`shrink`](Self::shrink) without the absent ranks.
     pub fn recover(&self) -> Result<(Self, Recovery)> {
-        let child = self.heir()?;
+        let child = self.unformed_child(self.config())?;
         child.join_recover(self).map(|recovery| (child, recovery))
-    }
-
-    pub(super) fn heir(&self) -> Result<Self> {
-        Self::with_settings(self.config(), self.state.settings.clone(), self.child_context()?)
     }
 
     pub(crate) fn is_revoked(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use super::attempts::Attempts;
 use super::config::Config;
+use super::profiles::{Profile, Profiles};
 use super::stats_files::Recorder;
 use crate::config::Settings;
 use crate::control::Offer;
@@ -28,6 +29,9 @@ pub(super) struct Formed {
     pub size: usize,
     /// What the job's init agreed on. The environment may have changed since.
     pub settings: Settings,
+    /// What it runs with, and what its family has worked out for other layouts.
+    pub profile: Arc<Profile>,
+    pub profiles: Arc<Profiles>,
     pub length_limit: AtomicUsize,
     /// For when it has no `device`.
     pub host_pages: HostPages,

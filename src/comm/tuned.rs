@@ -8,23 +8,23 @@ use crate::cost::Machine;
 use crate::engine;
 use crate::error::Result;
 use crate::logging::emit;
-use crate::tuning::{Shape, Tuned};
+use crate::tuning::Shape;
 use crate::wire;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// What the communicator of `member` runs with. Rank 0 says so.
-pub(super) fn apply(member: &Membership, name: &str, settings: &Settings) -> Result<Tuned> {
+/// Has rank 0 say whether the communicator of `member` is tuned.
+pub(super) fn announce(member: &Membership, name: &str, settings: &Settings, is_tuned: bool) {
     /// Whether this process has had a communicator of several ranks under a tuning.
     static SEEN: AtomicBool = AtomicBool::new(false);
 
-    let (rank_table, tuned) = (&member.rank_table, member.rank_table.tuned(settings)?);
+    let rank_table = &member.rank_table;
     let Some(file) = settings.tuning.as_ref().filter(|_| rank_table.members.len() > 1) else {
-        return Ok(tuned);
+        return;
     };
     let (shape, path) = (Shape::of(&rank_table.members, settings), &file.name);
     // Later communicators are mostly parts of the first, and few tunings have those.
-    match (tuned.rules.is_some(), SEEN.swap(true, Relaxed)) {
+    match (is_tuned, SEEN.swap(true, Relaxed)) {
         _ if rank_table.rank > 0 => {}
         (true, _) => emit!(Info, "{name} is tuned by {path}, as {shape}"),
         (false, true) => emit!(Info, "{name} is not tuned: {path} has no entry for {shape}"),
@@ -34,7 +34,6 @@ pub(super) fn apply(member: &Membership, name: &str, settings: &Settings) -> Res
             config::TUNING.name
         ),
     }
-    Ok(tuned)
 }
 
 impl Communicator {

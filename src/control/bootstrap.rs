@@ -42,7 +42,7 @@ pub fn solitary() -> Result<Membership> {
     Ok(Membership::solitary(RankState::new(
         0,
         RankTable::new(vec![member], 0, Transport::Auto),
-        Segment::solitary()?,
+        Segment::solitary(),
     )))
 }
 

@@ -10,7 +10,7 @@ use super::rank_table::RankTable;
 use super::server::INIT_BOOTSTRAP;
 use crate::error::Result;
 use crate::logging::emit;
-use crate::transport::shm::Segment;
+use crate::transport::shm::{Reservation, Segment};
 use crate::wire::{Member, Message};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -44,6 +44,21 @@ pub fn derive(
         members.iter_mut().zip(gpus).for_each(|(member, gpu)| member.gpu = gpu);
         complete(client, members, context)
     })
+}
+
+/// Registers the communicator of `_ranks` of `parent`, with no word to them. They must not use it
+/// until all have done so.
+pub fn enter(
+    parent: &Membership,
+    _ranks: &[usize],
+    context: u64,
+    rank_table: RankTable,
+    segment: Segment,
+) -> Membership {
+    match parent.job().filter(|_| rank_table.members.len() > 1) {
+        Some(job) => Membership::enter(job.clone(), RankState::new(context, rank_table, segment)),
+        None => Membership::solitary(RankState::new(0, rank_table, segment)),
+    }
 }
 
 /// Runs a bootstrap. If this rank fails, so does every other, with its reason.
@@ -112,18 +127,28 @@ pub(super) fn complete(
     Ok(membership)
 }
 
-/// The lowest rank of a host makes the memory, and passes it over the others' Unix sockets.
-fn share_memory(client: &BootstrapClient, rank_table: &RankTable, context: u64) -> Result<Segment> {
+/// Unless the ranks of a host share an arena already, the lowest makes one, and passes it over the
+/// others' Unix sockets.
+fn share_memory(
+    client: &mut BootstrapClient,
+    rank_table: &RankTable,
+    context: u64,
+) -> Result<Segment> {
     let sharers: Vec<usize> =
         (0..client.size).filter(|&rank| rank_table.local_ranks[rank].is_some()).collect();
     let budget = rank_table.tuned(client.deadline.settings)?.settings.staging_size;
     let proof = context ^ sharers[0] as u64;
-    if sharers.len() == 1 {
-        return Segment::solitary();
+    let own = rank_table.local_ranks[client.rank].expect("a rank sits in its own segment");
+    let names = Vec::from_iter(sharers.iter().map(|&rank| rank_table.members[rank].address.name));
+    let reservation = Reservation::new(&names, own, budget);
+    let offers = client.exchange(Ok(reservation.offer()), false)?;
+    let offers = Vec::from_iter(sharers.iter().map(|&rank| offers[rank]));
+    if let Ok(segment) = reservation.join(&offers) {
+        return Ok(segment);
     }
     let tag = client.job.tag;
     if sharers[0] == client.rank {
-        let (mapping, file) = Segment::create(sharers.len(), budget, proof)?;
+        let (mapping, file) = Segment::create(&offers, budget, proof)?;
         let (file, message) = (Arc::new(file), Message::Memory { bootstrap: client.bootstrap });
         node::with(|node| {
             for name in sharers.iter().map(|&rank| client.homes[rank]).collect::<BTreeSet<_>>() {
@@ -136,5 +161,5 @@ fn share_memory(client: &BootstrapClient, rank_table: &RankTable, context: u64) 
         });
     }
     let mapping = client.wait(|node| client.mail(node).memory.take())?;
-    Segment::attach(mapping?, sharers.len(), budget, proof)
+    Segment::attach(mapping?, &names, own, &offers, budget, proof)
 }

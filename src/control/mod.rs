@@ -29,7 +29,7 @@ mod watchdog;
 pub use agreement::Agreement;
 pub use bootstrap::{check_size, init, solitary};
 pub use client::Deadline;
-pub use form::derive;
+pub use form::{derive, enter};
 pub use membership::Membership;
 pub use node::interrupt;
 pub use rank_state::{Events, RankState};

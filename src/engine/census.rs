@@ -59,7 +59,7 @@ fn start(
 ) -> Rank {
     let (collective, count) = shape;
     let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
-    let mut links = Shm::new(segment.clone(), &local_ranks, rank, std::sync::Arc::new(()));
+    let mut links = Shm::new(segment.clone(), &local_ranks, rank, BUDGET, std::sync::Arc::new(()));
     (0..ranks).filter(|_| lent).for_each(|peer| links.introduce(peer, Neighbour::Thread));
     let endpoints = Endpoints::new(Links::new(links, None), ranks);
     let machine = Machine {
@@ -90,11 +90,11 @@ fn start(
 
 /// One call with blocks of `count` elements. It checks the result, and that no line has two writers.
 fn census(collective: Collective, ranks: usize, count: usize, lent: bool) -> Vec<Count> {
-    let (mapping, _) = Segment::create(ranks, BUDGET, 1).unwrap();
-    let shared = mapping.base().addr()..mapping.base().addr() + mapping.size();
-    let segment = Segment::attach(mapping, ranks, BUDGET, 1).unwrap();
-    let mut job: Vec<_> =
-        (0..ranks).map(|rank| start(&segment, ranks, rank, lent, (collective, count))).collect();
+    let segments = Segment::in_one_process(ranks, BUDGET);
+    let shared = segments[0].inspect(0, 1).0;
+    let mut job: Vec<_> = (0..ranks)
+        .map(|rank| start(&segments[rank], ranks, rank, lent, (collective, count)))
+        .collect();
     let mut passes = 0..100_000;
     while job.iter().any(|rank| !rank.done) {
         assert!(passes.next().is_some(), "the call does not end");

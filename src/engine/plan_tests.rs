@@ -22,12 +22,16 @@ fn sum(
         let (algorithm, chunk) = choose(rank);
         let agreed = Settings { transport, ..Settings::read(&|_| None).unwrap() };
         let member = init_by_id(&invitation, rank, RANKS, &Deadline::new(&agreed, &|| false))?;
+        let settings = Settings { chunk_size: Some(chunk), ..agreed };
         let setup = Setup {
             name: "test".into(),
             timeout: Some(Duration::from_secs(30)),
-            settings: &Settings { chunk_size: Some(chunk), ..agreed },
-            forced: Forced::parse(&format!("allreduce:{algorithm}"))?,
-            rules: Default::default(),
+            settings: &settings,
+            planner: crate::plan::Planner::new(
+                super::machine(&member, &settings),
+                member.rank_table.rank,
+                Forced::parse(&format!("allreduce:{algorithm}"))?,
+            ),
         };
         let (input, mut output) = (vec![1_u32 << rank; COUNT], vec![0_u32; COUNT]);
         let operation = Operation {

@@ -6,7 +6,7 @@ use super::failure_detector::FailureDetector;
 use super::run::Run;
 use super::shared::SharedState;
 use super::{idle, stopwatch};
-use crate::algorithms::{Algorithm, Forced};
+use crate::algorithms::Algorithm;
 use crate::config::{Settings, ZeroCopy};
 use crate::control::{Membership, RankTable};
 use crate::cost::Machine;
@@ -14,7 +14,6 @@ use crate::plan::{Limits, Planner};
 use crate::schedule::Topology;
 use crate::stats::Counters;
 use crate::transport::{self, LinkId, Links};
-use crate::tuning::Rules;
 use crate::types::Collective;
 use crate::wire::Lane;
 use std::sync::Arc;
@@ -24,20 +23,18 @@ pub struct Setup<'a> {
     pub name: String,
     pub timeout: Option<Duration>,
     pub settings: &'a Settings,
-    pub forced: Forced,
-    pub rules: Rules,
+    pub planner: Planner,
 }
 
 impl Setup<'_> {
     pub(super) fn engine(self, member: Membership) -> Engine {
-        let Self { name, timeout, settings, forced, rules } = self;
+        let Self { name, timeout, settings, planner } = self;
         let rank_table = &member.rank_table;
         let (rank, ranks) = (rank_table.rank, rank_table.members.len());
         let mut endpoints = Endpoints::new(links(&member, settings), ranks);
         endpoints.always_lends = settings.zero_copy == ZeroCopy::Always;
         let limits =
             Limits { scratch_bytes: settings.staging_size, depth: settings.pipeline_depth };
-        let planner = Planner::new(machine(&member, settings), rank, forced).with_rules(rules);
         let run = Run::new(planner, limits, rank, ranks, settings.deterministic);
         let detector = FailureDetector::new(
             idle::spins(rank_table.own().crowded, endpoints.links.polls_slowly()),

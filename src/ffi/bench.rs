@@ -14,7 +14,7 @@ const HOPELESS: f64 = 10.0;
 
 /// Gives `comm` a handle.
 pub fn register(comm: Communicator) -> Result<collrsComm_t> {
-    Ok(handle_of(&Comm::register(comm, true)?))
+    Ok(handle_of(&Comm::register(comm, true, None)?))
 }
 
 /// Runs `work` on the communicator behind a handle.

@@ -33,13 +33,13 @@ pub enum Source {
 impl Comm {
     /// Gives a handle to a communicator that has yet to join its peers.
     pub fn unformed(options: Options, source: &Source) -> Result<CommRef> {
-        let inner = match source {
-            Source::Child { parent, .. } | Source::Grow { parent, .. } => {
-                parent.inner.unformed_child(named(options.config))
-            }
-            _ => Communicator::unformed(named(options.config)),
+        let config = named(options.config);
+        let (inner, parent) = match source {
+            Source::Child { parent, .. } => (parent.inner.unformed_child(config), Some(&**parent)),
+            Source::Grow { parent, .. } => (parent.inner.unformed_growth(config), None),
+            _ => (Communicator::unformed(config), None),
         };
-        let comm = Self::register(inner?, options.blocking)?;
+        let comm = Self::register(inner?, options.blocking, parent)?;
         comm.begin();
         Ok(comm)
     }

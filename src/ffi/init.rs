@@ -108,7 +108,7 @@ pub unsafe extern "C" fn collrsCommInitAll(
             Context::primary(driver, devices.get(rank).copied().unwrap_or(dealt)).map(Some)
         };
         for inner in Communicator::init_all_in(size, &named(Config::default()), place)? {
-            match Comm::register(inner, true) {
+            match Comm::register(inner, true, None) {
                 Ok(comm) => made.push(comm),
                 Err(error) => {
                     made.into_iter().for_each(|comm| _ = comm.close());

@@ -28,6 +28,8 @@ pub(super) type CommRef = Use<'static, Comm, CAPACITY>;
 pub(super) struct Comm {
     pub inner: Communicator,
     pub blocking: bool,
+    /// What `COLLRS_COMM_BLOCKING` said at its init, or at that of its parent.
+    blocking_setting: Option<bool>,
     pub operators: Operators,
     /// The inits and non-blocking splits that have not succeeded. Calls are refused unless it is 0.
     unfinished: AtomicU32,
@@ -41,11 +43,14 @@ pub(super) struct Comm {
 }
 
 impl Comm {
-    pub fn register(inner: Communicator, blocking: bool) -> Result<CommRef> {
+    pub fn register(inner: Communicator, blocking: bool, parent: Option<&Self>) -> Result<CommRef> {
+        let read = || config::comm_blocking(&config::environment);
+        let blocking_setting = parent.map_or_else(read, |parent| Ok(parent.blocking_setting))?;
         let comm = Self {
             device: AtomicI32::new(inner.cuda_device().unwrap_or(0) as c_int),
             inner,
-            blocking: config::comm_blocking(&config::environment)?.unwrap_or(blocking),
+            blocking: blocking_setting.unwrap_or(blocking),
+            blocking_setting,
             operators: Operators::default(),
             unfinished: AtomicU32::new(0),
             failure: OnceLock::new(),

@@ -9,7 +9,6 @@ use crate::transport::{Delivery, Frame, LinkId, Links, Setup, tcp::DataSocket};
 use crate::types::{DataType, Routine};
 use crate::wire::{Envelope, Fingerprint, Header, Lane, Parcel};
 use std::io::Write;
-use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -25,12 +24,14 @@ fn bytes_of(words: &[u64]) -> Vec<u8> {
 }
 
 fn shared() -> (Segment, [Links; 2]) {
-    let (mapping, _) = Segment::create(2, BUDGET, 7).unwrap();
-    let segment = Segment::attach(mapping, 2, BUDGET, 7).unwrap();
+    let segments = Segment::in_one_process(2, BUDGET);
     let ends = [0, 1].map(|rank| {
-        Links::new(Shm::new(segment.clone(), &[Some(0), Some(1)], rank, Arc::new(())), None)
+        Links::new(
+            Shm::new(segments[rank].clone(), &[Some(0), Some(1)], rank, BUDGET, Arc::new(())),
+            None,
+        )
     });
-    (segment, ends)
+    (segments[0].clone(), ends)
 }
 
 fn send(links: &mut Links, id: LinkId, header: &Header, data: &[u8]) -> Option<usize> {
@@ -78,7 +79,7 @@ pub fn stream(input: &[u8]) -> bool {
         settings,
         control: Arc::new(()),
     };
-    let mut links = Links::open(Segment::solitary().unwrap(), &setup);
+    let mut links = Links::open(Segment::solitary(), &setup);
     links.deliver(Delivery::Connection(id, Ok(DataSocket::new(socket).into())));
     let (mut rest, mut current) = (stream, None);
     loop {
@@ -105,10 +106,6 @@ pub fn stream(input: &[u8]) -> bool {
     }
     assert!(rest.len() <= if current.is_some() { 0 } else { 32 }, "bytes were left unread");
     rest.is_empty() && current.is_none()
-}
-
-fn place_of<T>(shared: *const T) -> Range<usize> {
-    shared.addr()..shared.addr() + size_of::<T>()
 }
 
 /// # Safety
@@ -138,24 +135,21 @@ pub fn rings() -> Vec<Vec<u8>> {
     // SAFETY: the array is readable, and the segment is this thread's.
     unsafe {
         writer.send_to_all([id].into_iter(), &[4, 5, 6], ZEROS.as_ptr(), 500).unwrap();
-        vec![snapshot(segment.ring(0, 1, Lane::Collective).0)]
+        vec![snapshot(segment.inspect(0, 1).1)]
     }
 }
 
-/// A ring's cells and its reader's count. No frame may lead outside what its writer owns.
+/// A ring's cells and its reader's count. No frame may lead outside the arena.
 pub fn ring(input: &[u8]) -> bool {
     let (segment, [mut writer, mut reader]) = shared();
-    let (ring, staging) = segment.ring(0, 1, Lane::Collective);
+    let (arena, ring) = segment.inspect(0, 1);
     // SAFETY: the segment is this thread's.
     unsafe { overwrite(ring, input) };
-    let [staged, common] = [staging, segment.common(0)]
-        .map(|staging| staging.base.addr()..staging.base.addr() + staging.bytes);
-    let places = [place_of(ring), staged, common];
     let (id, mut frames) = (LinkId::new(0, Lane::Collective), 0);
     while let Ok(Some(frame)) = reader.lease(id) {
         let start = frame.data.addr();
-        let inside = |place: &Range<usize>| place.start <= start && start + frame.len <= place.end;
-        assert!(places.iter().any(inside), "a frame of {} bytes lies outside", frame.len);
+        let is_inside = arena.start <= start && start + frame.len <= arena.end;
+        assert!(is_inside, "a frame of {} bytes lies outside", frame.len);
         take(&mut reader, id, &frame, 1000, frames % 2 == 0);
         frames += 1;
         assert!(frames < 10_000, "the ring never ends");
@@ -170,7 +164,7 @@ pub fn ring(input: &[u8]) -> bool {
 }
 
 pub fn status_blocks() -> Vec<Vec<u8>> {
-    let segment = Segment::solitary().unwrap();
+    let segment = Segment::solitary();
     let status_block = segment.status_block(0);
     for (sequence, code) in [(1, 7), (2, Fingerprint::opaque_type(24))] {
         status_block
@@ -183,7 +177,7 @@ pub fn status_blocks() -> Vec<Vec<u8>> {
 
 /// What a rank shows of its last calls.
 pub fn status_block(input: &[u8]) -> bool {
-    let segment = Segment::solitary().unwrap();
+    let segment = Segment::solitary();
     let status_block = segment.status_block(0);
     // SAFETY: the segment is this thread's.
     unsafe { overwrite(status_block, input) };

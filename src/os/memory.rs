@@ -41,6 +41,24 @@ pub fn shared_file(len: usize) -> Result<Private<OwnedFd>> {
     Ok(file)
 }
 
+/// The least of the limits on this process's address space and on the size of its files.
+pub fn mapping_limit() -> u64 {
+    use rustix::process::{Resource, getrlimit};
+    let limits = [Resource::As, Resource::Fsize].map(|limit| getrlimit(limit).current);
+    limits.into_iter().flatten().min().unwrap_or(u64::MAX)
+}
+
+/// Gives back the pages of a range in a shared file, if it is made of whole ones.
+///
+/// # Safety
+/// Nothing needs the contents of the range.
+pub unsafe fn discard(start: *mut u8, len: usize) {
+    if (start.addr() | len).is_multiple_of(page_size()) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { mm::madvise(start.cast(), len, Advice::LinuxRemove) };
+    }
+}
+
 /// Tells a file of [`shared_file`] from the others, in any process.
 pub fn inode(file: impl AsFd) -> Option<u64> {
     fs::fstat(file).ok().map(|status| status.st_ino)
@@ -120,7 +138,10 @@ impl Mapping {
             return Err(Error::remote("a peer's shared memory is not sealed"));
         }
         let len = fs::fstat(&file).map_err(fail)?.st_size as usize;
-        Self::adopt(map_file(&file, len), len, inode(&file))
+        let mapping = Self::adopt(map_file(&file, len), len, inode(&file))?;
+        // SAFETY: it only keeps the range out of a core dump, which would fill in all its holes.
+        let _ = unsafe { mm::madvise(mapping.base.cast(), len, Advice::LinuxDontDump) };
+        Ok(mapping)
     }
 
     fn adopt(

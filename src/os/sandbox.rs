@@ -66,6 +66,7 @@ impl Status {
 }
 
 /// Whether the thread that drives a communicator would survive `process_vm_readv`.
+#[derive(Clone)]
 pub struct ReadPermission {
     /// Of the last thread that asked.
     status: Option<Arc<Status>>,

@@ -202,7 +202,7 @@ impl Simulator {
             network_bytes_per_second: Some(self.network.speeds.link_bandwidth as u64),
             chunk: settings.chunk_size,
         };
-        let mut planner =
+        let planner =
             Planner::new(machine, 0, self.forced.clone()).with_rules(rules.unwrap_or_default());
         let (bytes, widening) = (count * element, partial / element);
         let algorithm = planner.choose(&Query { collective, bytes, widening, any_order });

@@ -12,12 +12,10 @@ const BUDGET: usize = 256 << 10;
 const LANES: [Lane; 2] = [Lane::Collective, Lane::Message];
 
 fn shared_memory(ranks: usize) -> Vec<Links> {
-    let (mapping, _) = Segment::create(ranks, BUDGET, 7).unwrap();
-    let segment = Segment::attach(mapping, ranks, BUDGET, 7).unwrap();
     let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
-    (0..ranks)
-        .map(|rank| Links::new(Shm::new(segment.clone(), &local_ranks, rank, Arc::new(())), None))
-        .collect()
+    let end = |(rank, segment)| Shm::new(segment, &local_ranks, rank, BUDGET, Arc::new(()));
+    let segments = Segment::in_one_process(ranks, BUDGET);
+    segments.into_iter().enumerate().map(|it| Links::new(end(it), None)).collect()
 }
 
 fn tcp() -> Vec<Links> {
@@ -31,7 +29,7 @@ fn tcp() -> Vec<Links> {
             settings,
             control: Arc::new(()),
         };
-        Links::open(Segment::solitary().unwrap(), &setup)
+        Links::open(Segment::solitary(), &setup)
     };
     let mut ends = vec![end(0), end(1)];
     let listener = net::listen_port(0, true).unwrap();

@@ -18,8 +18,9 @@ pub fn capabilities(setting: config::Transport) -> Paths {
 }
 
 /// The bytes that a rank's links stage data in, once all have been used.
-pub fn staging_bytes(segment: &Segment, local_ranks: &[Option<usize>], budget: usize) -> usize {
-    segment.share() + Tcp::staging_bytes(local_ranks, budget)
+pub fn staging_bytes(local_ranks: &[Option<usize>], budget: usize) -> usize {
+    Shm::staging_bytes(local_ranks.iter().flatten().count(), budget)
+        + Tcp::staging_bytes(local_ranks, budget)
 }
 
 impl Links {

@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 
 /// Changes with anything that ranks must agree on: these formats, the layout of shared memory, the
 /// schedules and the choice among them.
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;
 
 /// A random or hashed label: of a process, of a job, or a nonce.
 pub type Name = [u8; 16];

@@ -17,9 +17,12 @@ use stand_ins::{control, error, os, stats, wire};
 #[path = "../../src"]
 mod transport {
     #[path = "transport/shm"]
+    #[allow(dead_code)]
     pub mod shm {
         pub mod doorbell;
+        pub mod generation;
         pub mod ring;
+        pub mod staging;
         pub mod zero_copy_read;
 
         pub mod sync {

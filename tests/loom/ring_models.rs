@@ -1,7 +1,10 @@
-//! The shared-memory ring, the sleep handshake, and the revoke of memory that a peer reads.
+//! The shared-memory ring and its staging, the sleep handshake, the reuse of a slot, and the revoke
+//! of memory that a peer reads.
 
 use crate::transport::shm::doorbell::{self, Doorbell};
+use crate::transport::shm::generation::Generation;
 use crate::transport::shm::ring::{Reader, Ring, Writer};
+use crate::transport::shm::staging::{Blocks, Posting, Room, Sender, Staging};
 use crate::transport::shm::{sync, zero_copy_read};
 use loom::cell::UnsafeCell;
 use std::sync::Arc;
@@ -9,17 +12,33 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const LINE: usize = 64;
 
-/// Two cells, and two lines of staging. Loom checks every access to the lines for a race.
+/// A ring, and two lines of staging. Loom checks every access to the lines for a race.
 #[derive(Default)]
-struct Link {
-    ring: Ring<2>,
+struct Link<const CELLS: usize> {
+    ring: Ring<CELLS>,
     staging: [UnsafeCell<u64>; 2],
     writer_doorbell: Doorbell,
     reader_doorbell: Doorbell,
 }
 
 // SAFETY: that the ring orders the accesses to `staging` is what the models check.
-unsafe impl Sync for Link {}
+unsafe impl<const CELLS: usize> Sync for Link<CELLS> {}
+
+/// Two blocks of a line each.
+#[derive(Default)]
+struct Lines(std::cell::Cell<usize>);
+
+impl Blocks for Lines {
+    fn block_bytes(&self) -> usize {
+        LINE
+    }
+
+    fn take(&self, _: bool) -> Option<usize> {
+        Some(self.0.replace(self.0.get() + LINE)).filter(|offset| *offset < 2 * LINE)
+    }
+
+    fn give_back(&self, _: usize) {}
+}
 
 /// The executor's way to wait: look, arm, look again, sleep.
 fn wait_for<T>(doorbell: &Doorbell, reason: u32, mut look: impl FnMut() -> Option<T>) -> T {
@@ -40,18 +59,29 @@ fn wait_for<T>(doorbell: &Doorbell, reason: u32, mut look: impl FnMut() -> Optio
 }
 
 /// Sends a frame of each size in `staged`; zero is an inline one.
-fn model(staged: &'static [usize], before_ringing: fn()) {
+fn model<const CELLS: usize>(staged: &'static [usize], before_ringing: fn()) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(move || {
         crate::primitives::futex::prepare();
-        let link = Arc::new(Link::default());
+        let link = Arc::new(Link::<CELLS>::default());
         let theirs = link.clone();
         let writer = loom::thread::spawn(move || {
-            let (link, mut writer) = (theirs, Writer::<2>::new(2 * LINE));
+            let (link, mut writer) = (theirs, Writer::<CELLS>::default());
+            let (mut staging, lines) = (Staging::default(), Lines::default());
             for (number, &bytes) in (1..).zip(staged) {
                 let offset = wait_for(&link.writer_doorbell, doorbell::ROOM, || {
-                    writer.reserve(&link.ring, bytes)
+                    let posting = Posting { ring: &link.ring, number: writer.next(), peer: 1 };
+                    let sender = Sender { slot: 0, share: 2 * LINE };
+                    match writer.has_cell(&link.ring) {
+                        false => return None,
+                        true if bytes == 0 => return Some(0),
+                        true => {}
+                    }
+                    match staging.take(bytes, sender, std::iter::once(posting), &lines) {
+                        Room::At(offset) => Some(offset),
+                        _ => None,
+                    }
                 });
                 if bytes > 0 {
                     // SAFETY: loom checks that nobody else has the line.
@@ -86,21 +116,71 @@ fn model(staged: &'static [usize], before_ringing: fn()) {
 
 #[test]
 fn cells_are_reused_without_a_race_or_a_lost_wake_up() {
-    model(&[0, 0, 0], doorbell::before_ringing);
+    model::<2>(&[0, 0, 0], doorbell::before_ringing);
 }
 
 #[test]
 fn staging_is_reused_without_a_race_or_a_lost_wake_up() {
-    model(&[LINE, 40, LINE], doorbell::before_ringing);
+    model::<4>(&[LINE, 40, LINE], doorbell::before_ringing);
 }
 
 #[test]
 #[should_panic(expected = "deadlock")]
 fn without_the_fence_a_wake_up_is_lost() {
-    model(&[0], || {});
+    model::<2>(&[0], || {});
 }
 
-/// A zero-copy read's words, and the memory: a word that the lender may change, and one that it may
+/// A rank's slot, and the generation of its peer's.
+#[derive(Default)]
+struct Slot {
+    ring: Ring<2>,
+    staged: UnsafeCell<u64>,
+    peer: Generation,
+}
+
+// SAFETY: that the generation orders the accesses to `staged` is what the model checks.
+unsafe impl Sync for Slot {}
+
+/// The owner has sent a frame and left. Its peer reads that late, leaves, and goes through another
+/// communicator. The owner then uses the slot again.
+fn reuse_model(waits_for_the_peer: bool) {
+    loom::model(move || {
+        let slot = Arc::new(Slot::default());
+        Writer::default().post(&slot.ring, 1, &[1; 3], &[1; 4]);
+        let theirs = slot.clone();
+        let peer = loom::thread::spawn(move || {
+            let mut reader = Reader::default();
+            theirs.staged.with(|_| ());
+            let cell = reader.front(&theirs.ring).expect("the frame is still there");
+            assert_eq!(cell.header[0].load(Relaxed), 1);
+            reader.pop(&theirs.ring);
+            theirs.peer.end();
+            theirs.peer.end();
+        });
+        while waits_for_the_peer && !slot.peer.has_ended(0) {
+            loom::thread::yield_now();
+        }
+        slot.staged.with_mut(|_| ());
+        slot.ring.clear(1);
+        assert!(Reader::default().front(&slot.ring).is_none());
+        let number = Writer::default().post(&slot.ring, 2, &[2; 3], &[2; 4]);
+        peer.join().unwrap();
+        assert!(slot.ring.is_unread(number));
+    });
+}
+
+#[test]
+fn a_late_peer_never_meets_a_slots_next_communicator() {
+    reuse_model(true);
+}
+
+#[test]
+#[should_panic(expected = "Causality violation")]
+fn without_the_generation_it_does() {
+    reuse_model(false);
+}
+
+/// A zero-copy read's words, and the memory: a word that the sender may change, and one that it may
 /// unmap.
 #[derive(Default)]
 struct ZeroCopyRead {
@@ -113,13 +193,13 @@ struct ZeroCopyRead {
 // SAFETY: that the pin orders the accesses to `unmapped` is what the model checks.
 unsafe impl Sync for ZeroCopyRead {}
 
-fn revoke_model(lender: fn(&ZeroCopyRead), reader: fn(&ZeroCopyRead)) {
+fn revoke_model(sender: fn(&ZeroCopyRead), reader: fn(&ZeroCopyRead)) {
     loom::model(move || {
         let zero_copy_read = Arc::new(ZeroCopyRead::default());
         let theirs = zero_copy_read.clone();
         let reader = loom::thread::spawn(move || reader(&theirs));
         zero_copy_read.revoke.announce();
-        lender(&zero_copy_read);
+        sender(&zero_copy_read);
         reader.join().unwrap();
     });
 }
@@ -142,7 +222,7 @@ fn read_pinned(zero_copy_read: &ZeroCopyRead) {
 }
 
 #[test]
-fn a_lender_unmaps_nothing_that_is_pinned() {
+fn a_sender_unmaps_nothing_that_is_pinned() {
     let unmap = |zero_copy_read: &ZeroCopyRead| {
         while zero_copy_read.ring.receipt().is_pinned() {
             loom::thread::yield_now();

@@ -36,6 +36,11 @@ impl Doorbell {
         futex::wait(&self.0, reasons, limit);
     }
 
+    /// Maps the doorbell's page as a write does, and changes nothing.
+    pub fn touch(&self) {
+        let _ = self.0.compare_exchange(0, 0, Relaxed, Relaxed);
+    }
+
     pub fn disarm(&self) {
         self.0.store(0, Relaxed);
     }

@@ -2,26 +2,26 @@
 
 mod zero_copy_reads;
 
+use super::arena::{CELLS, Region};
 use super::doorbell;
 use super::ring::{Cell, INLINE_BYTES, Reader, Ring, Writer};
-use super::segment::{CELLS, Segment, Staging};
+use super::segment::Slots;
+use super::staging::{Blocks, Posting, Room, Sender};
 use super::status_block::StatusBlock;
 use super::store::StoreChoice;
 use crate::reduce::{self, Store};
-use crate::transport::{Broken, Frame};
-use crate::wire::{Header, Lane};
+use crate::transport::{Broken, Frame, LinkId};
+use crate::wire::Header;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// A descriptor is a frame's length, with where its bytes are in the top two bits.
 const PLACE_SHIFT: u32 = 30;
 const INLINE: u32 = 0;
 const STAGED: u32 = 1;
-const COMMON: u32 = 2;
-const LENT: u32 = 3;
+const IN_PLACE: u32 = 2;
 
-/// What a link can owe to its peer besides a reason to wake: the end of a pin, and nothing yet.
+/// What a link can have pending besides a reason to wake its peer: the end of a pin.
 const UNPIN: u32 = 1 << 31;
-const LISTED: u32 = 1 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reading {
@@ -40,56 +40,74 @@ fn unpack(descriptor: u32) -> (u32, usize) {
 /// How much of `len` bytes goes in the next frame. A message is cut into several, so that the reader
 /// starts while the writer goes on. A reader that is `busy` writing gains nothing by that.
 #[inline]
-pub fn frame_bytes(len: usize, staging: usize, busy: bool) -> usize {
+pub fn frame_bytes(len: usize, share: usize, region: &Region, busy: bool) -> usize {
     let most = match busy {
-        true => (staging / 16).clamp(32 << 10, 128 << 10),
+        true => (share / 16).clamp(32 << 10, 128 << 10),
         false => (len / 4).next_multiple_of(4096).clamp(8 << 10, 32 << 10),
     };
-    most.min(staging / 2).min(len)
+    most.min(share / 2).min(region.block_bytes()).min(len)
 }
 
-/// Its pointers lead into a segment that its owner keeps mapped.
+/// Its pointers lead into a segment that its owner keeps.
 pub struct ShmLink {
     outgoing: *const Ring<CELLS>,
     incoming: *const Ring<CELLS>,
     peer: *const StatusBlock,
-    /// The reasons for which the peer's doorbell has yet to be rung, [`UNPIN`] and [`LISTED`].
-    owed: u32,
+    /// The reasons for which the peer's doorbell has yet to be rung, and [`UNPIN`].
+    pending: u32,
     reader: Reader,
+    writer: Writer<CELLS>,
     /// Bytes of the front frame already consumed.
     offset: usize,
     /// The length of the front frame, as last peeked.
     length: usize,
-    borrowing: Reading,
-    /// By place, where the peer stages: for us alone, and for all. The other two are empty.
-    sources: [Staging; 4],
-    /// The zero-copy read that is out: its frame's number, its first term and its length.
-    lent: Option<(u32, u64, usize)>,
-    staging: Staging,
+    reading: Reading,
+    region: *const Region,
+    /// The number of its staging in the region.
+    staging: usize,
+    sender: Sender,
     store: StoreChoice,
-    writer: Writer<CELLS>,
+    peer_rank: u32,
+    /// The zero-copy read that is out: its frame's number, its first term and its length.
+    offered: Option<(u32, u64, usize)>,
 }
 
 impl ShmLink {
-    pub fn new(segment: &Segment, local_rank: usize, peer: usize, lane: Lane) -> Self {
-        let (outgoing, staging) = segment.ring(local_rank, peer, lane);
-        let (incoming, source) = segment.ring(peer, local_rank, lane);
-        let nowhere = Staging { base: std::ptr::null_mut(), bytes: 0 };
-        Self {
-            outgoing,
-            incoming,
-            peer: segment.status_block(peer),
-            owed: 0,
+    /// The link between two local ranks, which may have `share` bytes staged.
+    pub fn new(slots: &Slots, [own, peer]: [usize; 2], id: LinkId, share: usize) -> Self {
+        let link = Self {
+            outgoing: slots.ring(own, peer, id.lane()),
+            incoming: slots.ring(peer, own, id.lane()),
+            peer: slots.status_block(peer),
+            pending: 0,
             reader: Reader::default(),
+            writer: Writer::default(),
             offset: 0,
             length: 0,
-            borrowing: Reading::No,
-            sources: [nowhere, source, segment.common(peer), nowhere],
-            lent: None,
-            staging,
+            reading: Reading::No,
+            region: &*slots.region,
+            staging: slots.staging_for(peer, id.lane()),
+            sender: Sender { slot: slots.own, share },
             store: StoreChoice::default(),
-            writer: Writer::new(staging.bytes),
-        }
+            peer_rank: id.peer() as u32,
+            offered: None,
+        };
+        // A read fault would map the pages around these too, and add them to the resident memory.
+        link.rings().1.receipt().unpin();
+        link.peer().doorbell().touch();
+        link
+    }
+
+    /// At least as many cells as it has written.
+    pub fn cells_used(&self) -> u32 {
+        // The count wraps, and so does not show a full ring.
+        if self.rings().0.has_wrapped() { CELLS as u32 } else { self.writer.next() - 1 }
+    }
+
+    #[inline(always)]
+    fn region<'a>(&self) -> &'a Region {
+        // SAFETY: the segment outlives this link, and no reference is kept beyond a method.
+        unsafe { &*self.region }
     }
 
     #[inline(always)]
@@ -106,7 +124,7 @@ impl ShmLink {
 
     #[inline(always)]
     fn post(&mut self, place: u32, len: usize, header: &Header, body: &[u64; 4]) -> u32 {
-        self.owed |= doorbell::DATA;
+        self.pending |= doorbell::DATA;
         self.writer.post(self.rings().0, place << PLACE_SHIFT | len as u32, header, body)
     }
 
@@ -120,26 +138,65 @@ impl ShmLink {
         len: usize,
         busy: bool,
     ) -> Option<usize> {
-        let mut body = [0; 4];
-        if len <= INLINE_BYTES {
-            self.writer.reserve(self.rings().0, 0)?;
-            // SAFETY: the caller's promise; `body` holds `INLINE_BYTES`.
-            unsafe { reduce::copy(body.as_mut_ptr().cast(), data, len, Store::Cached) };
-            self.post(INLINE, len, header, &body);
-            return Some(len);
+        if !self.has_cell() {
+            return None;
         }
-        let len = frame_bytes(len, self.staging.bytes, busy);
-        let offset = self.writer.reserve(self.rings().0, len)?;
-        let store = self.store_for(len);
-        // SAFETY: the caller's promise; the reserved bytes are in the staging, and ours until posted.
-        unsafe { reduce::copy(self.staging.base.add(offset), data, len, store) };
-        body[0] = offset as u64;
-        self.post(STAGED, len, header, &body);
-        Some(len)
+        if len > INLINE_BYTES {
+            // SAFETY: the caller's promise.
+            return unsafe { self.stage(header, data, len, busy, true) };
+        }
+        // SAFETY: the caller's promise.
+        Some(unsafe { self.send_inline(header, data, len) })
     }
 
-    pub fn takes_whole(&self, len: usize) -> bool {
-        frame_bytes(len, self.staging.bytes, false) == len
+    /// Sends as much as fits in a cell. Follows [`has_cell`](Self::has_cell).
+    ///
+    /// # Safety
+    /// `data` is readable for `len` bytes.
+    #[inline(always)]
+    pub unsafe fn send_inline(&mut self, header: &Header, data: *const u8, len: usize) -> usize {
+        let (mut body, len) = ([0; 4], len.min(INLINE_BYTES));
+        // SAFETY: the caller's promise; `body` holds `INLINE_BYTES`.
+        unsafe { reduce::copy(body.as_mut_ptr().cast(), data, len, Store::Cached) };
+        self.post(INLINE, len, header, &body);
+        len
+    }
+
+    /// Sends a frame through the staging. If other communicators hold all of that, a message that
+    /// `may_shrink` still moves, a cell at a time. Follows [`has_cell`](Self::has_cell).
+    ///
+    /// # Safety
+    /// `data` is readable for `len` bytes.
+    #[inline(never)]
+    pub unsafe fn stage(
+        &mut self,
+        header: &Header,
+        data: *const u8,
+        len: usize,
+        busy: bool,
+        may_shrink: bool,
+    ) -> Option<usize> {
+        let region = self.region();
+        let len = frame_bytes(len, self.sender.share, region, busy);
+        let readers = std::iter::once(self.posting());
+        let room = region.staging(self.staging).lock().take(len, self.sender, readers, region);
+        match room {
+            Room::At(offset) => {
+                // SAFETY: the caller's promise; the room is in the arena, and ours until posted.
+                unsafe { reduce::copy(region.at(offset), data, len, self.store_for(len)) };
+                self.point_to(header, offset, len);
+                Some(len)
+            }
+            // SAFETY: the caller's promise.
+            Room::Exhausted if may_shrink => Some(unsafe { self.send_inline(header, data, len) }),
+            _ => None,
+        }
+    }
+
+    /// The frame that is sent next.
+    #[inline]
+    pub fn posting(&self) -> Posting<CELLS> {
+        Posting { ring: self.outgoing, number: self.writer.next(), peer: self.peer_rank }
     }
 
     /// The kind of store that gets `bytes` to this peer fastest.
@@ -149,14 +206,15 @@ impl ShmLink {
         self.store.choose(bytes, || self.writer.refresh(ring))
     }
 
-    /// Whether [`point_to`](Self::point_to) may be called.
+    #[inline(always)]
     pub fn has_cell(&mut self) -> bool {
-        self.writer.reserve(self.rings().0, 0).is_some()
+        self.writer.has_cell(self.rings().0)
     }
 
-    /// Sends bytes that lie in the common staging. Gives the frame's number.
-    pub fn point_to(&mut self, header: &Header, offset: usize, len: usize) -> u32 {
-        self.post(COMMON, len, header, &[offset as u64, 0, 0, 0])
+    /// Sends bytes that are staged. Follows [`has_cell`](Self::has_cell).
+    #[inline(always)]
+    pub fn point_to(&mut self, header: &Header, offset: usize, len: usize) {
+        self.post(STAGED, len, header, &[offset as u64, 0, 0, 0]);
     }
 
     pub fn has_consumed(&mut self, number: u32) -> bool {
@@ -171,19 +229,17 @@ impl ShmLink {
         self.reader.front(self.rings().1).is_some()
     }
 
-    /// Where a frame's bytes are, and how many, unless they overrun their place or are lent.
+    /// Where a frame's bytes are, and how many, unless they overrun their place or are read in place.
     #[inline(always)]
     fn locate(&self, cell: &Cell) -> Option<(*const u8, usize)> {
-        let (place, length) = unpack(cell.descriptor.load(Relaxed));
-        let (base, room) = match place {
-            INLINE => (cell.body.as_ptr().cast::<u8>(), INLINE_BYTES),
-            place => {
-                let source = self.sources[place as usize];
-                let start = cell.body[0].load(Relaxed) as usize;
-                (source.base.wrapping_add(start).cast_const(), source.bytes.saturating_sub(start))
-            }
-        };
-        (length <= room).then_some((base, length))
+        let descriptor = cell.descriptor.load(Relaxed);
+        if descriptor as usize <= INLINE_BYTES {
+            return Some((cell.body.as_ptr().cast(), descriptor as usize));
+        }
+        let ((place, length), region) = (unpack(descriptor), self.region());
+        let start = cell.body[0].load(Relaxed) as usize;
+        (place == STAGED && length <= region.size().saturating_sub(start))
+            .then(|| (region.at(start).cast_const(), length))
     }
 
     /// The bytes of the front frame, of which none are consumed, if it comes within so many `looks`
@@ -212,11 +268,11 @@ impl ShmLink {
         Ok(Some(Frame { header, data: base.wrapping_add(self.offset), len: length - self.offset }))
     }
 
-    /// False if the bytes were lent, and have been revoked: what was read of them is worthless.
+    /// False if the bytes were the peer's own, and it has revoked them: what was read of them is worthless.
     #[inline(always)]
     pub fn consume(&mut self, bytes: usize) -> bool {
-        if self.borrowing != Reading::No {
-            return self.consume_lent(bytes);
+        if self.reading != Reading::No {
+            return self.consume_in_place(bytes);
         }
         self.offset += bytes;
         if self.offset == self.length {
@@ -229,29 +285,21 @@ impl ShmLink {
     pub fn pop(&mut self) {
         self.offset = 0;
         self.reader.pop(self.rings().1);
-        self.owed |= doorbell::ROOM;
+        self.pending |= doorbell::ROOM;
     }
 
     #[inline(always)]
-    pub fn owes(&self) -> bool {
-        self.owed != 0
-    }
-
-    /// Makes the link one that [`owes`](Self::owes). True if it was not.
-    #[inline(always)]
-    pub fn incur(&mut self) -> bool {
-        let owed = self.owed;
-        self.owed |= LISTED;
-        owed == 0
+    pub fn is_pending(&self) -> bool {
+        self.pending != 0
     }
 
     /// Follows [`doorbell::before_ringing`].
     #[inline(always)]
-    pub fn pay(&mut self) {
-        let owed = std::mem::take(&mut self.owed);
-        if owed & UNPIN != 0 {
+    pub fn notify(&mut self) {
+        let pending = std::mem::take(&mut self.pending);
+        if pending & UNPIN != 0 {
             self.rings().1.receipt().unpin();
         }
-        self.peer().doorbell().ring(owed);
+        self.peer().doorbell().ring(pending);
     }
 }

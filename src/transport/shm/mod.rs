@@ -1,11 +1,13 @@
 //! Links through memory that ranks share.
 
-mod common;
+mod arena;
 pub mod doorbell;
+mod generation;
 mod link;
 mod peers;
 mod ring;
 mod segment;
+mod staging;
 mod state;
 mod status_block;
 mod store;
@@ -17,7 +19,7 @@ mod zero_copy_read;
 
 #[cfg(test)]
 pub use peers::Neighbour;
-pub use segment::Segment;
+pub use segment::{Offer, Reservation, Segment};
 pub use state::Shm;
 pub use status_block::StatusBlock;
 pub use transport::CAPABILITIES;

@@ -1,8 +1,7 @@
 //! How the peers on this host can reach each other's memory.
 
-use crate::error::Result;
-use crate::os::{memory::Mapping, random, sandbox::ReadPermission};
-use std::sync::Arc;
+use crate::os::{memory::Mapping, sandbox::ReadPermission};
+use std::sync::{Arc, OnceLock};
 
 /// Who a peer on this host is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,9 +32,6 @@ pub struct Peers {
     pub has_threads: bool,
     /// Present if this rank and some peer may pull from each other.
     pub pulling: Option<ReadPermission>,
-    /// A random word that only this process has at this address. A reader pulls it along with the
-    /// bytes, because a process id may name another process: in another namespace, or after a death.
-    token: Option<(Mapping, u64)>,
 }
 
 impl Peers {
@@ -44,28 +40,19 @@ impl Peers {
             each: (0..ranks).map(|_| Peer::default()).collect(),
             has_threads: false,
             pulling: None,
-            token: None,
         }
     }
 
-    pub fn introduce(&mut self, peer: usize, neighbour: Neighbour) {
+    pub fn introduce(
+        &mut self,
+        peer: usize,
+        neighbour: Neighbour,
+        permission: &OnceLock<ReadPermission>,
+    ) {
         self.each[peer].neighbour = Some(neighbour);
         self.has_threads |= neighbour == Neighbour::Thread;
         if matches!(neighbour, Neighbour::Process(Some(_))) {
-            self.pulling.get_or_insert_with(ReadPermission::new);
+            self.pulling.get_or_insert_with(|| permission.get_or_init(ReadPermission::new).clone());
         }
-    }
-
-    pub fn token(&mut self) -> Result<[u64; 2]> {
-        let (page, value) = match &mut self.token {
-            Some(token) => token,
-            none => {
-                let (page, value) = (Mapping::private(8)?, u64::from_ne_bytes(random()?));
-                // SAFETY: the page is new, and nobody else knows of it.
-                unsafe { page.base().cast::<u64>().write(value) };
-                none.insert((page, value))
-            }
-        };
-        Ok([page.base().expose_provenance() as u64, *value])
     }
 }

@@ -1,4 +1,4 @@
-//! A queue of one-line cells from one writer to one reader, and the staging space behind it.
+//! A queue of one-line cells from one writer to one reader.
 //!
 //! Each cache line has one writer: the cells are the writer's and `consumed` is the reader's. The
 //! writer reads `consumed` only when it runs out of room.
@@ -9,11 +9,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// Bytes of payload that travel in the cell itself.
 pub const INLINE_BYTES: usize = 32;
-const LINE: u64 = 64;
-/// A reader's processor fetches past the end of a frame, and the writer would have to take those
-/// lines back. So this much is skipped after a frame, unless that is one of a long stream.
-const GAP: u64 = 2048;
-const UNSPACED: u64 = 16 << 10;
 
 #[derive(Default)]
 #[repr(C, align(64))]
@@ -42,6 +37,24 @@ impl<const N: usize> Ring<N> {
     pub fn receipt(&self) -> &Receipt {
         &self.consumed.1
     }
+
+    /// For the writer: whether frame `number` is posted or about to be, and the reader still needs it.
+    pub fn is_unread(&self, number: u32) -> bool {
+        // Acquires the release in `Reader::pop`.
+        (1..=N as u32).contains(&number.wrapping_sub(self.consumed.0.load(Acquire)))
+    }
+
+    /// For the writer: whether the last cells have been written.
+    pub fn has_wrapped(&self) -> bool {
+        self.cells[N - 2..].iter().any(|cell| cell.stamp.load(Relaxed) != 0)
+    }
+
+    /// Empties a ring that has had at most so many `frames`. Its reader has gone for good.
+    pub fn clear(&self, frames: u32) {
+        self.cells.iter().take(frames as usize).for_each(|cell| cell.stamp.store(0, Relaxed));
+        self.consumed.0.store(0, Relaxed);
+        self.receipt().unpin();
+    }
 }
 
 impl<const N: usize> Default for Ring<N> {
@@ -50,57 +63,19 @@ impl<const N: usize> Default for Ring<N> {
     }
 }
 
-/// Hands out whole cache lines of a circular staging area. Positions only grow.
-#[derive(Clone, Copy)]
-pub struct Space {
-    capacity: u64,
-    next: u64,
-}
-
-impl Space {
-    /// `capacity` is a power of two, and at least twice the largest frame.
-    pub fn new(capacity: usize) -> Self {
-        Self { capacity: capacity as u64, next: 0 }
-    }
-
-    /// Takes `len` contiguous bytes that stop short of position `oldest_in_use`, a lap later.
-    /// Gives their position and their offset.
-    #[inline]
-    pub fn take(&mut self, len: usize, oldest_in_use: Option<u64>) -> Option<(u64, usize)> {
-        let len = (len as u64).next_multiple_of(LINE);
-        let mask = self.capacity - 1;
-        let start = match self.next & mask {
-            offset if offset + len > self.capacity => self.next - offset + self.capacity,
-            _ => self.next,
-        };
-        if oldest_in_use.is_some_and(|oldest| start + len > oldest + self.capacity) {
-            return None;
-        }
-        let gap = if len < UNSPACED { GAP.min(self.capacity / 32) & !(LINE - 1) } else { 0 };
-        self.next = start + len + gap;
-        Some((start, (start & mask) as usize))
-    }
-
-    /// A position that nothing taken from now on lies before.
-    #[inline]
-    pub fn position(&self) -> u64 {
-        self.next
-    }
-}
-
 /// The writer's private state.
+#[derive(Default)]
 pub struct Writer<const N: usize> {
     posted: u32,
     /// The last value of `consumed` that was read.
     freed: u32,
-    space: Space,
-    /// For each cell, where the staging space stood before its frame.
-    marks: [u64; N],
 }
 
 impl<const N: usize> Writer<N> {
-    pub fn new(staging_bytes: usize) -> Self {
-        Self { posted: 0, freed: 0, space: Space::new(staging_bytes), marks: [0; N] }
+    /// The number of the next frame.
+    #[inline]
+    pub fn next(&self) -> u32 {
+        self.posted.wrapping_add(1)
     }
 
     /// Learns how far the reader has come. True if it has moved.
@@ -111,31 +86,14 @@ impl<const N: usize> Writer<N> {
         std::mem::replace(&mut self.freed, consumed) != consumed
     }
 
-    /// Finds a free cell and `staged` bytes of staging, and gives their offset. The caller fills
-    /// them and calls [`post`](Self::post). With no bytes it changes nothing, and may be repeated.
-    #[inline]
-    pub fn reserve(&mut self, ring: &Ring<N>, staged: usize) -> Option<usize> {
-        self.try_reserve(staged).or_else(|| {
-            self.refresh(ring);
-            self.try_reserve(staged)
-        })
+    /// Whether [`post`](Self::post) may be called.
+    #[inline(always)]
+    pub fn has_cell(&mut self, ring: &Ring<N>) -> bool {
+        let is_full = |writer: &Self| writer.posted.wrapping_sub(writer.freed) as usize >= N;
+        !is_full(self) || (self.refresh(ring) && !is_full(self))
     }
 
-    #[inline]
-    fn try_reserve(&mut self, staged: usize) -> Option<usize> {
-        let unread = self.posted.wrapping_sub(self.freed) as usize;
-        if unread >= N {
-            return None;
-        }
-        self.marks[self.posted as usize % N] = self.space.position();
-        if staged == 0 {
-            return Some(0);
-        }
-        let oldest = (unread > 0).then(|| self.marks[self.freed as usize % N]);
-        Some(self.space.take(staged, oldest)?.1)
-    }
-
-    /// Fills the reserved cell and shows it to the reader. Gives the frame's number.
+    /// Fills the next cell and shows it to the reader. Gives the frame's number.
     #[inline]
     pub fn post(
         &mut self,

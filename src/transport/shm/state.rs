@@ -1,22 +1,26 @@
 //! One rank's links in shared memory.
 
-use super::common::Common;
-use super::link::ShmLink;
+use super::arena::share;
+use super::link::{ShmLink, frame_bytes};
 use super::peers::{Neighbour, Peers};
 use super::ring::INLINE_BYTES;
 use super::segment::Segment;
+use super::staging::{Room, Sender};
 use crate::config::ZeroCopy;
-use crate::reduce::Store;
+use crate::reduce::{self, Store};
 use crate::transport::{ControlPlane, LinkId, Setup};
 use crate::wire::{Header, Lane};
 use std::sync::Arc;
 
 pub struct Shm {
-    /// `None` for this rank itself, and for those that share no memory with it.
+    /// A link is made when it is first used.
     pub(super) links: Vec<Option<Box<ShmLink>>>,
+    /// `None` for this rank itself, and for those that share no memory with it.
+    local_ranks: Vec<Option<usize>>,
+    /// The staging that a link may fill, by lane.
+    shares: [usize; 2],
     /// Whether the peers that this rank sends to are sending as well. It only sizes frames.
     pub exchanging: bool,
-    common: Common,
     /// The links whose peers may need waking.
     pub(super) to_wake: Vec<LinkId>,
     pub(super) peers: Peers,
@@ -37,20 +41,20 @@ impl Shm {
         segment: Segment,
         local_ranks: &[Option<usize>],
         rank: usize,
+        budget: usize,
         control: Arc<dyn ControlPlane>,
     ) -> Self {
         let own = local_ranks[rank].expect("a rank sits in its own segment");
-        let link = |peer: usize, lane| {
-            let local_rank = local_ranks[peer].filter(|_| peer != rank)?;
-            Some(Box::new(ShmLink::new(&segment, own, local_rank, lane)))
-        };
-        let lanes = |peer| [link(peer, Lane::Collective), link(peer, Lane::Message)];
+        let ranks = local_ranks.iter().flatten().count();
+        let mut local_ranks = local_ranks.to_vec();
+        local_ranks[rank] = None;
         Self {
-            links: (0..local_ranks.len()).flat_map(lanes).collect(),
+            links: (0..2 * local_ranks.len()).map(|_| None).collect(),
+            shares: [Lane::Collective, Lane::Message].map(|lane| share(budget, ranks, lane)),
             exchanging: false,
-            common: Common::new(segment.common(own)),
-            to_wake: Vec::with_capacity(2 * local_ranks.len()),
+            to_wake: Vec::new(),
             peers: Peers::new(local_ranks.len()),
+            local_ranks,
             control,
             segment,
             local_rank: own,
@@ -60,7 +64,8 @@ impl Shm {
 
     pub fn open(segment: Segment, setup: &Setup) -> Self {
         let Setup { members, rank, local_ranks, settings, control, .. } = setup;
-        let mut shm = Self::new(segment, local_ranks, *rank, control.clone());
+        let mut shm =
+            Self::new(segment, local_ranks, *rank, settings.staging_size, control.clone());
         for (peer, member) in members.iter().enumerate() {
             let neighbour = match settings.zero_copy {
                 ZeroCopy::Off => break,
@@ -75,31 +80,69 @@ impl Shm {
 
     /// Allows zero-copy reads between this rank and `peer`.
     pub fn introduce(&mut self, peer: usize, neighbour: Neighbour) {
-        if self.reaches(LinkId::new(peer, Lane::Collective)) {
-            self.peers.introduce(peer, neighbour);
+        if let Some(slots) = self.segment.slots().filter(|_| self.local_ranks[peer].is_some()) {
+            self.peers.introduce(peer, neighbour, &slots.permission);
         }
+    }
+
+    /// The bytes that a rank may stage, among so many on its host.
+    pub fn staging_bytes(ranks: usize, budget: usize) -> usize {
+        let [collective, message] =
+            [Lane::Collective, Lane::Message].map(|lane| share(budget, ranks, lane));
+        if ranks > 1 { collective + (ranks - 1) * (collective + message) } else { 0 }
     }
 
     #[inline(always)]
     pub fn reaches(&self, id: LinkId) -> bool {
-        self.links[id.0].is_some()
+        self.links[id.0].is_some() || self.local_ranks[id.peer()].is_some()
     }
 
     #[inline(always)]
     pub(super) fn link(&mut self, id: LinkId) -> &mut ShmLink {
-        link(&mut self.links, id)
+        let link: *mut ShmLink = match &mut self.links[id.0] {
+            Some(link) => &mut **link,
+            None => return self.open_link(id),
+        };
+        // SAFETY: it is the reference from above, which the compiler cannot yet return from a match.
+        unsafe { &mut *link }
+    }
+
+    #[cold]
+    fn open_link(&mut self, id: LinkId) -> &mut ShmLink {
+        let (slots, peer) = (self.segment.slots().zip(self.local_ranks[id.peer()]))
+            .expect("the link is in shared memory");
+        let link =
+            ShmLink::new(slots, [self.local_rank, peer], id, self.shares[id.lane() as usize]);
+        self.links[id.0].insert(Box::new(link))
     }
 
     /// Runs `action` on a link, and notes whether its peer then needs waking.
     #[inline(always)]
     pub(super) fn with_link<T>(&mut self, id: LinkId, action: impl FnOnce(&mut ShmLink) -> T) -> T {
-        let link = link(&mut self.links, id);
-        let was_listed = link.owes();
+        let link = self.link(id);
+        let was_listed = link.is_pending();
         let result = action(link);
-        if !was_listed && link.owes() {
+        if !was_listed && link.is_pending() {
             self.to_wake.push(id);
         }
         result
+    }
+
+    /// Whether the link sends `len` bytes as one frame.
+    pub fn takes_whole(&self, id: LinkId, len: usize) -> bool {
+        let share = self.shares[id.lane() as usize];
+        let slots = self.segment.slots().filter(|_| self.reaches(id));
+        slots.is_some_and(|slots| frame_bytes(len, share, &slots.region, false) == len)
+    }
+
+    /// Has the rings that were written cleared for the slot's next communicator.
+    pub(super) fn note_used_rings(&self) {
+        let Some(slots) = self.segment.slots() else { return };
+        for (id, link) in self.links.iter().enumerate().map(|(id, link)| (LinkId(id), link)) {
+            if let (Some(link), Some(peer)) = (link, self.local_ranks[id.peer()]) {
+                slots.note_use(self.local_rank, peer, id.lane(), link.cells_used());
+            }
+        }
     }
 
     /// Whether `len` bytes are better written once, by [`send_to_all`](Self::send_to_all).
@@ -120,28 +163,32 @@ impl Shm {
         data: *const u8,
         len: usize,
     ) -> Result<usize, LinkId> {
-        let links = &mut self.links;
-        if let Some(full) = ids.clone().find(|id| !link(links, *id).has_cell()) {
+        if let Some(full) = ids.clone().find(|id| !self.link(*id).has_cell()) {
             return Err(full);
         }
         // One far reader makes every cached store slow. The two ends of the list stand for all.
         let ends = [ids.clone().next(), ids.clone().last()].into_iter().flatten();
-        let far = ends.filter(|id| link(links, *id).store_for(len) == Store::Streaming).count() > 0;
+        let far = ends.filter(|id| self.link(*id).store_for(len) == Store::Streaming).count() > 0;
         let store = if far { Store::Streaming } else { Store::Cached };
-        let lane_to = |peer| LinkId::new(peer, Lane::Collective);
-        let has_consumed = |peer, number| link(links, lane_to(peer)).has_consumed(number);
-        // SAFETY: the caller's promise.
-        let (offset, len) =
-            unsafe { self.common.write(data, len, self.exchanging, store, has_consumed) }
-                .map_err(lane_to)?;
-        for id in ids {
-            let link = link(links, id);
-            if !link.owes() {
-                self.to_wake.push(id);
+        let slots = self.segment.slots().expect("the links are in shared memory");
+        let (region, sender) = (&*slots.region, Sender { slot: slots.own, share: self.shares[0] });
+        let len = frame_bytes(len, sender.share, region, self.exchanging);
+        let readers = ids.clone().flat_map(|id| &self.links[id.0]).map(|link| link.posting());
+        let room =
+            region.staging(region.staging_for(None)).lock().take(len, sender, readers, region);
+        match room {
+            Room::At(offset) => {
+                // SAFETY: the caller's promise; the room is in the arena, and ours until posted.
+                unsafe { reduce::copy(region.at(offset), data, len, store) };
+                ids.for_each(|id| self.with_link(id, |link| link.point_to(header, offset, len)));
+                Ok(len)
             }
-            self.common.lend(id.peer(), link.point_to(header, offset, len));
+            Room::HeldBy(peer) => Err(LinkId::new(peer, Lane::Collective)),
+            // SAFETY: the caller's promise.
+            Room::Exhausted => Ok(ids.fold(0, |_, id| unsafe {
+                self.with_link(id, |link| link.send_inline(header, data, len))
+            })),
         }
-        Ok(len)
     }
 
     /// Looks for a frame a few hundred times, if the link is one of these. True if one came.
@@ -149,9 +196,4 @@ impl Shm {
     pub fn watch(&self, id: LinkId) -> bool {
         self.links[id.0].as_ref().is_some_and(|link| (0..256).any(|_| link.has_frame()))
     }
-}
-
-#[inline(always)]
-fn link(links: &mut [Option<Box<ShmLink>>], id: LinkId) -> &mut ShmLink {
-    links[id.0].as_mut().expect("the link is in shared memory")
 }

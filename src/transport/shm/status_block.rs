@@ -11,9 +11,11 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 /// A rank can be ahead of a peer by as many calls as a link has cells; this remembers more.
 const HISTORY: usize = 64;
 
+#[derive(Default)]
 #[repr(C, align(128))]
 struct Apart<T>(T);
 
+#[derive(Default)]
 #[repr(C)]
 struct ZeroCopyReads {
     revoke: Revocation,
@@ -34,7 +36,25 @@ pub struct StatusBlock {
     calls: [[AtomicU64; 3]; HISTORY],
 }
 
+impl Default for StatusBlock {
+    fn default() -> Self {
+        // SAFETY: it is made of atomics.
+        unsafe { std::mem::zeroed() }
+    }
+}
+
 impl StatusBlock {
+    /// Makes it that of a rank which has made no call. Its readers have gone for good.
+    pub fn clear(&self) {
+        let calls = self.completed.swap(0, Relaxed).saturating_add(2).min(HISTORY as u64);
+        self.calls[..calls as usize].iter().for_each(|entry| entry[0].store(0, Relaxed));
+        for word in [&self.departure, &self.pulse, &self.failed, &self.zero_copy_reads.0.unusual] {
+            word.store(0, Relaxed);
+        }
+        self.revoke().clear();
+        self.doorbell().disarm();
+    }
+
     #[inline]
     pub fn doorbell(&self) -> &Doorbell {
         &self.doorbell.0
@@ -44,8 +64,8 @@ impl StatusBlock {
         &self.zero_copy_reads.0.revoke
     }
 
-    /// On a host's first status block: whether the calls in this slot should lend what is usually
-    /// staged, and the reverse. It is only advice, so it needs no ordering.
+    /// On a host's first status block: whether the calls in this slot should read in place what is
+    /// usually staged, and the reverse. It is only advice, so it needs no ordering.
     pub fn is_unusual(&self, slot: usize) -> bool {
         self.zero_copy_reads.0.unusual.load(Relaxed) >> slot & 1 != 0
     }

@@ -34,7 +34,7 @@ impl Transport for Shm {
     ) -> Option<usize> {
         let exchanging = self.exchanging;
         let link = self.link(id);
-        let was_listed = link.owes();
+        let was_listed = link.is_pending();
         // SAFETY: the caller's promise.
         let sent = unsafe { link.send(header, data, len, exchanging) }?;
         if !was_listed {
@@ -99,7 +99,7 @@ impl Transport for Shm {
         doorbell::before_ringing();
         while let Some(id) = self.to_wake.pop() {
             if let Some(link) = &mut self.links[id.0] {
-                link.pay();
+                link.notify();
             }
         }
     }
@@ -115,6 +115,7 @@ impl Drop for Shm {
     fn drop(&mut self) {
         if !self.segment.is_inherited() {
             self.cancel();
+            self.note_used_rings();
         }
     }
 }

@@ -9,21 +9,6 @@ use crate::wire::Header;
 const LOOKS: u32 = 128;
 
 impl Shm {
-    /// Whether the link is in shared memory, and sends `len` bytes as one frame.
-    pub fn takes_whole(&self, id: LinkId, len: usize) -> bool {
-        matches!(&self.links[id.0], Some(link) if link.takes_whole(len))
-    }
-
-    /// The link, which will now owe its peer something.
-    #[inline(always)]
-    fn consuming_link(&mut self, id: LinkId) -> Option<&mut ShmLink> {
-        let Some(Some(link)) = self.links.get_mut(id.0) else { return None };
-        if link.incur() {
-            self.to_wake.push(id);
-        }
-        Some(link)
-    }
-
     /// A send, on a link that [takes `len` whole](Self::takes_whole).
     ///
     /// # Safety
@@ -37,7 +22,14 @@ impl Shm {
         len: usize,
     ) -> Option<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.consuming_link(id)?.send(header, data, len, true) }.map(drop)
+        self.with_link(id, |link| unsafe {
+            match len {
+                _ if !link.has_cell() => None,
+                ..=super::ring::INLINE_BYTES => Some(link.send_inline(header, data, len)),
+                _ => link.stage(header, data, len, true, false),
+            }
+        })
+        .map(drop)
     }
 
     /// The bytes of the front frame, if it has this header and length, and is not a zero-copy read.
@@ -56,8 +48,6 @@ impl Shm {
     /// Drops the frame that [`expect`](Self::expect) has shown.
     #[inline(always)]
     pub fn release_whole(&mut self, id: LinkId) {
-        if let Some(link) = self.consuming_link(id) {
-            link.pop();
-        }
+        self.with_link(id, ShmLink::pop);
     }
 }

@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub const SMALLEST_ZERO_COPY_READ: usize = (8 << 10) + 1;
 /// Below this, the system call costs more than the copy that it saves.
 const SMALLEST_PULL: usize = 32 << 10;
-/// A lender sees no progress during a zero-copy read, and would count a longer one towards its
+/// A sender sees no progress during a zero-copy read, and would count a longer one towards its
 /// timeout.
 const LARGEST_ZERO_COPY_READ: usize = 16 << 20;
 /// What a reader takes in one turn.
@@ -48,13 +48,13 @@ impl Shm {
         }
     }
 
-    /// The status block of the rank that decides for this host what is lent, and whether it is this
+    /// The status block of the rank that decides for this host what is read in place, and whether it is this
     /// one.
     pub fn lead(&self) -> (&StatusBlock, bool) {
         (self.segment.status_block(0), self.local_rank == 0)
     }
 
-    /// The least reach that lends pieces of `len` bytes from one of `buffers` to some peer.
+    /// The least access by which some peer reads pieces of `len` bytes of one of `buffers` in place.
     pub fn access_for(&self, buffers: &[*mut u8], len: usize) -> AccessMethod {
         let is_mapped = |start: &*mut u8| heap::find(*start, 1).is_some();
         if self.peers.has_threads || buffers.iter().any(is_mapped) {
@@ -66,7 +66,7 @@ impl Shm {
         }
     }
 
-    /// Whether `peer` would be lent this buffer. The answer holds while a call has the buffer.
+    /// Whether `peer` would read this buffer in place. The answer holds while a call has the buffer.
     pub fn reads_in_place(
         &self,
         peer: usize,
@@ -102,7 +102,7 @@ impl Shm {
         }
         if link.has_cell() {
             let terms = self.terms(id.peer(), data, len, access)?;
-            self.with_link(id, |link| link.lend(header, len.min(LARGEST_ZERO_COPY_READ), &terms));
+            self.with_link(id, |link| link.offer(header, len.min(LARGEST_ZERO_COPY_READ), &terms));
         }
         Some(None)
     }
@@ -139,7 +139,7 @@ impl Shm {
         {
             return None;
         }
-        let [place, value] = self.peers.token().ok()?;
+        let [place, value] = self.segment.slots()?.region.token()?;
         Some([BY_PULL, address, place, value])
     }
 
@@ -171,7 +171,7 @@ impl Shm {
             _ => return Err(Broken),
         };
         let Some(base) = base else {
-            self.with_link(id, ShmLink::give_back);
+            self.with_link(id, ShmLink::finish_read);
             return Ok(None);
         };
         let data =
@@ -202,7 +202,7 @@ impl Shm {
         if is_safe && unsafe { memory::read_process(pid, pieces) } && token == value {
             return if self.with_link(id, |link| link.consume(len)) { len } else { 0 };
         }
-        self.with_link(id, ShmLink::give_back);
+        self.with_link(id, ShmLink::finish_read);
         0
     }
 

@@ -1,4 +1,4 @@
-//! The words by which a rank can take back the memory that it has lent, whenever it likes.
+//! The words by which a rank can take back the memory that its peers read, at any time.
 //!
 //! A reader in another process cannot fault on that memory, so it reads first and then checks that
 //! the sender has not revoked it. One in the sender's own process could, so it also *pins* the
@@ -7,7 +7,7 @@
 use super::sync::{AtomicU32, fence};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-/// The lender's word, for all its zero-copy reads on a communicator. They are revoked once, and
+/// The sender's word, for all its zero-copy reads on a communicator. They are revoked once, and
 /// for good.
 #[derive(Default)]
 #[repr(transparent)]
@@ -24,7 +24,12 @@ pub struct Receipt {
 }
 
 impl Revocation {
-    /// After this, the lender may write its buffers; and unmap them, once no receipt is pinned.
+    /// For the next communicator to use the word.
+    pub fn clear(&self) {
+        self.0.store(0, Relaxed);
+    }
+
+    /// After this, the sender may write its buffers; and unmap them, once no receipt is pinned.
     pub fn announce(&self) {
         self.0.store(1, Relaxed);
         // Ordered with the fence in `Receipt::pin`, and released to the one in `spoils`.

@@ -1,6 +1,6 @@
 //! Frames whose bytes stay in the sender's memory.
 
-use super::{LENT, Reading, ShmLink, UNPIN, unpack};
+use super::{IN_PLACE, Reading, ShmLink, UNPIN, unpack};
 use crate::transport::Broken;
 use crate::wire::Header;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,21 +13,21 @@ pub struct ZeroCopyRead {
     pub taken: usize,
 }
 
-/// The lender's side of a zero-copy read.
+/// The sender's side of a zero-copy read.
 impl ShmLink {
     /// Follows [`has_cell`](Self::has_cell).
-    pub fn lend(&mut self, header: &Header, len: usize, terms: &[u64; 4]) {
-        self.lent = Some((self.post(LENT, len, header, terms), terms[0], len));
+    pub fn offer(&mut self, header: &Header, len: usize, terms: &[u64; 4]) {
+        self.offered = Some((self.post(IN_PLACE, len, header, terms), terms[0], len));
     }
 
     pub fn awaits_reader(&self) -> bool {
-        self.lent.is_some()
+        self.offered.is_some()
     }
 
     /// Once the reader is done: the zero-copy read's first term, its length, and how much was taken.
     pub fn settle(&mut self) -> Option<(u64, usize, usize)> {
-        let (_, way, len) = self.lent.filter(|(number, ..)| self.has_consumed(*number))?;
-        self.lent = None;
+        let (_, way, len) = self.offered.filter(|(number, ..)| self.has_consumed(*number))?;
+        self.offered = None;
         Some((way, len, len.min(self.rings().0.receipt().taken.load(Relaxed) as usize)))
     }
 
@@ -43,14 +43,14 @@ impl ShmLink {
 impl ShmLink {
     pub fn zero_copy_read(&mut self) -> Result<Option<ZeroCopyRead>, Broken> {
         let front = self.reader.front(self.rings().1);
-        let Some(cell) = front.filter(|_| self.borrowing != Reading::Spoiled) else {
+        let Some(cell) = front.filter(|_| self.reading != Reading::Spoiled) else {
             return Ok(None);
         };
         let (place, len) = unpack(cell.descriptor.load(Relaxed));
-        if place != LENT || len <= self.offset {
+        if place != IN_PLACE || len <= self.offset {
             return Err(Broken);
         }
-        (self.borrowing, self.length) = (Reading::Yes, len);
+        (self.reading, self.length) = (Reading::Yes, len);
         Ok(Some(ZeroCopyRead {
             header: cell.header.each_ref().map(|word| word.load(Relaxed)),
             terms: cell.body.each_ref().map(|word| word.load(Relaxed)),
@@ -59,29 +59,29 @@ impl ShmLink {
         }))
     }
 
-    /// True if the peer keeps the memory mapped until the next [`pay`](Self::pay).
+    /// True if the peer keeps the memory mapped until the next [`notify`](Self::notify).
     pub fn pin(&mut self) -> bool {
-        self.owed |= UNPIN;
+        self.pending |= UNPIN;
         self.rings().1.receipt().pin(self.peer().revoke())
     }
 
     #[inline(never)]
-    pub(super) fn consume_lent(&mut self, bytes: usize) -> bool {
+    pub(super) fn consume_in_place(&mut self, bytes: usize) -> bool {
         if self.peer().revoke().spoils() {
-            self.borrowing = Reading::Spoiled;
+            self.reading = Reading::Spoiled;
             return false;
         }
         self.offset += bytes;
         if self.offset == self.length {
-            self.give_back();
+            self.finish_read();
         }
         true
     }
 
     /// Ends the zero-copy read with what has been consumed of it.
-    pub fn give_back(&mut self) {
+    pub fn finish_read(&mut self) {
         self.rings().1.receipt().taken.store(self.offset as u32, Relaxed);
-        self.borrowing = Reading::No;
+        self.reading = Reading::No;
         self.pop();
     }
 }
