@@ -228,6 +228,7 @@ fn tensors(program: &mut Program, size: usize) -> Result {
 /// FSDP on four layers: each is gathered going forward, and again going back, where its gradient is
 /// also reduced and scattered. The gradient's norm ends the step.
 fn training_step(program: &mut Program, size: usize) -> Result {
+    program.reserve(4 * size);
     for (backward, layer) in (0..4).map(|it| (false, it)).chain((0..4).rev().map(|it| (true, it))) {
         program.at = layer * size;
         program.all_gather(size)?;
@@ -282,8 +283,8 @@ fn mixture_of_experts(program: &mut Program, size: usize) -> Result {
 
 /// Each call is somewhere else in 32 MiB, and aligned only for its elements.
 fn moving(program: &mut Program, size: usize) -> Result {
-    program.reserve(32 * MIB + size);
-    program.at = program.random(0..32 * MIB);
+    program.reserve(size.max(32 * MIB));
+    program.at = program.random(0..(32 * MIB).saturating_sub(size) + 1);
     program.all_reduce(size)
 }
 
@@ -324,6 +325,6 @@ fn communicators(program: &mut Program, size: usize) -> Result {
 
 /// The program sweeps 8 MiB, which leaves nothing of the library in the core's own caches.
 fn cold(program: &mut Program, size: usize) -> Result {
-    program.compute_for(8 * MIB, 1.5e-3);
+    program.compute(8 * MIB);
     program.all_reduce(size)
 }

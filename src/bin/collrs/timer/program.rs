@@ -9,11 +9,12 @@ use crate::runner::library::{Request, needed};
 use crate::runner::timing::{Result, Stopwatch, now};
 use collrs::{DataType, ReduceOp};
 use std::ffi::c_int;
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::null_mut;
 
 /// Sums are exact in f32 up to this many ranks.
 const MOST_RANKS: usize = 128;
+const COMPUTED_BYTES_PER_SECOND: f64 = 10e9;
 const F32: c_int = DataType::F32.code();
 const SUM: c_int = ReduceOp::Sum.code();
 
@@ -29,6 +30,37 @@ enum Of {
 fn element(index: usize) -> f32 {
     let index = index as u32;
     (index.wrapping_add(index >> 10) & 1023) as i32 as f32
+}
+
+/// Memory that starts on a page. Where `malloc` puts two buffers a few bytes apart within their pages,
+/// `memcpy` is several times slower on some processors, and that is no library's merit.
+struct Buffer {
+    all: Vec<f32>,
+    skipped: usize,
+}
+
+const PAGE: usize = 4096;
+
+impl Buffer {
+    fn new(count: usize) -> Self {
+        let all = vec![0.0; count + PAGE / 4];
+        Self { skipped: all.as_ptr().addr().wrapping_neg() % PAGE / 4, all }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.all[self.skipped..][..self.all.len() - PAGE / 4]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        let count = self.len();
+        &mut self.all[self.skipped..][..count]
+    }
 }
 
 /// A message that each rank sends to the rank `shift` further on, round a ring.
@@ -57,8 +89,8 @@ pub struct Program<'a> {
     pub parts: usize,
     pub checks_all: bool,
     pub watch: Stopwatch,
-    input: Vec<f32>,
-    output: Vec<f32>,
+    input: Buffer,
+    output: Buffer,
     /// What the program computes on.
     state: Vec<f32>,
     /// The index of the input's first element. It changes with each call, so stale data is wrong.
@@ -93,8 +125,8 @@ impl<'a> Program<'a> {
             parts: 1,
             checks_all: false,
             watch: Stopwatch::default(),
-            input: Vec::new(),
-            output: Vec::new(),
+            input: Buffer::new(0),
+            output: Buffer::new(0),
             state: Vec::new(),
             first: 0,
             seed: 1,
@@ -124,14 +156,10 @@ impl<'a> Program<'a> {
         std::hint::black_box(&mut self.state);
     }
 
-    /// The same off the clock. It still displaces the library from the caches, and ranks still drift.
+    /// The same off the clock, which still displaces the library from the caches. It is padded to a
+    /// fixed time, or a call after it would mostly measure which rank has the faster memory.
     pub fn compute(&mut self, count: usize) {
-        self.compute_for(count, 0.0);
-    }
-
-    /// The same, padded to `seconds`, so that ranks that start it together also end it together.
-    pub fn compute_for(&mut self, count: usize, seconds: f64) {
-        let start = now();
+        let (start, seconds) = (now(), 4.0 * count as f64 / COMPUTED_BYTES_PER_SECOND);
         self.compute_timed(count);
         let end = std::iter::repeat_with(now).find(|&time| time >= start + seconds);
         self.watch.left_out += end.unwrap_or(start) - start;
@@ -150,17 +178,16 @@ impl<'a> Program<'a> {
     #[inline]
     pub fn reserve(&mut self, count: usize) {
         if self.input.len() < count {
-            let (input, output) = (&mut self.input, &mut self.output);
-            self.watch.leave_out(usize::MAX, || {
-                [input, output].into_iter().for_each(|it| it.resize(count, -1.0))
-            });
+            self.reallocate(count.next_power_of_two());
+            let buffers = [&mut self.input, &mut self.output];
+            self.watch.leave_out(usize::MAX, || buffers.into_iter().for_each(|it| it.fill(-1.0)));
         }
     }
 
     /// Replaces both buffers by new ones from the allocator, and leaves their pages as it gives them.
     pub fn reallocate(&mut self, count: usize) {
         self.watch.leave_out(usize::MAX, || {
-            (self.input, self.output) = (vec![0.0; count], vec![0.0; count])
+            (self.input, self.output) = (Buffer::new(count), Buffer::new(count))
         });
     }
 
@@ -174,7 +201,7 @@ impl<'a> Program<'a> {
         self.watch.leave_out(size_of_val(input), || {
             input.iter_mut().enumerate().for_each(|(index, it)| *it = element(first + index) + own);
         });
-        let start = |buffer: &mut Vec<f32>| buffer.as_mut_ptr().wrapping_add(self.at).cast();
+        let start = |buffer: &mut Buffer| buffer.as_mut_ptr().wrapping_add(self.at).cast();
         (start(&mut self.input), start(&mut self.output))
     }
 
