@@ -46,6 +46,8 @@ pub struct Settings {
     pub init_timeout: Option<Duration>,
     /// `COLLRS_INIT_TIMEOUT` under NCCL's names, where it has no default.
     pub nccl_init_timeout: Option<Duration>,
+    /// How long a silent host is waited for.
+    pub host_timeout: Option<Duration>,
     pub warn_interval: Option<Duration>,
     pub socket_family: Option<Family>,
     pub socket_ifname: Option<String>,
@@ -102,6 +104,7 @@ impl Settings {
             timeout: seconds(TIMEOUT, 0)?,
             init_timeout: seconds(INIT_TIMEOUT, 600)?,
             nccl_init_timeout: seconds(INIT_TIMEOUT, 0)?,
+            host_timeout: seconds(HOST_TIMEOUT, 180)?,
             warn_interval: seconds(WARN_INTERVAL, 60)?,
             socket_family: SOCKET_FAMILY.tolerate(lookup, parse_family)?,
             socket_ifname: SOCKET_IFNAME.text(lookup),

@@ -45,6 +45,7 @@ variables! {
     ZERO_COPY, None, "auto, always, mapped or off";
     TIMEOUT, None, "seconds, or 0 for none";
     INIT_TIMEOUT, None, "seconds, or 0 for none";
+    HOST_TIMEOUT, None, "seconds, or 0 for none";
     WARN_INTERVAL, None, "seconds, or 0 for no warnings";
     DEBUG, Some("NCCL_DEBUG"), "off, version, warn, info, debug or trace";
     DEBUG_FILE, Some("NCCL_DEBUG_FILE"), "a path, in which %h and %p stand for the host and PID";
