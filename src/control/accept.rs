@@ -1,7 +1,7 @@
 //! Listening, and the listener's side of the handshake.
 
-use super::drain;
 use super::node::{Node, Token};
+use crate::auth;
 use crate::error::{Error, Result};
 use crate::logging::emit;
 use crate::os::{self, net, net::Socket};
@@ -230,17 +230,13 @@ impl Node {
                 self.open_channel(hello.job, hello.dialer, socket, unix, false);
             }
             Purpose::Control => {}
-            Purpose::Data { context, from, to, lane } => {
+            Purpose::Data => {
                 self.poller.forget(&socket);
-                match self
-                    .jobs
-                    .get(&hello.job)
-                    .and_then(|job| job.ranks.get(&(context, to as usize)))
+                if let Some(network) =
+                    self.network.as_ref().filter(|_| say(&socket, Verdict::Accepted))
                 {
-                    Some(rank_state) => rank_state.offer_socket(from as usize, lane, socket, say),
-                    None => _ = say(&socket, Verdict::Absent),
+                    network.accept(hello.dialer, auth::Connection::clear(socket, [0; 32], false));
                 }
-                self.watch_sockets(drain::READING);
             }
         }
     }

@@ -11,6 +11,7 @@ use super::rendezvous::{Rendezvous, warn_of_no_secret};
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Fault, Result};
 use crate::os::{self, host, net};
+use crate::transport::Network;
 use crate::transport::shm::Segment;
 use crate::tuning;
 use crate::wire::{self, Address, Gpu, Member, Name};
@@ -200,6 +201,9 @@ fn listen(
     let far = members.iter().any(|other| other.network != own.network);
     let offered = if far { interfaces::offered_under(settings)? } else { Vec::new() };
     let address = node::with(|node| -> Result<_> {
+        if (near || far) && node.network.is_none() {
+            node.network = Some(Network::new(node.address.name)?);
+        }
         if near {
             node.listen_tcp(true, None)?;
         }

@@ -3,12 +3,15 @@
 use super::accept::{read_record, write_record};
 use super::interfaces;
 use super::node::{Node, Token, socket_name};
+use super::rank_state::RankState;
 use crate::error::Error;
 use crate::os::{self, net, net::Socket};
+use crate::transport::Dialed;
 use crate::wire::{Address, Challenge, Hello, Key, Name, Purpose, Refusal, Verdict};
 use rustix::event::epoll::EventFlags;
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -22,6 +25,8 @@ const MOST_RETRIES: u32 = 500;
 pub enum Endpoint {
     Unix(String),
     Tcp(SocketAddr),
+    /// The same, from one of this host's addresses.
+    From(IpAddr, SocketAddr),
     /// A peer's address that this host has too, as with a container bridge. It is never dialed.
     Decoy(SocketAddr),
 }
@@ -30,7 +35,7 @@ impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unix(_) => f.write_str("its Unix socket"),
-            Self::Tcp(address) | Self::Decoy(address) => address.fmt(f),
+            Self::Tcp(address) | Self::From(_, address) | Self::Decoy(address) => address.fmt(f),
         }
     }
 }
@@ -76,7 +81,6 @@ pub struct Connection {
     pub socket: Socket,
     pub endpoint: Endpoint,
     pub listener: Name,
-    pub verdict: Verdict,
 }
 
 enum Stage {
@@ -142,9 +146,13 @@ impl Attempt {
     }
 }
 
+/// For a data connection: the rank that cannot do without it, and what takes it.
+pub type DataDial = (Option<Weak<RankState>>, Dialed);
+
 /// A process that is stopped keeps a dial waiting, and is not taken for dead.
 pub struct Dial {
     pub hello: Hello,
+    data: Option<DataDial>,
     key: Key,
     untried: VecDeque<Endpoint>,
     next_at: Instant,
@@ -212,6 +220,9 @@ impl Dial {
             Endpoint::Tcp(address) => {
                 (net::connect_tcp(*address)?, EventFlags::IN | EventFlags::OUT)
             }
+            Endpoint::From(source, address) => {
+                (net::connect_tcp_from(Some(*source), *address)?, EventFlags::IN | EventFlags::OUT)
+            }
             Endpoint::Decoy(_) => return Err(io::Error::other("this host has the same address")),
         };
         node.poller.watch(&socket, token, flags | EventFlags::ET)?;
@@ -236,9 +247,9 @@ impl Dial {
             if let Some(attempt) = self.attempts.get_mut(index) {
                 match attempt.step(&self.key, !proving) {
                     Ok(None) => index += 1,
-                    Ok(Some((listener, verdict))) => {
+                    Ok(Some((listener, _))) => {
                         let Attempt { socket, endpoint, .. } = self.attempts.remove(index);
-                        return Ok(Some(Connection { socket, endpoint, listener, verdict }));
+                        return Ok(Some(Connection { socket, endpoint, listener }));
                     }
                     Err(setback) => {
                         let endpoint = self.attempts.remove(index).endpoint;
@@ -280,12 +291,12 @@ impl Dial {
 impl Node {
     /// Starts to connect to `listener`, or to whoever holds the job's first bootstrap. The end comes
     /// through [`dialed`](Self::dialed), perhaps before this returns.
-    pub fn dial(
+    pub fn dial_for(
         &mut self,
         job: Name,
         listener: Option<Name>,
-        purpose: Purpose,
         endpoints: Vec<Endpoint>,
+        data: Option<DataDial>,
     ) -> Token {
         let token = self.token();
         let dial = Dial {
@@ -294,8 +305,9 @@ impl Node {
                 dialer: self.address.name,
                 listener,
                 nonce: Name::default(),
-                purpose,
+                purpose: if data.is_some() { Purpose::Data } else { Purpose::Control },
             },
+            data,
             key: self.jobs[&job].key,
             untried: endpoints.into(),
             next_at: Instant::now(),
@@ -313,7 +325,7 @@ impl Node {
     pub(super) fn serve_dial(&mut self, token: Token) {
         let Some(mut dial) = self.dials.remove(&token) else { return };
         if let Some(end) = dial.advance(self, token).transpose() {
-            return self.dialed(token, &dial.hello, end);
+            return self.dialed(token, &dial.hello, dial.data, end);
         }
         let connecting =
             dial.attempts.iter().filter(|attempt| matches!(attempt.stage, Stage::Connecting));

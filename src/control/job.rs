@@ -2,14 +2,14 @@
 
 use super::channel::File;
 use super::client::Mail;
-use super::dial::{Connection, Endpoint, Failure};
-use super::drain;
+use super::dial::{Connection, DataDial, Endpoint, Failure};
 use super::node::{self, Node, Token};
 use super::rank_state::RankState;
 use super::server::{BootstrapServer, INIT_BOOTSTRAP};
+use crate::auth;
 use crate::error::{Error, Fault, Result};
 use crate::os::{fork::ForkCount, memory::Mapping};
-use crate::wire::{Address, Departure, Hello, Key, Message, Name, Purpose, Verdict};
+use crate::wire::{Address, Departure, Hello, Key, Message, Name, Purpose};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -168,7 +168,7 @@ impl Node {
             if peer.gone.is_none() && peer.backlog.is_none() && peer.address.name == name {
                 peer.backlog = Some(Vec::new());
                 let endpoints = peer.endpoints(Purpose::Control);
-                self.dial(job, Some(name), Purpose::Control, endpoints);
+                self.dial_for(job, Some(name), endpoints, None);
             }
         }
     }
@@ -237,12 +237,17 @@ impl Node {
         (peer.gone, peer.backlog) = (Some(how.clone()), None);
         self.job(job).ranks.values().for_each(|rank_state| rank_state.process_gone(name, &how));
         self.leave_bootstraps(job, name, &how);
-        self.watch_sockets(drain::DRAINING);
         self.changed = true;
         true
     }
 
-    pub(super) fn dialed(&mut self, token: Token, hello: &Hello, end: Result<Connection, Failure>) {
+    pub(super) fn dialed(
+        &mut self,
+        token: Token,
+        hello: &Hello,
+        data: Option<DataDial>,
+        end: Result<Connection, Failure>,
+    ) {
         let job = hello.job;
         if let Ok(Connection { endpoint: Endpoint::Tcp(winner), listener, .. }) = &end {
             self.peer(job, *listener)
@@ -251,28 +256,20 @@ impl Node {
                 .sort_by_key(|address| *address != winner.ip());
         }
         match (hello.purpose, hello.listener, end) {
-            (Purpose::Data { context, from, to, lane }, name, end) => {
-                match (&end, name) {
-                    (Ok(connection), _) => self.poller.forget(&connection.socket),
-                    (Err(Failure::Unreachable(why)), Some(name)) => {
+            (Purpose::Data, name, end) => {
+                let Some((asker, done)) = data else { return };
+                match (&end, name, &asker) {
+                    (Ok(connection), ..) => self.poller.forget(&connection.socket),
+                    (Err(Failure::Unreachable(why)), Some(name), Some(_)) => {
                         self.mark_gone(job, name, Departure::Unreachable(why.clone()));
+                    }
+                    (Err(Failure::Local(error)), _, Some(asker)) => {
+                        asker.upgrade().inspect(|asker| asker.cannot_go_on(error.clone()));
                     }
                     _ => {}
                 }
-                let Some(rank_state) = self.job(job).ranks.get(&(context, from as usize)) else {
-                    return;
-                };
-                let socket = match end {
-                    Ok(Connection { verdict: Verdict::Accepted, socket, .. }) => Ok(socket),
-                    Ok(Connection { verdict: Verdict::Crossed, .. }) => return,
-                    Ok(Connection { verdict: Verdict::Absent, .. }) => Err("it has left".into()),
-                    Err(Failure::Local(error)) => return rank_state.cannot_go_on(error),
-                    Err(
-                        Failure::Missing(why) | Failure::Unreachable(why) | Failure::Refused(why),
-                    ) => Err(why),
-                };
-                rank_state.give_socket(to as usize, lane, socket);
-                self.watch_sockets(drain::READING);
+                let clear = |it: Connection| auth::Connection::clear(it.socket, [0; 32], true);
+                done(end.map(clear).map_err(|failure| failure.to_string()));
             }
             (Purpose::Control, None, end) => {
                 let host = end.map(|connection| self.adopt(job, connection));
@@ -379,9 +376,6 @@ impl Node {
                 ranks_of(context).for_each(|rank_state| {
                     rank_state.reported(from, rank, report.clone(), departure.clone())
                 });
-                if departure.is_some() {
-                    self.watch_sockets(drain::DRAINING);
-                }
                 self.changed = true;
             }
             Message::Failed { context, from_call, ref error } => {

@@ -1,15 +1,15 @@
 //! A rank's place in its job, and what its executor asks of the control thread.
 
+use super::dial::Endpoint;
 use super::job::JobHandle;
 use super::neighbours::SPARE_LIFE;
-use super::node::{self, Poller, Token};
+use super::node;
 use super::rank_state::RankState;
 use crate::error::Error;
-use crate::os::{heap, memory, net::Socket};
-use crate::transport::{ControlPlane, LinkId};
+use crate::os::{heap, memory};
+use crate::transport::{ControlPlane, Dialed, Network, Route};
 use crate::wire::{Departure, Message, Name, Purpose};
-use rustix::event::epoll::EventFlags;
-use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,8 +19,6 @@ const REPORT_LIMIT: Duration = Duration::from_millis(250);
 
 struct Registration {
     job: JobHandle,
-    poller: Arc<Poller>,
-    token: Token,
 }
 
 /// A rank state that the control thread knows of, until this is dropped.
@@ -49,9 +47,7 @@ impl Membership {
             return Self::solitary(rank_state);
         }
         let rank_state = Arc::new(rank_state);
-        let (poller, token) = node::with(|node| {
-            let token = node.token();
-            node.sleepers.insert(token, (job.tag, rank_state.clone()));
+        node::with(|node| {
             let here = node.job(job.tag);
             here.ranks.insert((rank_state.context, rank_state.rank_table.rank), rank_state.clone());
             for (name, peer) in &here.peers {
@@ -61,9 +57,8 @@ impl Membership {
                     .for_each(|how| rank_state.process_gone(*name, how));
             }
             rank_state.neighbours.dialed.iter().for_each(|name| node.keep_in_touch(job.tag, *name));
-            (node.poller.clone(), token)
         });
-        Self { rank_state, registration: Some(Registration { job, poller, token }) }
+        Self { rank_state, registration: Some(Registration { job }) }
     }
 
     /// Whether the job listens beyond its host with no secret.
@@ -134,73 +129,63 @@ impl Membership {
         }
     }
 
+    /// The process's data connections, for a rank with peers that share no memory with it.
+    pub fn network(&self) -> Arc<Network> {
+        node::with(|node| node.network.clone()).expect("the init has listened for data")
+    }
+
     /// What this rank's transports may ask for.
     pub fn control_plane(&self) -> Arc<dyn ControlPlane> {
-        let job = self.registration.as_ref().map(|it| (it.job.tag, it.poller.clone(), it.token));
+        let job = self.registration.as_ref().map(|it| it.job.tag);
         Arc::new(ForTransports { rank_state: self.rank_state.clone(), job })
     }
 }
 
 struct ForTransports {
     rank_state: Arc<RankState>,
-    job: Option<(Name, Arc<Poller>, Token)>,
+    job: Option<Name>,
 }
 
 impl ControlPlane for ForTransports {
     fn offer_slab(&self, to: usize, slab: usize) {
-        let Some((job, file)) = self.job.as_ref().zip(heap::file(slab)) else { return };
+        let Some((job, file)) = self.job.zip(heap::file(slab)) else { return };
         let Some(inode) = memory::inode(&*file) else { return };
         let (context, from) = (self.rank_state.context, self.rank_state.rank_table.rank);
         let message = Message::Slab { context, from, to, slab, inode };
         let name = self.rank_state.rank_table.members[to].address.name;
-        node::with(|node| node.send(job.0, name, message, Some(file)));
+        node::with(|node| node.send(job, name, message, Some(file)));
     }
 
-    /// Has the control thread connect a TCP link. The socket comes as an event.
-    fn dial(&self, link: LinkId) {
-        let Some(job) = &self.job else { return };
-        let (peer, lane) = (link.peer(), link.lane());
-        let purpose = Purpose::Data {
-            context: self.rank_state.context,
-            from: self.rank_state.rank_table.rank as u32,
-            to: peer as u32,
-            lane,
-        };
+    fn dial(&self, peer: usize, route: Option<Route>, done: Dialed) {
+        let Some(job) = self.job else { return };
         let name = self.rank_state.rank_table.members[peer].address.name;
         node::with(|node| {
-            if !*self.rank_state.events().links.entry((peer, lane)).or_insert(false) {
-                let endpoints = node.peer(job.0, name).endpoints(purpose);
-                node.dial(job.0, Some(name), purpose, endpoints);
-            }
+            let peer = node.peer(job, name);
+            let endpoints = match route {
+                None => peer.endpoints(Purpose::Data),
+                Some((from, to)) => vec![Endpoint::From(from, (to, peer.address.port).into())],
+            };
+            let asker = route.is_none().then(|| Arc::downgrade(&self.rank_state));
+            node.dial_for(job, Some(name), endpoints, Some((asker, done)));
         });
     }
 
-    /// Has the control thread ring this rank's doorbell, once, when `socket` is ready.
-    fn wake_on(&self, socket: &Socket, readable: bool, writable: bool) {
-        if let Some((_, poller, token)) = &self.job {
-            let mut flags = EventFlags::ONESHOT;
-            flags.set(EventFlags::IN, readable);
-            flags.set(EventFlags::OUT, writable);
-            // If this fails, the sleeper still looks again at its next deadline.
-            let _ = poller.watch(socket, *token, flags);
-        }
+    fn addresses(&self, rank: usize) -> Vec<IpAddr> {
+        self.rank_state.rank_table.members[rank].address.addresses.clone()
+    }
+
+    fn wake(&self) {
+        self.rank_state.wake();
     }
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        if let Some(Registration { job, token, .. }) =
+        if let Some(Registration { job }) =
             self.registration.as_ref().filter(|own| !own.job.is_inherited())
         {
             self.status_block().depart(false);
             node::with(|node| {
-                // A peer that has unread data of this rank keeps a channel open for this notice.
-                let mut linked: BTreeSet<_> =
-                    self.events().links.keys().map(|link| link.0).collect();
-                let name = |rank: &usize| self.rank_table.members[*rank].address.name;
-                linked.retain(|rank| node.channel_to(job.tag, name(rank)).is_some());
-                self.report_to(node, job.tag, linked);
-                node.sleepers.remove(token);
                 node.job(job.tag).ranks.remove(&(self.context, self.rank_table.rank));
                 node.set_alarm(Instant::now() + SPARE_LIFE);
             });

@@ -13,7 +13,6 @@ mod client;
 mod comm_id;
 mod deadlock;
 mod dial;
-mod drain;
 mod form;
 pub mod interfaces;
 mod job;

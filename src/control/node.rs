@@ -6,14 +6,13 @@
 use super::accept::{Listener, PendingConnection};
 use super::channel::Channel;
 use super::dial::Dial;
-use super::drain;
 use super::job::Job;
 use super::neighbours::SPARE_LIFE;
-use super::rank_state::RankState;
 use crate::error::{Error, Result};
 use crate::logging::emit;
 use crate::os::sync::{Condvar, Mutex, MutexGuard};
 use crate::os::{self, fork::PerProcess, fork::Private, net};
+use crate::transport::Network;
 use crate::wire::{Address, Message, Name};
 use rustix::event::{EventfdFlags, Timespec, epoll};
 use rustix::fd::{AsFd, OwnedFd};
@@ -74,8 +73,8 @@ pub struct Node {
     pub pending_connections: BTreeMap<Token, PendingConnection>,
     pub dials: HashMap<Token, Dial>,
     pub channels: HashMap<Token, Channel>,
-    /// Ranks that sleep until a data socket is ready, each after its job.
-    pub sleepers: HashMap<Token, (Name, Arc<RankState>)>,
+    /// The data connections, once an init has needed them.
+    pub network: Option<Arc<Network>>,
     /// Messages from this node to itself, by job.
     pub own_mail: VecDeque<(Name, Message)>,
     /// Jobs that may have nothing left to do.
@@ -83,8 +82,6 @@ pub struct Node {
     /// Something happened that a caller in [`wait`] may want.
     pub changed: bool,
     pub exiting: bool,
-    /// When the data sockets are next looked at, and after what pause.
-    pub socket_look: Option<(Instant, Duration)>,
     /// When the thread next has work that no socket will announce.
     alarm: Option<Instant>,
     alarm_moved: bool,
@@ -231,12 +228,11 @@ impl Node {
             pending_connections: BTreeMap::new(),
             dials: HashMap::new(),
             channels: HashMap::new(),
-            sleepers: HashMap::new(),
+            network: None,
             own_mail: VecDeque::new(),
             maybe_done: Vec::new(),
             changed: false,
             exiting: false,
-            socket_look: None,
             alarm: None,
             alarm_moved: false,
             last_token: NUDGE,
@@ -262,10 +258,7 @@ impl Node {
 
     fn serve(&mut self, ready: impl Iterator<Item = Token>) {
         for token in ready {
-            if let Some((_, sleeper)) = self.sleepers.get(&token) {
-                sleeper.wake();
-                self.watch_sockets(drain::READING);
-            } else if self.channels.contains_key(&token) {
+            if self.channels.contains_key(&token) {
                 self.serve_channel(token);
             } else if self.pending_connections.contains_key(&token) {
                 self.serve_pending_connection(token);
@@ -285,7 +278,6 @@ impl Node {
                 .for_each(|token| self.serve_dial(token));
             self.time_listeners(now);
             self.time_bootstraps(now);
-            self.time_sockets(now);
             self.retire_spares(SPARE_LIFE);
         }
         self.settle();

@@ -5,16 +5,16 @@ use super::deadlock::Intents;
 use super::neighbours::Neighbours;
 use super::node::Node;
 use super::rank_table::RankTable;
-use crate::error::{Error, Fault, Result};
+use crate::error::{Error, Fault};
+use crate::os::memory::Mapping;
 use crate::os::sync::{Mutex, MutexGuard};
-use crate::os::{memory::Mapping, net::Socket};
+use crate::transport::Delivery;
 use crate::transport::shm::{Segment, StatusBlock, doorbell};
-use crate::transport::{Delivery, LinkId, tcp::DataSocket};
-use crate::wire::{Departure, Lane, Member, Message, Name, Report, Verdict};
+use crate::wire::{Departure, Member, Message, Name, Report};
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 /// What the control thread has learnt for a rank.
@@ -36,10 +36,6 @@ pub struct Events {
     pub(super) asked: HashMap<usize, Instant>,
     /// For the executor to hand to its links.
     pub deliveries: Vec<Delivery>,
-    /// The data connections whose streams have not been read to their end, each after its peer.
-    pub(super) connections: Vec<(usize, Weak<DataSocket>)>,
-    /// The links that are being dialed (false) or are connected (true).
-    pub(super) links: HashMap<(usize, Lane), bool>,
     /// Its agreements, by topic.
     pub(super) ballots: HashMap<u64, Ballot>,
     pub(super) intents: Intents,
@@ -232,38 +228,8 @@ impl RankState {
         }
     }
 
-    /// A peer has dialed a link. If both ends dial at once, the lower rank's connection is kept.
-    pub(super) fn offer_socket(
-        &self,
-        peer: usize,
-        lane: Lane,
-        socket: Socket,
-        say: impl Fn(&Socket, Verdict) -> bool,
-    ) {
-        let known = self.events().links.get(&(peer, lane)).copied();
-        let verdict = match known {
-            _ if self.rank_table.local_ranks.get(peer) != Some(&None) => Verdict::Absent,
-            Some(connected) if connected || self.rank_table.rank < peer => Verdict::Crossed,
-            _ => Verdict::Accepted,
-        };
-        if say(&socket, verdict) && verdict == Verdict::Accepted {
-            self.give_socket(peer, lane, Ok(socket));
-        }
-    }
-
     pub(super) fn give_slab(&self, peer: usize, slab: usize, mapping: Arc<Mapping>) {
         mapping.forbid_writes();
         self.tell(|events| events.deliveries.push(Delivery::Slab { peer, slab, mapping }));
-    }
-
-    pub(super) fn give_socket(&self, peer: usize, lane: Lane, socket: Result<Socket, String>) {
-        let socket = socket.map(|socket| Arc::new(DataSocket::new(socket)));
-        self.tell(|events| {
-            if let Ok(socket) = &socket {
-                events.links.insert((peer, lane), true);
-                events.connections.push((peer, Arc::downgrade(socket)));
-            }
-            events.deliveries.push(Delivery::Connection(LinkId::new(peer, lane), socket));
-        });
     }
 }

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::launcher::{self, BootstrapAddress};
 use crate::logging::emit;
 use crate::os::{self, net};
-use crate::wire::{self, Address, Invitation, Key, Name, Purpose, Venue};
+use crate::wire::{self, Address, Invitation, Key, Name, Venue};
 use std::io::ErrorKind::AddrInUse;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
@@ -218,7 +218,7 @@ fn find_host(
         }
         let door = Endpoint::unix(&door_name(job, place));
         let endpoints = [&[door], remote.as_deref().unwrap_or_default()].concat();
-        let token = node::with(|node| node.dial(job.tag, None, Purpose::Control, endpoints));
+        let token = node::with(|node| node.dial_for(job.tag, None, endpoints, None));
         let limit = Instant::now() + DIAL_LIMIT;
         let has_ended = |node: &mut Node| {
             (deadline.check(rank).is_err() || !node.dials.contains_key(&token)).then_some(())

@@ -70,8 +70,15 @@ pub fn machine(member: &Membership, settings: &Settings) -> Machine {
 fn links(member: &Membership, settings: &Settings) -> Links {
     let RankTable { members, rank, local_ranks } = &member.rank_table;
     let control = member.control_plane();
-    let setup = transport::Setup { members, rank: *rank, local_ranks, settings, control };
-    Links::open(member.segment.clone(), &setup)
+    let setup = transport::Setup {
+        context: member.context,
+        members,
+        rank: *rank,
+        local_ranks,
+        settings,
+        control,
+    };
+    Links::open(member.segment.clone(), &setup, || member.network())
 }
 
 fn counters(links: &Links, ranks: usize, settings: &Settings) -> Counters {

@@ -2,14 +2,12 @@
 
 use super::records::describe;
 use crate::engine::{Endpoints, Messages, Ticket, Transfer};
-use crate::os::fork::Private;
 use crate::reduce::Store;
 use crate::transport::shm::{Segment, Shm};
-use crate::transport::{Delivery, Frame, LinkId, Links, Setup, tcp::DataSocket};
+use crate::transport::{Frame, LinkId, Links, testing};
 use crate::types::{DataType, Routine};
 use crate::wire::{Envelope, Fingerprint, Header, Lane, Parcel};
 use std::io::Write;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 const BUDGET: usize = 64 << 10;
@@ -55,57 +53,54 @@ fn take(links: &mut Links, id: LinkId, frame: &Frame, most: usize, copying: bool
 }
 
 pub fn streams() -> Vec<Vec<u8>> {
-    let frame = |len: usize| [bytes_of(&[1, 2, 3, len as u64]), vec![len as u8; len]].concat();
-    let stream =
-        |pace: [u8; 2], lengths: [usize; 3]| [pace.into(), lengths.map(frame).concat()].concat();
-    vec![stream([0, 4], [0, 5, 40]), stream([7, 9], [33, 0, 1]), stream([255, 254], [8, 4500, 0])]
+    let chunk = |(lane, sequence, len): (u8, u32, u32)| {
+        [testing::prefix(lane, sequence, [1, 2, 3], Some(len)), vec![len as u8; len as usize]]
+            .concat()
+    };
+    let stream = |pace: [u8; 2], chunks: [_; 3]| [pace.into(), chunks.map(chunk).concat()].concat();
+    vec![
+        stream([1, 4], [(0, 0, 0), (0, 1, 5), (1, 0, 40)]),
+        stream([7, 9], [(1, 0, 33), (0, 0, 0), (1, 1, 1)]),
+        stream([255, 254], [(0, 1, 8), (0, 0, 4500), (0, 2, 0)]),
+        [vec![8, 0], testing::prefix(0, 2, [0; 3], None)].concat(),
+    ]
 }
 
-/// A TCP link's stream, against a plain reading of the same bytes. Two opening bytes set how it
-/// arrives, and how it is taken.
+/// What comes over a TCP connection, against a plain reading of the same bytes. Two opening bytes set
+/// whether it is the one for notices, how the rest arrives, and how it is taken.
 pub fn stream(input: &[u8]) -> bool {
     let Some((&[arriving, taking], stream)) = input.split_first_chunk() else { return false };
-    let mut pieces = stream.chunks(usize::from(arriving).pow(2) + 1);
-    let (most, copying) = (usize::from(taking) + 1, taking % 2 == 1);
-    let (mut peer, own) = UnixStream::pair().unwrap();
-    own.set_nonblocking(true).unwrap();
-    let socket = Private::open(|| Ok::<_, rustix::io::Errno>(socket2::Socket::from(own))).unwrap();
-    let id = LinkId::new(0, Lane::Collective);
-    let settings = &crate::config::Settings::read(&|_| None).unwrap();
-    let setup = Setup {
-        members: &[],
-        rank: 1,
-        local_ranks: &[None, Some(0)],
-        settings,
-        control: Arc::new(()),
-    };
-    let mut links = Links::open(Segment::solitary(), &setup);
-    links.deliver(Delivery::Connection(id, Ok(DataSocket::new(socket).into())));
-    let (mut rest, mut current) = (stream, None);
-    loop {
-        let Ok(frame) = (if copying { links.front(id) } else { links.lease(id) }) else {
-            assert!(current.is_none() && words::<4>(rest)[3] > isize::MAX as u64);
-            return false;
-        };
-        let moved = frame.is_some_and(|frame| {
-            let [a, b, c, left] = current.take().unwrap_or_else(|| {
-                let prefix = words(rest);
-                rest = &rest[32..];
-                prefix
-            });
-            assert!(frame.header == [a, b, c] && frame.len as u64 <= left);
-            let bytes = take(&mut links, id, &frame, most, copying);
-            rest = rest.strip_prefix(&bytes[..]).expect("the bytes that were sent");
-            current = Some([a, b, c, left - bytes.len() as u64]).filter(|frame| frame[3] > 0);
-            !bytes.is_empty() || left == 0
-        });
-        if !moved {
-            let Some(piece) = pieces.next() else { break };
-            peer.write_all(piece).unwrap();
+    // By lane and number, the header and the bytes of each chunk from rank 0 to rank 1.
+    let (mut chunks, mut rest) = (std::collections::BTreeMap::new(), stream);
+    while let Some((prefix, after)) = rest.split_at_checked(48) {
+        let [context, address, numbers, header @ ..] = words::<6>(prefix);
+        let payload;
+        (payload, rest) = after.split_at(after.len().min((numbers >> 32) as usize));
+        if context == 7 && address as u32 == 1 << 16 && (address >> 40) as u8 == 0 {
+            chunks.entry(((address >> 32) as u8, numbers as u32)).or_insert((header, payload));
         }
     }
-    assert!(rest.len() <= if current.is_some() { 0 } else { 32 }, "bytes were left unread");
-    rest.is_empty() && current.is_none()
+    let ((mut receiver, mut peer), mut next) = (testing::Receiver::new(), [0; 2]);
+    let (most, copying, is_data) = (usize::from(taking) + 1, taking % 2 == 1, arriving % 2 == 1);
+    for (index, piece) in stream.chunks(usize::from(arriving).pow(2) + 1).enumerate() {
+        if peer[usize::from(is_data)].write_all(piece).is_err() {
+            return false;
+        }
+        if !is_data || (index + most) % 3 == 0 {
+            receiver.serve();
+        }
+        for lane in [0, 1, 0] {
+            while let Some((header, bytes, is_whole)) = receiver.take(lane, most, copying) {
+                let next = &mut next[usize::from(lane)];
+                let chunk =
+                    chunks.get_mut(&(lane, *next)).filter(|_| is_data).expect("it was sent");
+                assert_eq!(header, chunk.0);
+                chunk.1 = chunk.1.strip_prefix(&bytes[..]).expect("the bytes that were sent");
+                *next += u32::from(is_whole);
+            }
+        }
+    }
+    !stream.is_empty() && rest.is_empty() && (!is_data || chunks.len() as u32 == next[0] + next[1])
 }
 
 /// # Safety

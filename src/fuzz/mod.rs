@@ -12,9 +12,9 @@ mod statistics;
 mod tests;
 mod tuning;
 
-/// The heap that a decoder may use: room for one eager message, and so much for each byte that has
+/// The heap that a decoder may use: room for one eager message or a connection's buffers, and so much for each byte that has
 /// really arrived. A length that is only declared must cost nothing.
-const FIXED_BYTES: usize = 96 << 10;
+const FIXED_BYTES: usize = 560 << 10;
 const BYTES_PER_BYTE: usize = 64;
 
 struct Decoder {

@@ -55,12 +55,8 @@ pub fn resealed_id(input: &[u8]) -> bool {
 }
 
 pub fn hellos() -> Vec<Vec<u8>> {
-    let data = |lane| Hello {
-        listener: Some([3; 16]),
-        purpose: Purpose::Data { context: 5, from: 6, to: 7, lane },
-        ..HELLO
-    };
-    [HELLO, data(Lane::Collective), data(Lane::Message)].map(|hello| hello.encode()).into()
+    let data = Hello { listener: Some([3; 16]), purpose: Purpose::Data, ..HELLO };
+    [HELLO, data].map(|hello| hello.encode()).into()
 }
 
 /// The listener's side, up to a proof made of the same bytes.

@@ -9,7 +9,7 @@ use rustix::process::{self, Pid, PidfdFlags};
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 pub type Socket = Private<socket2::Socket>;
@@ -73,7 +73,15 @@ pub fn listen_port(port: u16, loopback_only: bool) -> io::Result<Socket> {
 
 /// Starts to connect. The socket turns writable when that has succeeded or failed.
 pub fn connect_tcp(address: SocketAddr) -> io::Result<Socket> {
+    connect_tcp_from(None, address)
+}
+
+/// The same, from one of this host's addresses.
+pub fn connect_tcp_from(source: Option<IpAddr>, address: SocketAddr) -> io::Result<Socket> {
     let socket = open(Domain::for_address(address))?;
+    if let Some(source) = source {
+        socket.bind(&SocketAddr::new(source, 0).into())?;
+    }
     tune_tcp(&socket)?;
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
@@ -203,13 +211,4 @@ pub fn is_shortage(error: &io::Error) -> bool {
 pub fn is_readable(file: &impl AsFd) -> bool {
     let mut watched = [rustix::event::PollFd::new(file, rustix::event::PollFlags::IN)];
     rustix::event::poll(&mut watched, Some(&Default::default())).is_ok_and(|ready| ready > 0)
-}
-
-/// BBR paces each connection by its own estimate of the link. Collectives use several connections
-/// by turns, which makes every estimate too low, so they take a controller that does not pace.
-pub fn avoid_pacing(socket: &Socket) {
-    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
-        // An ordinary user may be allowed only the second.
-        let _ = socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));
-    }
 }

@@ -1,93 +1,46 @@
-//! What every kind of link must do. One thread drives both ends, since nothing blocks.
+//! What every transport must do. One thread drives both ends, since nothing blocks.
 
+use super::harness::{Control, End, LANES, apart, pattern, soon};
+use super::memory::Fabric;
 use super::shm::{Segment, Shm};
-use super::{Delivery, LinkId, Links, Setup};
-use crate::os::net;
-use crate::reduce::Store;
-use crate::wire::{Header, Lane};
+use super::tcp::tests::Hosts;
+use super::{LinkId, LinkState, Transport};
+use crate::wire::Lane;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const BUDGET: usize = 256 << 10;
-const LANES: [Lane; 2] = [Lane::Collective, Lane::Message];
 
-fn shared_memory(ranks: usize) -> Vec<Links> {
-    let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
-    let end = |(rank, segment)| Shm::new(segment, &local_ranks, rank, BUDGET, Arc::new(()));
+fn shared_memory(ranks: usize) -> Vec<End<Shm>> {
+    use super::shm::doorbell::{DATA, ROOM};
     let segments = Segment::in_one_process(ranks, BUDGET);
-    segments.into_iter().enumerate().map(|it| Links::new(end(it), None)).collect()
-}
-
-fn tcp() -> Vec<Links> {
-    let end = |rank: usize| {
-        let local_ranks = [0, 1].map(|other| (other == rank).then_some(0));
-        let settings = &crate::config::Settings::read(&|_| None).unwrap();
-        let setup = Setup {
-            members: &[],
-            rank,
-            local_ranks: &local_ranks,
-            settings,
-            control: Arc::new(()),
+    let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
+    let end = |(rank, segment): (usize, Segment)| {
+        let transport = Shm::new(segment.clone(), &local_ranks, rank, BUDGET, Arc::new(()));
+        let doorbell = move || {
+            let segment = segment.clone();
+            segment.status_block(rank).doorbell().arm(DATA | ROOM);
+            // A sleep on a doorbell that has been rung ends at once.
+            Box::new(move || {
+                let (start, limit) = (Instant::now(), Duration::from_millis(200));
+                segment.status_block(rank).doorbell().sleep(DATA | ROOM, limit);
+                start.elapsed() < limit
+            }) as Box<dyn Fn() -> bool>
         };
-        Links::open(Segment::solitary(), &setup)
+        End { transport, doorbell: Box::new(doorbell) }
     };
-    let mut ends = vec![end(0), end(1)];
-    let listener = net::listen_port(0, true).unwrap();
-    for lane in LANES {
-        let dialed = net::connect_tcp(listener.local_addr().unwrap().as_socket().unwrap()).unwrap();
-        let accepted = soon(|| net::accept(&listener).ok());
-        ends[0].deliver(Delivery::Connection(
-            LinkId::new(1, lane),
-            Ok(super::tcp::DataSocket::new(dialed).into()),
-        ));
-        ends[1].deliver(Delivery::Connection(
-            LinkId::new(0, lane),
-            Ok(super::tcp::DataSocket::new(accepted).into()),
-        ));
-    }
-    ends
+    segments.into_iter().enumerate().map(end).collect()
 }
 
-fn soon<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    loop {
-        if let Some(value) = attempt() {
-            return value;
-        }
-        assert!(Instant::now() < deadline, "the link made no progress");
-    }
+fn memory(seed: u64) -> Vec<End<impl Transport>> {
+    let fabric = Fabric::new(seed, 0);
+    (0..2).map(|rank| apart(1, rank, Control::default(), |setup| fabric.open(setup))).collect()
 }
 
-fn pattern(len: usize) -> Vec<u8> {
-    (0..len).map(|index| (index * 131 + index / 251 + len) as u8).collect()
-}
-
-fn send(links: &mut Links, id: LinkId, header: &Header, data: &[u8]) -> Option<usize> {
-    // SAFETY: the slice is readable.
-    unsafe { links.send(id, header, data.as_ptr(), data.len()) }
-}
-
-/// Takes at most `most` bytes, by copying them out or by looking at them where they lie.
-fn take(links: &mut Links, id: LinkId, most: usize, copying: bool) -> Option<(Header, Vec<u8>)> {
-    let frame = if copying { links.front(id) } else { links.lease(id) }.unwrap()?;
-    let mut bytes = vec![0; most.min(frame.len)];
-    if copying {
-        // SAFETY: the vector is writable.
-        let read =
-            unsafe { links.read(id, &frame, bytes.as_mut_ptr(), bytes.len(), Store::Cached) };
-        bytes.truncate(read);
-    } else {
-        // SAFETY: the frame shows that many bytes.
-        unsafe { bytes.as_mut_ptr().copy_from(frame.data, bytes.len()) };
-        assert!(links.release(id, bytes.len()));
-    }
-    Some((frame.header, bytes))
-}
-
-fn messages_arrive_whole_and_in_order(mut ends: Vec<Links>) {
-    let sizes = [0, 1, 31, 32, 33, 0, 0, 64, 4095, 8192, 8193, 100_000, 7, 3_000_001];
+fn messages_arrive_whole_and_in_order(mut ends: Vec<End<impl Transport>>) {
+    let sizes = [0, 1, 31, 32, 33, 0, 0, 64, 4095, 8192, 8193, 16384, 100_000, 7, 3_000_001];
     let messages: Vec<_> =
-        sizes.iter().cycle().take(3 * sizes.len()).map(|&len| pattern(len)).collect();
+        sizes.iter().cycle().take(2 * sizes.len()).map(|&len| pattern(len)).collect();
     for (lane, most, copying) in [
         (LANES[0], usize::MAX, true),
         (LANES[0], 1001, false),
@@ -100,8 +53,7 @@ fn messages_arrive_whole_and_in_order(mut ends: Vec<Links>) {
             soon(|| {
                 while let Some(next) = messages.get(sending) {
                     let header = [sending as u64, 2, u64::MAX];
-                    let Some(more) =
-                        send(&mut ends[0], LinkId::new(1, lane), &header, &next[sent..])
+                    let Some(more) = ends[0].send(LinkId::new(1, lane), &header, &next[sent..])
                     else {
                         break;
                     };
@@ -111,64 +63,103 @@ fn messages_arrive_whole_and_in_order(mut ends: Vec<Links>) {
                         (sending, sent + more)
                     };
                 }
-                let (header, bytes) = take(&mut ends[1], LinkId::new(0, lane), most, copying)?;
-                assert_eq!(header, [index as u64, 2, u64::MAX]);
-                received.extend(bytes);
-                (received.len() >= message.len()).then_some(())
+                while let Some((header, bytes)) = ends[1].take(LinkId::new(0, lane), most, copying)
+                {
+                    assert_eq!(header, [index as u64, 2, u64::MAX]);
+                    received.extend(bytes);
+                    if received.len() >= message.len() {
+                        return Some(());
+                    }
+                }
+                None
             });
             assert!(received == *message, "message {index} differs");
         }
-        assert!(ends[1].lease(LinkId::new(0, lane)).unwrap().is_none());
+        assert!(ends[1].transport.lease(LinkId::new(0, lane)).unwrap().is_none());
     }
 }
 
-fn a_full_link_holds_up_no_other(mut ends: Vec<Links>) {
-    let data = pattern(64 << 20);
-    let mut sent = 0;
-    while let Some(more) =
-        send(&mut ends[0], LinkId::new(1, Lane::Collective), &[1; 3], &data[sent..])
-    {
-        sent += more;
-        assert!(sent < data.len(), "the link buffers without bound");
-    }
-    for (from, lane) in [(0, Lane::Message), (1, Lane::Collective), (1, Lane::Message)] {
-        assert_eq!(send(&mut ends[from], LinkId::new(1 - from, lane), &[2; 3], b"hello"), Some(5));
-        let got = soon(|| take(&mut ends[1 - from], LinkId::new(from, lane), 99, false));
-        assert_eq!(got, ([2; 3], b"hello".to_vec()));
+fn a_full_link_holds_up_no_other(mut ends: Vec<End<impl Transport>>) {
+    ends[0].fill(LinkId::new(1, LANES[0]), &[1; 3], &vec![1; 64 << 20]);
+    for (from, lane) in [(0, LANES[1]), (1, LANES[0]), (1, LANES[1])] {
+        ends[from].send_all(LinkId::new(1 - from, lane), &[2; 3], b"hello");
+        ends[1 - from].expect(LinkId::new(from, lane), &[2; 3], b"hello");
     }
 }
 
-fn what_was_sent_outlives_its_sender(mut ends: Vec<Links>) {
-    let data = pattern(1000);
-    assert_eq!(send(&mut ends[1], LinkId::new(0, Lane::Collective), &[3; 3], &data), Some(1000));
+fn a_lease_outlasts_the_use_of_other_links(mut ends: Vec<End<impl Transport>>) {
+    let (first, second) = (pattern(3000), pattern(20_000));
+    ends[0].send_all(LinkId::new(1, LANES[0]), &[5; 3], &first);
+    let frame = soon(|| ends[1].transport.lease(LinkId::new(0, LANES[0])).unwrap());
+    for _ in 0..20 {
+        ends[0].send_all(LinkId::new(1, LANES[1]), &[6; 3], &second);
+        ends[1].expect(LinkId::new(0, LANES[1]), &[6; 3], &second);
+    }
+    // SAFETY: the frame shows that many bytes, and nothing writes them.
+    assert_eq!(unsafe { std::slice::from_raw_parts(frame.data, frame.len) }, &first[..frame.len]);
+    assert!(ends[1].transport.release(LinkId::new(0, LANES[0]), 1));
+    ends[1].expect(LinkId::new(0, LANES[0]), &[5; 3], &first[1..]);
+}
+
+fn a_sleeper_is_woken_by_data_and_by_room(mut ends: Vec<End<impl Transport>>) {
+    let (data, [out, into]) = (vec![7; 64 << 20], [1, 0].map(|peer| LinkId::new(peer, LANES[0])));
+    for _ in 0..2 {
+        let has_rung = ends[1].sleep(into, true, |end| end.take(into, 1, false).is_some()).unwrap();
+        ends[0].send_all(out, &[7; 3], b"x");
+        soon(|| has_rung().then_some(()));
+        ends[1].expect(into, &[7; 3], b"x");
+    }
+    let mut sent = ends[0].fill(out, &[8; 3], &data);
+    let has_rung = soon(|| {
+        ends[0].sleep(out, false, |end| {
+            end.send(out, &[8; 3], &data[sent..]).inspect(|more| sent += more).is_some()
+        })
+    });
+    ends[1].expect(into, &[8; 3], &data[..sent]);
+    soon(|| has_rung().then_some(()));
+    soon(|| ends[0].send(out, &[8; 3], &data[sent..]));
+}
+
+fn what_was_sent_outlives_its_sender(mut ends: Vec<End<impl Transport>>) {
+    let (data, link) = (pattern(8 << 20), LinkId::new(1, LANES[0]));
+    let sent = ends[1].fill(LinkId::new(0, LANES[0]), &[3; 3], &data);
     ends.pop();
-    assert_eq!(
-        soon(|| take(&mut ends[0], LinkId::new(1, Lane::Collective), 1000, true)),
-        ([3; 3], data)
-    );
-    assert!(ends[0].lease(LinkId::new(1, Lane::Collective)).unwrap().is_none());
+    ends[0].transport.peer_gone(1);
+    ends[0].expect(link, &[3; 3], &data[..sent]);
+    // On either lane, the receiver learns that nothing more is in flight.
+    for link in [link, LinkId::new(1, LANES[1])] {
+        soon(|| {
+            _ = ends[0]
+                .sleep(link, true, |end| end.take(link, 1, false).is_some())
+                .expect("nothing more was sent");
+            (ends[0].transport.state(link, true) != LinkState::Open).then_some(())
+        });
+    }
 }
 
 macro_rules! suite {
-    ($($case:ident),*) => {$(
-        mod $case {
-            #[test]
-            fn over_shared_memory() {
-                super::$case(super::shared_memory(2));
-            }
-
-            #[test]
-            fn over_tcp() {
-                super::$case(super::tcp());
-            }
+    ($($name:ident: $ends:expr),*) => {$(
+        mod $name {
+            use super::*;
+            suite!(@cases $ends; messages_arrive_whole_and_in_order, a_full_link_holds_up_no_other,
+                a_lease_outlasts_the_use_of_other_links, a_sleeper_is_woken_by_data_and_by_room,
+                what_was_sent_outlives_its_sender);
+        }
+    )*};
+    (@cases $ends:expr; $($case:ident),*) => {$(
+        #[test]
+        fn $case() {
+            super::$case($ends);
         }
     )*};
 }
 
 suite!(
-    messages_arrive_whole_and_in_order,
-    a_full_link_holds_up_no_other,
-    what_was_sent_outlives_its_sender
+    shm: shared_memory(2),
+    in_memory: memory(1),
+    clear_tcp: Hosts::new(false).communicator(1),
+    encrypted_tcp: Hosts::new(true).communicator(1),
+    striped_tcp: Hosts::new(true).striped(1)
 );
 
 #[test]
@@ -179,10 +170,10 @@ fn shared_staging_waits_for_its_slowest_reader() {
     let (mut sent, mut received) = (0, [Vec::new(), Vec::new()]);
     while received[1].len() < data.len() {
         while sent < data.len() {
-            let rest = &data[sent..];
+            let (rest, links) = (&data[sent..], [fast, slow].into_iter());
             // SAFETY: the slice is readable.
             match unsafe {
-                ends[0].send_to_all([fast, slow].into_iter(), &[4; 3], rest.as_ptr(), rest.len())
+                ends[0].transport.send_to_all(links, &[4; 3], rest.as_ptr(), rest.len())
             } {
                 Ok(more) => sent += more,
                 Err(in_the_way) => {
@@ -190,9 +181,9 @@ fn shared_staging_waits_for_its_slowest_reader() {
                     break;
                 }
             }
-            received[0].extend(take(&mut ends[1], own, usize::MAX, true).unwrap().1);
+            received[0].extend(ends[1].take(own, usize::MAX, true).unwrap().1);
         }
-        received[1].extend(take(&mut ends[2], own, 3000, false).unwrap().1);
+        received[1].extend(ends[2].take(own, 3000, false).unwrap().1);
     }
     assert!(received[0] == data && received[1] == data);
 }

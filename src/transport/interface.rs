@@ -79,14 +79,6 @@ pub trait Transport: Send {
     /// Starts to make the link's connection, if it needs one. A send does so too.
     fn connect(&mut self, _link: LinkId) {}
 
-    /// Gives a link the connection that the control plane has made, or the reason why it has none.
-    fn attach(
-        &mut self,
-        _link: LinkId,
-        _socket: Result<std::sync::Arc<super::tcp::DataSocket>, String>,
-    ) {
-    }
-
     /// Takes as much of `data` as fits, and says how much; `None` if nothing did. The rest must be
     /// offered next, with the same header. What is taken arrives even if this process then exits.
     ///

@@ -153,7 +153,6 @@ impl Links {
     pub fn deliver(&mut self, delivery: Delivery) {
         match delivery {
             Delivery::Slab { peer, slab, mapping } => self.shm.adopt(peer, slab, mapping),
-            Delivery::Connection(link, socket) => self.network().attach(link, socket),
         }
     }
 

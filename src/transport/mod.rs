@@ -5,15 +5,22 @@
 
 #[cfg(test)]
 mod conformance;
+#[cfg(test)]
+mod harness;
 mod interface;
 mod links;
+#[cfg(test)]
+pub mod memory;
 mod select;
 mod setup;
 pub mod shm;
-pub mod tcp;
+mod tcp;
 
 pub use interface::{AccessMethod, Broken, Frame, LinkId, LinkState, Transport, Wait};
 pub use links::Links;
 pub use select::{capabilities, staging_bytes};
-pub use setup::{ControlPlane, Delivery, Setup};
+pub use setup::{ControlPlane, Delivery, Dialed, Route, Setup};
 pub use shm::SMALLEST_ZERO_COPY_READ;
+pub use tcp::Network;
+#[cfg(any(test, fuzzing))]
+pub use tcp::testing;

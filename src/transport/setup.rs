@@ -1,14 +1,16 @@
 //! What a transport is made from, and what it needs of the control plane.
 
-use super::interface::LinkId;
-use super::tcp::DataSocket;
+use crate::auth;
 use crate::config::Settings;
-use crate::os::{memory::Mapping, net::Socket};
+use crate::os::memory::Mapping;
 use crate::wire::Member;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 /// One rank of one communicator.
 pub struct Setup<'a> {
+    /// Tells the communicator from every other.
+    pub context: u64,
     pub members: &'a [Member],
     pub rank: usize,
     /// For each rank that shares memory with this one, its place among those that do.
@@ -17,13 +19,24 @@ pub struct Setup<'a> {
     pub control: Arc<dyn ControlPlane>,
 }
 
+/// An address of this host, and one of another.
+pub type Route = (IpAddr, IpAddr);
+
+/// Takes the end of a dial: the connection, or each address that was tried and why it failed. It may
+/// run under any of the control plane's locks. Dropping it counts as a failure.
+pub type Dialed = Box<dyn FnOnce(Result<auth::Connection, String>) + Send>;
+
 /// The control plane, as one rank's transports see it. No method blocks.
 pub trait ControlPlane: Send + Sync {
-    /// Makes a connection, which comes back as a [`Delivery`].
-    fn dial(&self, link: LinkId);
+    /// Makes a data connection to `peer`'s process, which may be this one. With no `route` it takes
+    /// the first address that works. With one it makes one try, whose failure concerns nobody else.
+    fn dial(&self, peer: usize, route: Option<Route>, done: Dialed);
 
-    /// Rings this rank's doorbell, once, when `socket` is ready.
-    fn wake_on(&self, socket: &Socket, readable: bool, writable: bool);
+    /// The addresses that a rank offers to other hosts.
+    fn addresses(&self, rank: usize) -> Vec<IpAddr>;
+
+    /// Rings this rank's doorbell. It takes no lock.
+    fn wake(&self);
 
     /// Sends a slab of this process's heap to `peer`, who gets it as a [`Delivery`].
     fn offer_slab(&self, peer: usize, slab: usize);
@@ -31,19 +44,17 @@ pub trait ControlPlane: Send + Sync {
 
 /// What the control plane has received for a rank's transports.
 pub enum Delivery {
-    /// A link's connection, or why it has none.
-    Connection(LinkId, Result<Arc<DataSocket>, String>),
-    Slab {
-        peer: usize,
-        slab: usize,
-        mapping: Arc<Mapping>,
-    },
+    Slab { peer: usize, slab: usize, mapping: Arc<Mapping> },
 }
 
 /// For links that are made without a job.
 #[cfg(any(test, fuzzing))]
 impl ControlPlane for () {
-    fn dial(&self, _: LinkId) {}
-    fn wake_on(&self, _: &Socket, _: bool, _: bool) {}
+    fn dial(&self, _: usize, _: Option<Route>, _: Dialed) {}
+    fn wake(&self) {}
     fn offer_slab(&self, _: usize, _: usize) {}
+
+    fn addresses(&self, _: usize) -> Vec<IpAddr> {
+        Vec::new()
+    }
 }

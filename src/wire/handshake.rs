@@ -5,7 +5,7 @@
 //! so none can be replayed. Records have fixed sizes: a stranger can declare no length. The magic
 //! and the version come first, and stay there in every version.
 
-use super::{Lane, Name, VERSION, take};
+use super::{Name, VERSION, take};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
@@ -21,7 +21,7 @@ pub type Proof = [u8; 32];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Purpose {
     Control,
-    Data { context: u64, from: u32, to: u32, lane: Lane },
+    Data,
 }
 
 /// Why a handshake cannot go on.
@@ -71,17 +71,11 @@ pub struct Hello {
 }
 
 impl Hello {
-    pub const BYTES: usize = 8 + 4 * 16 + 17;
+    pub const BYTES: usize = 8 + 4 * 16 + 1;
 
     pub fn encode(&self) -> Vec<u8> {
-        let (kind, context, from, to) = match self.purpose {
-            Purpose::Control => (0, 0, 0, 0),
-            Purpose::Data { context, from, to, lane } => (1 + lane as u8, context, from, to),
-        };
         let names = [self.job, self.dialer, self.listener.unwrap_or_default(), self.nonce];
-        let (context, from, to) = (context.to_le_bytes(), from.to_le_bytes(), to.to_le_bytes());
-        [&MAGIC[..], &VERSION.to_le_bytes(), names.as_flattened(), &[kind], &context, &from, &to]
-            .concat()
+        [&MAGIC[..], &VERSION.to_le_bytes(), names.as_flattened(), &[self.purpose as u8]].concat()
     }
 
     /// `None` until the whole record is there.
@@ -90,12 +84,9 @@ impl Hello {
         let Some(mut rest) = bytes.get(8..Self::BYTES) else { return Ok(None) };
         let [job, dialer, listener, nonce]: [Name; 4] = std::array::from_fn(|_| take(&mut rest));
         let [kind] = take(&mut rest);
-        let context = u64::from_le_bytes(take(&mut rest));
-        let [from, to] = std::array::from_fn(|_| u32::from_le_bytes(take(&mut rest)));
         let purpose = match kind {
             0 => Purpose::Control,
-            1 => Purpose::Data { context, from, to, lane: Lane::Collective },
-            2 => Purpose::Data { context, from, to, lane: Lane::Message },
+            1 => Purpose::Data,
             _ => return Err(Refusal::NotCollrs),
         };
         let listener = Some(listener).filter(|name| *name != Name::default());
@@ -167,15 +158,11 @@ impl Challenge {
 #[repr(u8)]
 pub enum Verdict {
     Accepted = 1,
-    /// Both ends dialed a data link at once, and the other connection is the one to keep.
-    Crossed = 2,
-    /// The rank asked for has left the communicator.
-    Absent = 3,
 }
 
 impl Verdict {
     pub fn decode(byte: u8) -> Option<Self> {
-        [Self::Accepted, Self::Crossed, Self::Absent].into_iter().find(|known| *known as u8 == byte)
+        (byte == Self::Accepted as u8).then_some(Self::Accepted)
     }
 }
 
@@ -189,7 +176,7 @@ mod tests {
         dialer: [2; 16],
         listener: Some([3; 16]),
         nonce: [4; 16],
-        purpose: Purpose::Data { context: 5, from: 6, to: 7, lane: Lane::Message },
+        purpose: Purpose::Data,
     };
 
     #[test]

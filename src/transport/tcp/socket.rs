@@ -1,140 +1,109 @@
-//! The socket of a TCP link, which the executor and the control thread can both read.
-//!
-//! A rank that has finished closes its sockets with data still queued in its kernel. If the receiver
-//! does not read, the kernel drops that data after a few minutes. So when a peer has gone, the
-//! control thread reads the rest of its stream into memory, however late the executor is.
+//! The system calls that only data connections need.
 
+use crate::os::fork::Private;
 use crate::os::net::{self, Socket};
-use crate::os::sync::Mutex;
-use std::collections::VecDeque;
-use std::io::{self, Read};
+use crate::transport::Route;
+use rustix::event::{PollFd, PollFlags};
+use rustix::fd::{AsFd, AsRawFd};
+use socket2::{Domain, MaybeUninitSlice, TcpKeepalive, Type};
+use std::io;
 use std::mem::MaybeUninit;
-use std::ops::Deref;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
-/// Far more than two kernels buffer for one connection. It stops a peer that goes on sending.
-const MOST_KEPT: usize = 1 << 30;
-const STEP: usize = 16 << 10;
-
-pub struct DataSocket {
-    socket: Socket,
-    /// Held for each read, so that the bytes stay in order.
-    kept: Mutex<Kept>,
-}
-
-/// What the control thread has read.
-#[derive(Default)]
-struct Kept {
-    bytes: VecDeque<u8>,
-    /// Why nothing follows them.
-    end: Option<String>,
-    /// Whether the executor has read from the kernel since the last look.
-    has_moved: bool,
-}
-
-/// What waits in a socket, in order of how soon it needs another look.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Backlog {
-    Empty,
-    /// There is data, and nobody has read any since the last look.
-    Unread,
-    /// The executor has read some since then.
-    Moving,
-    /// The control thread has just read some.
-    Draining,
-}
-
-impl DataSocket {
-    pub fn new(socket: Socket) -> Self {
-        net::avoid_pacing(&socket);
-        Self { socket, kept: Mutex::default() }
+/// As [`net::receive`], into two pieces.
+pub fn receive_both(
+    socket: &Socket,
+    [first, second]: [&mut [MaybeUninit<u8>]; 2],
+) -> io::Result<usize> {
+    if second.is_empty() {
+        return net::receive(socket, first);
     }
-
-    /// As [`net::receive`].
-    pub fn receive(&self, into: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
-        let mut kept = self.kept.lock();
-        if kept.bytes.is_empty() {
-            if let Some(why) = &kept.end {
-                return Err(io::Error::other(why.clone()));
-            }
-            let read = net::receive(&self.socket, into);
-            match &read {
-                Ok(bytes) => kept.has_moved |= *bytes > 0,
-                Err(error) => kept.end = Some(error.to_string()),
-            }
-            return read;
+    match socket.recv_vectored(&mut [first, second].map(MaybeUninitSlice::new)) {
+        Ok((0, _)) => {
+            Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"))
         }
-        let len = into.len().min(kept.bytes.len());
-        into[..len].fill(MaybeUninit::new(0));
-        // SAFETY: those bytes have just been initialised.
-        let into = unsafe { std::slice::from_raw_parts_mut(into.as_mut_ptr().cast(), len) };
-        let read = kept.bytes.read(into);
-        if kept.bytes.is_empty() {
-            kept.bytes = VecDeque::new();
-        }
-        read
-    }
-
-    /// Whether the kernel has nothing more to give.
-    pub fn has_ended(&self) -> bool {
-        self.kept.lock().end.is_some()
-    }
-
-    pub fn backlog(&self) -> Backlog {
-        if std::mem::take(&mut self.kept.lock().has_moved) {
-            Backlog::Moving
-        } else if net::is_readable(&self.socket) {
-            Backlog::Unread
-        } else {
-            Backlog::Empty
-        }
-    }
-
-    /// Moves what has arrived from the kernel into memory.
-    pub fn drain(&self) -> Backlog {
-        let Kept { bytes, end, .. } = &mut *self.kept.lock();
-        let (mut chunk, mut drained) = ([MaybeUninit::uninit(); STEP], Backlog::Unread);
-        // Without room the data stays in the kernel, where it may still be read in time.
-        while end.is_none() && bytes.len() < MOST_KEPT && bytes.try_reserve(STEP).is_ok() {
-            match net::receive(&self.socket, &mut chunk) {
-                Ok(0) if drained == Backlog::Unread => return Backlog::Empty,
-                Ok(0) => break,
-                Ok(read) => {
-                    // SAFETY: the kernel has written that many bytes.
-                    bytes.extend(unsafe {
-                        std::slice::from_raw_parts(chunk.as_ptr().cast::<u8>(), read)
-                    });
-                    drained = Backlog::Draining;
-                }
-                Err(error) => {
-                    *end = Some(error.to_string());
-                    bytes.shrink_to_fit();
-                }
-            }
-        }
-        if end.is_some() { Backlog::Empty } else { drained }
-    }
-
-    /// Shows `look` the rest of the stream, if all of it has been drained.
-    pub fn with_rest<T>(&self, look: impl FnOnce(&[u8]) -> T) -> Option<T> {
-        let Kept { bytes, end, .. } = &mut *self.kept.lock();
-        end.is_some().then(|| look(bytes.make_contiguous()))
+        Ok((read, _)) => Ok(read),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => Ok(0),
+        Err(error) => Err(error),
     }
 }
 
-impl Deref for DataSocket {
-    type Target = Socket;
+/// True after an error too, which the next write meets.
+pub fn is_writable(socket: &Socket) -> bool {
+    let mut watched = [PollFd::new(socket, PollFlags::OUT)];
+    rustix::event::poll(&mut watched, Some(&Default::default())).is_ok_and(|ready| ready > 0)
+}
 
-    fn deref(&self) -> &Socket {
-        &self.socket
+/// The bytes that the kernel has taken, and the peer's has not acknowledged.
+pub fn unacknowledged(socket: &Socket) -> u64 {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one integer.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes as u64
+}
+
+/// What the kernel knows of a connection's health.
+pub fn info(socket: &Socket) -> libc::tcp_info {
+    let mut size = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: the struct is made of integers, and the kernel writes at most `size` bytes of it.
+    unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        libc::getsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut size,
+        );
+        info
     }
 }
 
-impl Drop for DataSocket {
-    /// Closing a socket with unread data resets the connection, which drops what was not yet sent.
-    fn drop(&mut self) {
-        let mut chunk = [MaybeUninit::uninit(); STEP];
-        let read = |_| net::receive(&self.socket, &mut chunk).unwrap_or(0);
-        // A peer that is still sending must not keep this rank here.
-        (0..1024).map(read).take_while(|read| *read > 0).for_each(drop);
+/// Sets the longest pause between retransmissions. Linux has that from version 6.15 on.
+pub fn limit_backoff(socket: &Socket, limit: Duration) {
+    const TCP_RTO_MAX_MS: i32 = 44;
+    let (fd, limit) = (socket.as_fd().as_raw_fd(), limit.as_millis() as libc::c_int);
+    // SAFETY: the kernel reads one integer.
+    unsafe {
+        libc::setsockopt(fd, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (&raw const limit).cast(), 4)
+    };
+}
+
+/// Has the kernel end the connection once its peer has been silent, or full, for `limit`.
+pub fn give_up_after(socket: &Socket, limit: Duration) -> io::Result<()> {
+    socket.set_tcp_user_timeout(Some(limit.min(Duration::from_millis(i32::MAX as u64))))
+}
+
+/// Has the kernel notice a silent peer while nothing is being sent.
+pub fn keep_alive(socket: &Socket) {
+    let pause = Duration::from_secs(5);
+    let _ =
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(2 * pause).with_interval(pause));
+}
+
+/// BBR paces each connection by its own estimate of the link. Collectives use several connections
+/// by turns, which makes every estimate too low, so they take a controller that does not pace.
+pub fn avoid_pacing(socket: &Socket) {
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        // An ordinary user may be allowed only the second.
+        let _ = socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));
     }
+}
+
+fn ip(address: io::Result<socket2::SockAddr>) -> Option<IpAddr> {
+    Some(address.ok()?.as_socket()?.ip().to_canonical())
+}
+
+pub fn route(socket: &Socket) -> Option<Route> {
+    ip(socket.local_addr()).zip(ip(socket.peer_addr()))
+}
+
+/// The address that the kernel would send from. Connecting a datagram socket sends nothing.
+pub fn source_for(to: IpAddr) -> Option<IpAddr> {
+    let to = SocketAddr::new(to, 9);
+    let socket =
+        Private::open(|| socket2::Socket::new(Domain::for_address(to), Type::DGRAM, None)).ok()?;
+    socket.connect(&to.into()).ok()?;
+    ip(socket.local_addr())
 }

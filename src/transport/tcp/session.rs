@@ -1,0 +1,219 @@
+//! The connections to one process.
+
+use super::balance::{LEAST_BYTES, Meter};
+use super::chunk::{Endpoint, MOST_CONNECTIONS, NOTICES, PRIMARY, Prefix, StreamId};
+use super::connection::Connection;
+use super::poller::{Poller, Token};
+use super::socket;
+use crate::os::sync::Mutex;
+use rustix::event::epoll::EventFlags;
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// So many ranks that have closed are remembered, in order to drop what still comes for them.
+const MOST_CLOSED: usize = 4096;
+/// How often a rank that waits looks at the backlogs.
+const SAMPLE_EVERY: Duration = Duration::from_micros(50);
+
+/// What all of a process's sessions share.
+pub struct Common {
+    pub poller: Poller,
+    closed: Mutex<(BTreeSet<Endpoint>, VecDeque<Endpoint>)>,
+    numbers: AtomicU64,
+    /// The connections that are open beyond each session's first two.
+    pub further_connections: AtomicUsize,
+}
+
+impl Common {
+    pub fn new(poller: Poller) -> Self {
+        Self { poller, closed: Mutex::default(), numbers: 1.into(), further_connections: 0.into() }
+    }
+
+    /// A number that is higher than all before it.
+    pub fn next_number(&self) -> u64 {
+        self.numbers.fetch_add(1, Relaxed)
+    }
+
+    pub fn note_closed(&self, endpoint: Endpoint) {
+        let (set, order) = &mut *self.closed.lock();
+        order.extend(set.insert(endpoint).then_some(endpoint));
+        if order.len() > MOST_CLOSED {
+            order.pop_front().map(|oldest| set.remove(&oldest));
+        }
+    }
+
+    pub fn is_closed(&self, endpoint: Endpoint) -> bool {
+        self.closed.lock().0.contains(&endpoint)
+    }
+}
+
+/// A connection in a session.
+pub struct Path {
+    pub connection: Connection,
+    /// The chunk whose bytes come next, unless they are to be dropped, and how many remain.
+    pub front: Option<(Option<(StreamId, u32)>, usize)>,
+    /// The stream that wrote last, and whether data has been written since the last padding.
+    pub writer: StreamId,
+    pub is_unpadded: bool,
+    /// Whether a rank has looked for data here since the network's thread last did.
+    pub is_polled: bool,
+    pub armed: EventFlags,
+    meter: Meter,
+}
+
+pub struct Session {
+    common: Arc<Common>,
+    /// The first of its connections' tokens.
+    token: Token,
+    pub number: u64,
+    pub paths: [Option<Box<Path>>; MOST_CONNECTIONS],
+    /// Why nothing more can be sent. Each connection is still read to its end.
+    pub broken: Option<String>,
+    pub broken_at: Option<Instant>,
+    /// The bytes of large chunks that have moved, until further connections are asked for.
+    pub bulk: Option<usize>,
+    sampled: Instant,
+}
+
+impl Session {
+    pub fn new(common: Arc<Common>, token: Token, number: u64) -> Self {
+        let (paths, sampled) = (Default::default(), Instant::now());
+        Self { common, token, number, paths, broken: None, broken_at: None, bulk: Some(0), sampled }
+    }
+
+    pub fn add(&mut self, place: usize, connection: Connection) {
+        self.common.further_connections.fetch_add(usize::from(place > PRIMARY), Relaxed);
+        let (writer, armed) = (StreamId::default(), EventFlags::empty());
+        let meter = Meter::new(Instant::now());
+        self.paths[place] = Some(Box::new(Path {
+            connection,
+            front: None,
+            writer,
+            is_unpadded: false,
+            is_polled: false,
+            armed,
+            meter,
+        }));
+    }
+
+    pub fn path(&mut self, place: usize) -> Option<&mut Path> {
+        self.paths[place].as_deref_mut()
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = &Connection> {
+        self.paths.iter().flatten().map(|path| &path.connection)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.broken.is_none() && self.paths[NOTICES].is_some() && self.paths[PRIMARY].is_some()
+    }
+
+    /// Stops all sending. The peer sees each connection end, and does the same.
+    pub fn fail(&mut self, why: String) {
+        if self.broken.is_none() {
+            (self.broken, self.broken_at) = (Some(why), Some(Instant::now()));
+            self.connections().for_each(|it| _ = it.socket.shutdown(std::net::Shutdown::Write));
+        }
+    }
+
+    /// Has the network's thread look at a connection once it is readable, or ready for `more`.
+    pub fn arm(&mut self, place: usize, more: EventFlags) {
+        let Some(path) = &mut self.paths[place] else { return };
+        let mut flags = path.armed | more | EventFlags::IN;
+        if self.broken.is_some() {
+            flags = EventFlags::IN;
+        } else if path.connection.unsent() > 0 {
+            flags |= EventFlags::OUT;
+        }
+        if flags != path.armed {
+            match self.common.poller.arm(&path.connection.socket, self.token + place as u64, flags)
+            {
+                Ok(()) => path.armed = flags,
+                Err(error) => self.fail(format!("cannot watch the connection: {error}")),
+            }
+        }
+    }
+
+    /// Sends what no rank waits for: the network's thread sends the rest. False if it cannot be sent.
+    pub fn post(&mut self, place: usize, prefix: Prefix, payload: &[u8]) -> bool {
+        let (None, Some(path)) = (&self.broken, &mut self.paths[place]) else { return false };
+        match path.connection.write(&prefix.encode(), payload) {
+            Ok(_) if path.connection.unsent() == 0 => {}
+            Ok(_) => self.arm(place, EventFlags::OUT),
+            Err(error) => self.fail(error.to_string()),
+        }
+        self.broken.is_none()
+    }
+
+    /// What the kernel would buffer for the data connections. It sizes that to fill their paths.
+    pub fn receive_buffers(&self) -> usize {
+        let data = self.paths[PRIMARY..].iter().flatten();
+        data.map(|path| path.connection.socket.recv_buffer_size().unwrap_or(0)).sum()
+    }
+
+    fn is_striped(&self) -> bool {
+        self.paths[PRIMARY + 1..].iter().any(Option::is_some)
+    }
+
+    /// The connection for the chunk that will follow one of `len` bytes on `current`.
+    pub fn choose(&mut self, current: usize, len: usize) -> usize {
+        if len < LEAST_BYTES || !self.is_striped() {
+            return PRIMARY;
+        }
+        let now = Instant::now();
+        let mut delay = |place: usize| {
+            let path = self.paths[place].as_mut()?;
+            if path.meter.backlog > 0 || place == current {
+                path.sample(now);
+            }
+            let is_idle = path.meter.backlog < LEAST_BYTES as u64;
+            Some((is_idle, path.meter.delay(now, if place == current { 2 * len } else { len })))
+        };
+        // One connection that keeps up is cheaper than several.
+        if let (PRIMARY, Some((true, _))) = (current, delay(current)) {
+            return current;
+        }
+        let delays = (PRIMARY..MOST_CONNECTIONS).filter_map(|place| Some((delay(place)?.1, place)));
+        delays.min().map_or(PRIMARY, |best| best.1)
+    }
+
+    /// Notes the backlog that a large chunk has left.
+    pub fn sample(&mut self, place: usize) {
+        if self.is_striped() {
+            self.paths[place].iter_mut().for_each(|path| path.sample(Instant::now()));
+        }
+    }
+
+    /// For a rank that waits: a slow connection shows itself while nothing is being sent.
+    pub fn sample_backlogs(&mut self) {
+        let is_busy = |path: &Path| path.meter.backlog >= LEAST_BYTES as u64;
+        if self.paths.iter().flatten().any(|path| is_busy(path)) {
+            let now = Instant::now();
+            if now >= self.sampled + SAMPLE_EVERY {
+                self.sampled = now;
+                self.paths
+                    .iter_mut()
+                    .flatten()
+                    .filter(|path| is_busy(path))
+                    .for_each(|path| path.sample(now));
+            }
+        }
+    }
+}
+
+impl Path {
+    fn sample(&mut self, now: Instant) {
+        let Connection { socket, written, .. } = &self.connection;
+        let unsent = self.connection.unsent() as u64;
+        self.meter.sample(now, written + unsent, socket::unacknowledged(socket) + unsent);
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let further = self.paths[PRIMARY + 1..].iter().flatten().count();
+        self.common.further_connections.fetch_sub(further, Relaxed);
+    }
+}
