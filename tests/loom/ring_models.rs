@@ -72,7 +72,7 @@ fn model<const CELLS: usize>(staged: &'static [usize], before_ringing: fn()) {
             for (number, &bytes) in (1..).zip(staged) {
                 let offset = wait_for(&link.writer_doorbell, doorbell::ROOM, || {
                     let posting = Posting { ring: &link.ring, number: writer.next(), peer: 1 };
-                    let sender = Sender { slot: 0, share: 2 * LINE };
+                    let sender = Sender { slot: 0, share: 2 * LINE, is_cached: true };
                     match writer.has_cell(&link.ring) {
                         false => return None,
                         true if bytes == 0 => return Some(0),

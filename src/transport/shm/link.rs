@@ -8,7 +8,7 @@ use super::ring::{Cell, INLINE_BYTES, Reader, Ring, Writer};
 use super::segment::Slots;
 use super::staging::{Blocks, Posting, Room, Sender};
 use super::status_block::StatusBlock;
-use super::store::StoreChoice;
+use super::store::{SMALLEST_STREAMED, StoreChoice};
 use crate::reduce::{self, Store};
 use crate::transport::{Broken, Frame, LinkId};
 use crate::wire::Header;
@@ -87,7 +87,7 @@ impl ShmLink {
             reading: Reading::No,
             region: &*slots.region,
             staging: slots.staging_for(peer, id.lane()),
-            sender: Sender { slot: slots.own, share },
+            sender: Sender { slot: slots.own, share, is_cached: true },
             store: StoreChoice::default(),
             peer_rank: id.peer() as u32,
             offered: None,
@@ -178,12 +178,13 @@ impl ShmLink {
     ) -> Option<usize> {
         let region = self.region();
         let len = frame_bytes(len, self.sender.share, region, busy);
-        let readers = std::iter::once(self.posting());
-        let room = region.staging(self.staging).lock().take(len, self.sender, readers, region);
+        let (readers, store) = (std::iter::once(self.posting()), self.store_for(len));
+        let sender = Sender { is_cached: store == Store::Cached, ..self.sender };
+        let room = region.staging(self.staging).lock().take(len, sender, readers, region);
         match room {
             Room::At(offset) => {
                 // SAFETY: the caller's promise; the room is in the arena, and ours until posted.
-                unsafe { reduce::copy(region.at(offset), data, len, self.store_for(len)) };
+                unsafe { reduce::copy(region.at(offset), data, len, store) };
                 self.point_to(header, offset, len);
                 Some(len)
             }
@@ -203,7 +204,7 @@ impl ShmLink {
     #[inline(always)]
     pub fn store_for(&mut self, bytes: usize) -> Store {
         let ring = self.rings().0;
-        self.store.choose(bytes, || self.writer.refresh(ring))
+        self.store.choose(bytes, || ring.echo())
     }
 
     #[inline(always)]
@@ -253,6 +254,9 @@ impl ShmLink {
         };
         let cell = look().or_else(|| (1..looks).find_map(look_again))?;
         let (base, length) = self.locate(cell)?;
+        if length >= SMALLEST_STREAMED {
+            self.reader.echo(self.rings().1);
+        }
         let is_same = |word: usize| cell.header[word].load(Relaxed) == header[word];
         (length == len && is_same(0) && is_same(1) && is_same(2)).then_some(base)
     }
@@ -283,7 +287,9 @@ impl ShmLink {
 
     #[inline(always)]
     pub fn pop(&mut self) {
-        self.offset = 0;
+        if std::mem::take(&mut self.offset) >= SMALLEST_STREAMED {
+            self.reader.echo(self.rings().1);
+        }
         self.reader.pop(self.rings().1);
         self.pending |= doorbell::ROOM;
     }

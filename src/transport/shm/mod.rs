@@ -12,6 +12,8 @@ mod state;
 mod status_block;
 mod store;
 mod sync;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod whole;
 mod zero_copy;

@@ -26,16 +26,26 @@ pub struct Cell {
 #[repr(C, align(128))]
 struct Consumed(AtomicU32, Receipt);
 
+/// A word of the reader's that the writer reads only to time how far away it is.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Echo(AtomicU32);
+
 /// The shared part. All zeros is an empty ring. `N` is a power of two.
 #[repr(C)]
 pub struct Ring<const N: usize> {
     consumed: Consumed,
     cells: [Cell; N],
+    echo: Echo,
 }
 
 impl<const N: usize> Ring<N> {
     pub fn receipt(&self) -> &Receipt {
         &self.consumed.1
+    }
+
+    pub fn echo(&self) -> u32 {
+        self.echo.0.load(Relaxed)
     }
 
     /// For the writer: whether frame `number` is posted or about to be, and the reader still needs it.
@@ -59,7 +69,11 @@ impl<const N: usize> Ring<N> {
 
 impl<const N: usize> Default for Ring<N> {
     fn default() -> Self {
-        Self { consumed: Consumed::default(), cells: std::array::from_fn(|_| Cell::default()) }
+        Self {
+            consumed: Consumed::default(),
+            cells: std::array::from_fn(|_| Cell::default()),
+            echo: Echo::default(),
+        }
     }
 }
 
@@ -133,6 +147,13 @@ impl Reader {
         tally::polled(cell);
         // Acquires the release in `Writer::post`.
         (cell.stamp.load(Acquire) == self.taken.wrapping_add(1)).then_some(cell)
+    }
+
+    /// Changes the ring's echo.
+    #[inline]
+    pub fn echo<const N: usize>(&self, ring: &Ring<N>) {
+        tally::wrote(&ring.echo, size_of::<u32>());
+        ring.echo.0.store(self.taken.wrapping_add(1), Relaxed);
     }
 
     /// Gives the front cell and its staged bytes back to the writer.

@@ -5,7 +5,8 @@
 //! only ever waits for its own reader.
 //!
 //! A line is cheaper to write once it has left the reader's cache, which speaks for a large circle.
-//! But a page costs microseconds when it is first touched. So the circle grows with the traffic.
+//! But a page costs microseconds when it is first touched. So the circle starts small, and grows when
+//! the traffic has lost about as much to that as the new pages cost.
 
 use super::ring::Ring;
 use std::collections::VecDeque;
@@ -15,9 +16,11 @@ const LINE: usize = 64;
 /// lines back. So this much is skipped after a frame, unless that is one of a long stream.
 const GAP: usize = 2048;
 const UNSPACED: usize = 16 << 10;
-/// The circle starts at this size, and gains a byte for so many that pass through it.
+/// The circle starts at this size. It grows fourfold, to a size that has passed through it so often.
 const FIRST_BYTES: usize = 32 << 10;
-const TRAFFIC_PER_BYTE: usize = 16;
+const LAPS: usize = 32;
+/// Smaller frames gain nothing by a larger circle, and nor do those that bypass the caches.
+const SMALLEST_COUNTED: usize = 2048;
 /// Blocks that a backlog has added go back when this many have been filled without one.
 const CALM_BLOCKS: u32 = 4096;
 
@@ -45,6 +48,8 @@ pub struct Sender {
     pub slot: usize,
     /// The bytes that it may have unread: a power of two, and at least twice its largest frame.
     pub share: usize,
+    /// Whether it writes this frame with cached stores.
+    pub is_cached: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -126,7 +131,8 @@ impl<const N: usize> Staging<N> {
     #[inline(never)]
     fn make_room(&mut self, len: usize, sender: Sender, source: &impl Blocks) -> Result<(), Room> {
         let whole = source.block_bytes().min(sender.share / 2);
-        let wanted = (self.traffic / TRAFFIC_PER_BYTE).max(FIRST_BYTES).min(sender.share);
+        let steps = (self.traffic / LAPS / FIRST_BYTES).max(1).ilog(4);
+        let wanted = (FIRST_BYTES << (2 * steps)).min(sender.share);
         let (count, full_count) = (self.blocks.len(), sender.share / whole);
         let is_small = count < (wanted / whole).max(2);
         if !(is_small && self.add(source, false)) {
@@ -143,7 +149,10 @@ impl<const N: usize> Staging<N> {
                 self.pass_backlog(len, sender, full_count, source)?;
             }
         }
-        self.traffic = self.traffic.saturating_add(std::mem::take(&mut self.used));
+        let used = std::mem::take(&mut self.used);
+        if sender.is_cached && len >= SMALLEST_COUNTED {
+            self.traffic = self.traffic.saturating_add(used);
+        }
         self.limit = (wanted / self.blocks.len()).max(len).min(whole);
         Ok(())
     }

@@ -12,9 +12,9 @@ use crate::os;
 use crate::reduce::Store;
 
 /// Smaller frames always use cached stores, and take no timing.
-const SMALLEST_STREAMED: usize = 512;
+pub const SMALLEST_STREAMED: usize = 512;
 /// A sample costs both ends a cache miss. One is taken for this many bytes, a frame counting as
-/// some more than it has.
+/// some more than it has. A new link takes its first ones sooner.
 const SAMPLE_EVERY: usize = 128 << 10;
 const FRAME_WEIGHT: usize = 2048;
 /// A line that takes longer, about 80 ns, comes no faster than it would from memory.
@@ -25,20 +25,24 @@ const MOST_VOTES: i8 = 3;
 #[derive(Default)]
 pub struct StoreChoice {
     unsampled: usize,
+    interval: usize,
+    /// The reader's word at the last sample.
+    echo: u32,
     /// Positive if the reader is far.
     votes: i8,
 }
 
 impl StoreChoice {
-    /// The store for a frame of `bytes`. `fetch` reads a line of the reader's, and says whether that
-    /// has changed.
+    /// The store for a frame of `bytes`. `fetch` reads a word that the reader changes with each such
+    /// frame.
     #[inline(always)]
-    pub fn choose(&mut self, bytes: usize, fetch: impl FnMut() -> bool) -> Store {
+    pub fn choose(&mut self, bytes: usize, fetch: impl Fn() -> u32) -> Store {
         if bytes < SMALLEST_STREAMED {
             return Store::Cached;
         }
         self.unsampled += bytes + FRAME_WEIGHT;
-        if self.unsampled >= SAMPLE_EVERY {
+        if self.unsampled >= self.interval {
+            self.interval = (self.interval + self.unsampled / 2).min(SAMPLE_EVERY);
             self.unsampled = 0;
             self.sample(fetch);
         }
@@ -46,14 +50,14 @@ impl StoreChoice {
     }
 
     #[inline(never)]
-    fn sample(&mut self, mut fetch: impl FnMut() -> bool) {
+    fn sample(&mut self, fetch: impl Fn() -> u32) {
         let start = os::ordered_ticks();
-        let changed = fetch();
+        let echo = fetch();
         let middle = os::ordered_ticks();
         // The line is here now, so this times the timing.
-        let changed_again = fetch();
+        let again = fetch();
         let overhead = os::ordered_ticks().wrapping_sub(middle);
-        if changed && !changed_again {
+        if std::mem::replace(&mut self.echo, again) != echo && echo == again {
             self.vote(middle.wrapping_sub(start).saturating_sub(overhead));
         }
     }
@@ -73,7 +77,7 @@ mod tests {
         let mut choice = StoreChoice::default();
         let mut after = |samples: &[u64]| {
             samples.iter().for_each(|ticks| choice.vote(*ticks));
-            (choice.choose(32 << 10, || false), choice.choose(256, || false))
+            (choice.choose(32 << 10, || 0), choice.choose(256, || 0))
         };
         assert_eq!(after(&[90, 90, 90, 50_000, 90]), (Store::Cached, Store::Cached));
         assert_eq!(after(&[330; 4]), (Store::Streaming, Store::Cached));
