@@ -58,7 +58,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="PEERS",
         help=f"also these, scored apart: {','.join(FURTHER_PEERS)}",
     )
-    add("--ranks", type=positive, help="the rank count of crowded, startup and links")
+    add("--ranks", type=positive, help="the rank count of crowded, startup, links and gigabit")
     add("--rounds", type=positive, help="how often to interleave the libraries")
     add("--budget", type=positive, metavar="MS", help="the time for one cell in one round")
     add("--input", choices=["kept", "rewritten"], help="only one of the two ways to stream")

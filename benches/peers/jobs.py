@@ -15,6 +15,7 @@ ON_HOST = ROOT / "benches/hosts/on-host"
 
 FURTHER_PEERS = ["ucc", "oneccl"]
 LINK_MBIT = 500
+GIGABIT = 1000
 JOB_LIMIT_SECONDS = 300
 
 Record = dict[str, Any]
@@ -31,6 +32,18 @@ class Layout(Enum):
     PINNED_TCP = auto()  # a core each; TCP on loopback
     TWO_CORES = auto()  # all on two cores; shared memory
     HOSTS = auto()  # a host each; TCP on limited links
+    PINNED_HOSTS = auto()  # a host and a core each; TCP on links that only the cores limit
+    GIGABIT = auto()  # a host each, with one link of 1 Gbit/s
+    TWO_GIGABIT = auto()  # a host each, with two such links
+
+
+# What `with-hosts` is told of each layout that has hosts.
+NETWORKS = {
+    Layout.HOSTS: {"RATE": f"{LINK_MBIT}mbit"},
+    Layout.PINNED_HOSTS: {},
+    Layout.GIGABIT: {"RATE": f"{GIGABIT}mbit"},
+    Layout.TWO_GIGABIT: {"RATE": f"{GIGABIT}mbit", "LINKS": "2"},
+}
 
 
 @dataclass(frozen=True)
@@ -62,12 +75,12 @@ class Runner:
         if layout is Layout.TWO_CORES:
             cpus = sorted(os.sched_getaffinity(0))[:2]
             launcher = ["taskset", "-c", ",".join(map(str, cpus)), *launcher]
-        hosts = ranks if layout is Layout.HOSTS else 0
+        hosts = ranks if layout in NETWORKS else 0
         command = [str(WITH_HOSTS), str(hosts), *launcher, *timer, *words]
         try:
             done = subprocess.run(
                 command,
-                env=environment | {"RATE": f"{LINK_MBIT}mbit"},
+                env=environment | NETWORKS.get(layout, {}),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -124,11 +137,11 @@ class Runner:
     def _collrs(self, layout: Layout, ranks: int) -> tuple[list[str], dict[str, str]]:
         command = [str(self.command), "run", "-n", str(ranks)]
         environment = {"LD_LIBRARY_PATH": str(self.library_dir)}
-        if layout in (Layout.PINNED, Layout.PINNED_TCP):
+        if layout in (Layout.PINNED, Layout.PINNED_TCP, Layout.PINNED_HOSTS):
             command.append("--bind")
         if layout is Layout.PINNED_TCP:
             environment["COLLRS_TRANSPORT"] = "tcp"
-        if layout is Layout.HOSTS:
+        if layout in NETWORKS:
             command += ["sh", "-c", 'exec "$0" --exec h$((COLLRS_RANK + 1)) "$@"', str(ON_HOST)]
             environment["COLLRS_COMM_ID"] = "h1:20000"
         return command, environment | self.collrs_environment
@@ -138,11 +151,16 @@ def open_mpi_options(layout: Layout, ranks: int) -> list[str]:
     crowded = "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
     tcp = "--mca btl self,tcp --mca btl_tcp_if_include"
     hosts = ",".join(f"h{host + 1}" for host in range(ranks))
-    agent = shlex.quote(str(ON_HOST))
+    apart = f"--host {hosts} --mca plm_rsh_agent {shlex.quote(str(ON_HOST))}"
+    # Each host would bind its one rank to its first core, and all have the same cores.
+    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    own = f"$(echo {cpus} | cut -d, -f$((OMPI_COMM_WORLD_RANK + 1)))"
+    pin = shlex.join(["sh", "-c", f'exec taskset -c {own} "$0" "$@"'])
     options = {
         Layout.PINNED: "--mca btl self,sm --bind-to core",
         Layout.PINNED_TCP: f"{tcp} lo --bind-to core",
         Layout.TWO_CORES: f"--mca btl self,sm {crowded}",
-        Layout.HOSTS: f"{tcp} eth0 {crowded} --host {hosts} --mca plm_rsh_agent {agent}",
+        Layout.HOSTS: f"{tcp} eth0 {crowded} {apart}",
+        Layout.PINNED_HOSTS: f"{tcp} eth0 --bind-to none {apart} {pin}",
     }
     return shlex.split(f"--allow-run-as-root -n {ranks} --mca pml ob1 {options[layout]}")

@@ -9,19 +9,21 @@ from cells import (
     ALL_OPERATIONS,
     GRID_OPERATIONS,
     GRID_SIZES,
+    KIB,
     LINK_SIZES,
     MIB,
     NARROW_OPERATIONS,
     PATTERN_SIZES,
     PATTERNS,
 )
-from jobs import LINK_MBIT, JobError, Layout, Record, Runner, Variant
-from scores import Cell, compare, medians, narrow_shares
+from jobs import GIGABIT, LINK_MBIT, JobError, Layout, Record, Runner, Variant
+from scores import Cell, compare, medians, narrow_shares, ratios
 from tables import number_text, print_table, size_text
 
 COLLRS, OPEN_MPI, MPICH, INTEL_MPI = (
     Variant(name, name) for name in ["collrs", "openmpi", "mpich", "impi"]
 )
+CLEAR = Variant("clear", "collrs", {"COLLRS_ENCRYPT": "0"})
 EVERY_LIBRARY = [COLLRS, OPEN_MPI, MPICH, INTEL_MPI]
 FORCED_ALGORITHMS = {
     "broadcast": ["flat", "binomial", "ring", "scatter-allgather"],
@@ -157,6 +159,46 @@ def tcp(runner: Runner, options: Options) -> Record:
     return stream(runner, options, Layout.PINNED_TCP, [COLLRS, OPEN_MPI], GRID_SIZES)
 
 
+def hosts(runner: Runner, options: Options) -> Record:
+    """The grid between two hosts, encrypted and in the clear, beside Open MPI's clear TCP."""
+    results = stream(runner, options, Layout.PINNED_HOSTS, [COLLRS, CLEAR, OPEN_MPI], GRID_SIZES)
+    small = medians(record for record in results["measurements"] if record["size"] <= KIB)
+    if costs := ratios(small, CLEAR.name, [COLLRS.name]):
+        worst = max(costs, key=costs.__getitem__)
+        results["small_calls_encrypted_over_clear"] = costs[worst]
+        print(f"Calls to 1 KiB, encrypted over clear: at most {costs[worst]:.2f}x ({worst})")
+    return results
+
+
+def gigabit(runner: Runner, options: Options) -> Record:
+    """Large calls between hosts that have one link of 1 Gbit/s each, and then two."""
+    ranks, variants = options.ranks or 2, options.columns([COLLRS])
+    words = ["single", f"--time={(options.budget or 500) / 1000}"]
+    words += cell_words(options.ops or ["allreduce", "broadcast"], options.sizes or [16 * MIB])
+    one, two = (
+        interleave(
+            variants,
+            options.rounds or 3,
+            partial(runner.run, layout=layout, ranks=ranks, words=words),
+        )
+        for layout in [Layout.GIGABIT, Layout.TWO_GIGABIT]
+    )
+    rows = [
+        [
+            f"{cell}, {name}",
+            number_text(time / 1000),
+            f"{link_share(cell, ranks, time, GIGABIT):.1%}",
+            number_text(medians(two)[cell][name] / 1000),
+            f"{time / medians(two)[cell][name]:.2f}x",
+        ]
+        for cell, row in medians(one).items()
+        for name, time in row.items()
+    ]
+    header = ["cell", "one link", "of its rate", "two links", "gain"]
+    print_table(f"{ranks} hosts with links of 1 Gbit/s: milliseconds", header, rows)
+    return {"ranks": ranks, "one_link": one, "two_links": two}
+
+
 def startup(runner: Runner, options: Options) -> Record:
     """The time to join and make one call, and the memory that calls leave resident."""
     variants = options.columns([COLLRS, OPEN_MPI])
@@ -211,7 +253,7 @@ def links(runner: Runner, options: Options) -> Record:
     return {"ranks": ranks, "link_mbit": LINK_MBIT, "measurements": records}
 
 
-def link_share(cell: Cell, ranks: int, microseconds: float) -> float:
+def link_share(cell: Cell, ranks: int, microseconds: float, mbit: int = LINK_MBIT) -> float:
     """Bus bandwidth as a fraction of a link's rate."""
     others = (ranks - 1) / ranks
     factors = {
@@ -220,7 +262,7 @@ def link_share(cell: Cell, ranks: int, microseconds: float) -> float:
         "broadcast": 1,
         "reduce": 1,
     }
-    return factors.get(cell.operation, others) * cell.size * 8 / microseconds / LINK_MBIT
+    return factors.get(cell.operation, others) * cell.size * 8 / microseconds / mbit
 
 
 def print_links(operation: str, ranks: int, records: list[Record], variants: list[Variant]) -> None:
@@ -251,6 +293,8 @@ SUITES: dict[str, Callable[[Runner, Options], Record]] = {
     "narrow": narrow,
     "crowded": crowded,
     "tcp": tcp,
+    "hosts": hosts,
+    "gigabit": gigabit,
     "startup": startup,
     "links": links,
 }

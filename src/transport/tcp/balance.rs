@@ -89,6 +89,10 @@ mod tests {
                 let best =
                     (0..links.len()).min_by_key(|&link| links[link].0.delay(now, CHUNK as usize));
                 let (meter, written, backlog) = &mut links[best.unwrap()];
+                // A socket's buffer starts small, and grows with what has been acknowledged.
+                if *backlog > (64 << 10) + (*written - *backlog) {
+                    break;
+                }
                 (*written, *backlog, left) = (*written + CHUNK, *backlog + CHUNK, left - 1);
                 meter.sample(now, *written, *backlog);
                 flying.push_back((best.unwrap(), *written));

@@ -69,7 +69,7 @@ impl Tcp {
             owner: Owner { control: setup.control.clone(), first_window },
             remotes: setup.members.iter().map(remote).collect(),
             encrypts: true,
-            silence_limit: Duration::from_secs(180),
+            silence_limit: setup.settings.host_timeout.unwrap_or(Duration::MAX),
             is_closed: false,
             network,
         }

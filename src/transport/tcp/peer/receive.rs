@@ -46,7 +46,9 @@ impl Peer {
 
     fn check_end(&mut self, place: usize) {
         if let Some(error) = self.path(place).and_then(|path| path.connection.ended.as_ref()) {
-            let why = error.to_string();
+            let (why, is_corrupt) = (error.to_string(), error.kind() == io::ErrorKind::InvalidData);
+            // What was spoiled may have been the first chunk of any stream.
+            self.streams.values_mut().for_each(|stream| stream.is_used |= is_corrupt);
             self.fail(why);
         }
     }
