@@ -1,6 +1,6 @@
 # The suites, but for those in c_tests and tests/cuda.
 
-.PHONY: test test-slow test-rust test-faults test-elastic test-docs test-install test-python \
+.PHONY: test test-slow test-rust test-faults test-scale test-elastic test-docs test-install test-python \
 	test-clients fuzz
 
 # These Rust tests mostly wait: for timeouts, and for other people's launchers.
@@ -11,13 +11,17 @@ test: test-c test-elastic test-docs
 	$(CARGO) test --lib --bins $(addprefix --test=,$(filter-out $(SLOW_RUST_TESTS),$(RUST_TESTS)))
 	$(CARGO) test --doc
 
-test-slow: test-faults test-sanitized test-transports test-install test-cuda
+test-slow: test-faults test-scale test-sanitized test-transports test-install test-cuda
 
 test-rust:
 	$(CARGO) test
 
 test-faults:
 	$(CARGO) test $(addprefix --test=,$(SLOW_RUST_TESTS))
+
+# 1,024 real ranks, and 16,384 in the control plane's simulator.
+test-scale:
+	$(CARGO) test --lib --test scale -- --ignored --nocapture thousand_ranks
 
 test-elastic: $(BUILD)/examples/elastic
 	COLLRS_SOCKET_IFNAME=lo $<

@@ -29,7 +29,8 @@ fn sockets(is_unix: bool) -> (Socket, Socket) {
         return (own(one), own(other));
     }
     let listener = net::listen_tcp(([127, 0, 0, 1], 0).into()).unwrap();
-    let dialer = net::connect_tcp(listener.local_addr().unwrap().as_socket().unwrap()).unwrap();
+    let dialer =
+        net::connect_tcp(None, listener.local_addr().unwrap().as_socket().unwrap()).unwrap();
     listener.set_nonblocking(false).unwrap();
     let accepted = net::accept(&listener).unwrap();
     accepted.set_tcp_nodelay(true).unwrap();

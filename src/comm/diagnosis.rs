@@ -92,6 +92,7 @@ impl Communicator {
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
         let executor = &self.state.formed()?.executor;
         executor.set_timeout(Some(timeout).filter(|timeout| !timeout.is_zero()));
+        executor.member().set_timeout(executor.timeout());
         Ok(())
     }
 }

@@ -76,7 +76,7 @@ impl Communicator {
             finalized: AtomicBool::new(false),
             revoked: AtomicBool::new(false),
             attempts: Mutex::default(),
-            offers: Mutex::default(),
+            growth_ids: Mutex::default(),
             children: AtomicU64::new(0),
         };
         Ok(Self { state: Arc::new(state) })
@@ -101,6 +101,7 @@ impl Communicator {
         tuned::announce(&member, &name, settings, profile.is_tuned);
         let planner = profile.planner.clone();
         let setup = Setup { name, timeout, settings: &profile.settings, planner };
+        timeout.inspect(|_| member.set_timeout(timeout));
         member.set_fails_on_need(state.config.exit_policy == ExitPolicy::FailsDependents);
         let executor = Executor::new(member, setup);
         let attach = |context| {

@@ -3,22 +3,20 @@
 use super::call::Call;
 use super::communicator::Communicator;
 use super::id::UniqueId;
-use super::recovery::{commit, topic};
 use super::state::Formed;
 use crate::config::Settings;
-use crate::control::{self, Agreement, Deadline, Offer, Watchdog};
+use crate::control::{self, GrowthId};
 use crate::error::{Error, Result};
 use crate::wire::ID_BYTES;
-use std::sync::atomic::Ordering::Relaxed;
 
 impl Communicator {
     /// Makes the id for one [`grow`](Self::grow). One member calls this, and hands the id to the
     /// newcomers. It is good until this communicator is dropped.
     pub fn unique_id(&self) -> Result<UniqueId> {
         let settings = Settings { comm_id: None, ..self.state.usable()?.settings.clone() };
-        let invitation = control::invite(&settings)?;
-        self.state.offers.lock().push(Offer::new(invitation.clone())?);
-        Ok(UniqueId(invitation))
+        let id = control::make_id(&settings)?;
+        self.state.growth_ids.lock().push(GrowthId::new(id.clone())?);
+        Ok(UniqueId(id))
     }
 
     /// Makes a communicator of `size` ranks, in which the members of this one keep their numbers.
@@ -52,34 +50,20 @@ impl Communicator {
         let name = formed.executor.name();
         let mut used = id.cloned();
         let outcome = share_id(parent, formed, id)
-            .and_then(|id| self.meet_newcomers(parent, formed, used.insert(id), size))
+            .and_then(|id| {
+                let UniqueId(id) = used.insert(id);
+                self.among(&parent.state, |member, deadline| {
+                    control::grow(member, id, size, deadline)
+                })
+            })
             .map_err(|error| error.context(format!("grow of {name:?}")));
         if let Some(UniqueId(used)) = used {
             if let Err(error) = &outcome {
                 control::cancel(&used, error.clone());
             }
-            parent.state.offers.lock().retain(|offer| offer.invitation.key != used.key);
+            parent.state.growth_ids.lock().retain(|made| made.id.key != used.key);
         }
         self.form(outcome?, name.into(), &self.state.settings, None)
-    }
-
-    fn meet_newcomers(
-        &self,
-        parent: &Self,
-        formed: &Formed,
-        id: &UniqueId,
-        size: usize,
-    ) -> Result<control::Membership> {
-        let (member, settings) = (formed.executor.member(), &self.state.settings);
-        let (ranks, call) = (&Vec::from_iter(0..formed.size), member.status_block().completed());
-        let aborted = || self.state.aborted.load(Relaxed) || parent.state.aborted.load(Relaxed);
-        let deadline = Deadline::new(settings, &aborted)
-            .on(self.gpu())
-            .within(formed.executor.timeout())
-            .watching(Watchdog { parent: member, ranks, call });
-        let child = control::init_by_id(&id.0, formed.rank, size, &deadline);
-        let agreement = Agreement { member, ranks, topic: topic("grow", &call.to_le_bytes()) };
-        self.with_deadline(&parent.state, "grow", |deadline| commit(&agreement, child, &deadline))
     }
 }
 

@@ -4,26 +4,26 @@ use crate::config::Settings;
 use crate::control;
 use crate::error::Result;
 use crate::logging;
-use crate::wire::{ID_BYTES, Invitation};
+use crate::wire::{BootstrapId, ID_BYTES};
 use std::fmt;
 
 /// Tells the ranks of a new communicator where to meet, and holds the secret that lets them in.
 ///
 /// One process makes it and passes its bytes to the others. It serves one init.
 #[derive(Clone)]
-pub struct UniqueId(pub(super) Invitation);
+pub struct UniqueId(pub(super) BootstrapId);
 
 impl UniqueId {
     /// Makes an id. This process then hosts the init, and must live until that is over. It need not
     /// be one of the ranks.
     pub fn new() -> Result<Self> {
         logging::init();
-        control::invite(&Settings::from_env()?).map(Self)
+        control::make_id(&Settings::from_env()?).map(Self)
     }
 
     /// Stops waiting for the ranks of an id that will not be used, if this process made it.
     pub(crate) fn release(&self) {
-        control::uninvite(&self.0);
+        control::release_id(&self.0);
     }
 
     /// The bytes to pass to the other ranks.
@@ -33,13 +33,13 @@ impl UniqueId {
 
     /// Reads what [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: &[u8; ID_BYTES]) -> Result<Self> {
-        Invitation::decode(bytes).map(Self)
+        BootstrapId::decode(bytes).map(Self)
     }
 }
 
 /// Leaves the secret out.
 impl fmt::Debug for UniqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("UniqueId").field(&self.0.venue).finish()
+        f.debug_tuple("UniqueId").field(&self.0.maker).finish()
     }
 }

@@ -5,7 +5,7 @@ use super::config::Config;
 use super::id::UniqueId;
 use super::state::{Formed, State};
 use crate::config;
-use crate::control::{self, Deadline, Membership, Rendezvous, Watchdog};
+use crate::control::{self, Deadline, Membership, Rendezvous};
 use crate::cuda::Context;
 use crate::error::{Error, Result};
 use crate::launcher;
@@ -66,7 +66,7 @@ impl Communicator {
         if let [only] = &comms[..] {
             return only.join_alone().map(|()| comms);
         }
-        let id = UniqueId(control::invite_here()?);
+        let id = UniqueId(control::make_local_id()?);
         let mut threads = Vec::new();
         let started = comms.iter().enumerate().try_for_each(|(rank, comm)| {
             let (comm, id) = (Self { state: comm.state.clone() }, id.clone());
@@ -125,21 +125,16 @@ impl Communicator {
         Ok(())
     }
 
-    /// Meets some ranks of `parent`, which all give the same `occasion`, and never have before.
-    pub(super) fn meet_as_child(
+    /// Runs a wait for other ranks of `parent`, which an abort of either communicator cuts short.
+    pub(super) fn among<T>(
         &self,
         parent: &State,
-        watchdog: Watchdog,
-        occasion: &[u8],
-    ) -> Result<Membership> {
+        wait: impl FnOnce(&Membership, &Deadline) -> Result<T>,
+    ) -> Result<T> {
         let Formed { executor, settings, .. } = parent.formed()?;
-        let Watchdog { parent: member, ranks, .. } = watchdog;
         let aborted = || self.state.aborted.load(Relaxed) || parent.aborted.load(Relaxed);
-        let deadline = Deadline::new(settings, &aborted)
-            .on(self.gpu())
-            .within(executor.timeout())
-            .watching(watchdog);
-        control::derive(member, ranks, context_of_child(member, ranks, occasion), &deadline)
+        let deadline = Deadline::new(settings, &aborted).on(self.gpu()).within(executor.timeout());
+        wait(executor.member(), &deadline)
     }
 }
 

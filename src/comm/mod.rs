@@ -1,6 +1,5 @@
 //! The safe Rust API.
 
-mod attempts;
 mod blobs;
 mod buffer;
 mod bytes;
@@ -31,7 +30,6 @@ mod survey;
 mod tuned;
 mod varying;
 
-pub use attempts::Recovery;
 pub use blobs::Blobs;
 pub(crate) use blobs::{Lent, Sink};
 pub use buffer::HostBuffer;
@@ -43,6 +41,7 @@ pub(crate) use flagged::FlaggedMessage;
 pub use group::Group;
 pub use id::UniqueId;
 pub(crate) use mesh::Mesh;
+pub use recovery::Recovery;
 pub use request::{Request, Scope, scope};
 pub use streams::StreamCall;
 pub(crate) use varying::Side;

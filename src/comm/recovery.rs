@@ -1,60 +1,23 @@
 //! Going on after a fault: revoke, and the shrinks with and without a list.
-//!
-//! A bootstrap can end well for some ranks and badly for others, if its host dies while it tells
-//! them. So the ranks then *commit*: they agree on whether all that are left have the child. That
-//! leaves all of them with it or none, and they know on which communicator to meet next.
 
-use super::attempts::{Attempts, Recovery};
 use super::communicator::Communicator;
 use super::state::{Formed, State};
-use crate::control::{Agreement, Deadline, Membership, Watchdog, list};
+use crate::control::Attempts;
 use crate::engine::Stop;
-use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::error::{Error, Fault, Result};
 use crate::os::sync::MutexGuard;
-use crate::wire::{self, Votes};
-use std::collections::HashMap;
+use crate::wire;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Marks the vote of a rank that came to split, and not to recover. Both begin with the same
-/// agreement, or ranks that a revoke caught at different calls would wait for each other.
-const TO_SPLIT: u64 = 1 << 63;
-
-fn is_split(votes: &Votes) -> bool {
-    votes.iter().all(|vote| vote.1 & TO_SPLIT != 0)
-}
-
-pub(super) fn topic(what: &str, occasion: &[u8]) -> u64 {
-    u64::from_le_bytes(wire::digest(&[what.as_bytes(), occasion]))
-}
-
-/// Gives the child only if every one of the agreement's ranks that is left has it.
-pub(super) fn commit(
-    agreement: &Agreement,
-    child: Result<Membership>,
-    deadline: &Deadline,
-) -> Result<Membership> {
-    let committed = child.and_then(|child| agreement.vote(0, deadline)?.map(|_| child));
-    committed.inspect_err(|error| agreement.veto(&for_peers(error)))
-}
-
-/// Only the rank that aborted, or that set a timeout, expects the result code for that.
-fn for_peers(error: &Error) -> Error {
-    match error.fault() {
-        Some(Fault::Aborted | Fault::Timeout) => error.clone().with_kind(ErrorKind::Remote),
-        _ => error.clone(),
-    }
-}
-
-/// Turns the child's rank numbers in a bootstrap's error into the parent's.
-fn renumbered(error: Error, ranks: &[usize]) -> Error {
-    let old: Vec<usize> = error.ranks().iter().filter_map(|new| ranks.get(*new).copied()).collect();
-    match error.fault() {
-        Some(fault) if old != error.ranks() => {
-            let note = format!(" (by the new numbers; that is {} of the parent)", list(&old));
-            error.append(&note).with_fault(fault, old)
-        }
-        _ => error,
-    }
+/// What the survivors of [`Communicator::recover`] have agreed on. All of them get the same.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Recovery {
+    /// For each rank of the new communicator, its rank in the old one. They ascend.
+    pub members: Vec<usize>,
+    /// The number of the last collective on the old communicator that all of them completed. Some
+    /// may have completed later ones; see [`Communicator::completed`].
+    pub completed: u64,
 }
 
 impl State {
@@ -105,7 +68,8 @@ impl Communicator {
     /// A rank is left out if it has died, or has aborted or dropped this communicator. Every other
     /// rank must call. The new communicator can have lost a rank already; it then fails, and is
     /// recovered in its turn. After a timeout, call again to go on waiting, or
-    /// [`shrink`](Self::shrink) without the absent ranks.
+    /// [`shrink`](Self::shrink) without the absent ranks. If the network has split, only a group with
+    /// a majority of the ranks goes on, and the others get an error.
     pub fn recover(&self) -> Result<(Self, Recovery)> {
         let child = self.unformed_child(self.config())?;
         child.join_recover(self).map(|recovery| (child, recovery))
@@ -139,21 +103,10 @@ impl Communicator {
         if revoke {
             parent.state.revoke(formed);
         }
-        let excluded = (0..formed.size).filter(|rank| ranks.binary_search(rank).is_err());
-        let intent = attempts.next_intent(excluded.collect());
-        attempts.tries.insert(intent.excluded.clone(), intent.attempt);
-        let occasion = wire::encode(&("shrink", &intent));
-        let (member, name) = (formed.executor.member(), formed.executor.name());
-        let agreement = Agreement { member, ranks, topic: topic("commit", &occasion) };
-        let child = attempts.pursue(member, &intent, || {
-            let watchdog = Watchdog { parent: member, ranks, call: 0 };
-            let child = self.meet_as_child(&parent.state, watchdog, &occasion);
-            child.map_err(|error| renumbered(error, ranks))
-        });
+        let name = formed.executor.name();
         let child = self
-            .with_deadline(&parent.state, "shrink", |deadline| commit(&agreement, child, &deadline))
+            .among(&parent.state, |member, deadline| attempts.shrink(member, ranks, deadline))
             .map_err(|error| error.context(format!("shrink of {name:?}")))?;
-        member.shrunk(intent);
         self.form_child(child, name.into(), &parent.state)
     }
 
@@ -161,133 +114,24 @@ impl Communicator {
         let (formed, mut attempts) = parent.state.surviving()?;
         parent.state.revoke(formed);
         let name = formed.executor.name();
-        let (child, recovery) = loop {
-            let end = self.try_recovery(&parent.state, &mut attempts);
-            match end.map_err(|error| error.context(format!("recovery of {name:?}")))? {
-                Some(end) => break end,
-                None => continue,
-            }
-        };
-        self.form_child(child, name.into(), &parent.state).map(|()| recovery)
+        let (child, survivors) = self
+            .among(&parent.state, |member, deadline| attempts.recover(member, deadline))
+            .map_err(|error| error.context(format!("recovery of {name:?}")))?;
+        self.form_child(child, name.into(), &parent.state)?;
+        let members = survivors.ranks.iter().map(|rank| *rank as usize).collect();
+        Ok(Recovery { members, completed: survivors.completed })
     }
 
-    /// Agrees on the members, meets them, and commits. `None` if all of them will try again.
-    fn try_recovery(
+    /// A revoked communicator has no collectives, so a split's ranks agree on their colours and keys.
+    /// Also gives the occasion on which they did.
+    pub(super) fn agree_on_choices(
         &self,
         parent: &State,
-        attempts: &mut Attempts,
-    ) -> Result<Option<(Membership, Recovery)>> {
-        let formed = parent.formed()?;
-        let member = formed.executor.member();
-        let occasion = wire::encode(&("recover", attempts.round));
-        let vote = |ranks: &[usize], what: &str, vote: u64| {
-            let agreement = Agreement { member, ranks, topic: topic(what, &occasion) };
-            self.with_deadline(parent, "recovery", |deadline| agreement.vote(vote, &deadline))
-        };
-        let (child, recovery) = match attempts.uncommitted.take() {
-            Some((child, recovery)) => (Ok(child), recovery),
-            None => {
-                let everyone: Vec<usize> = (0..formed.size).collect();
-                let (intent, completed) =
-                    (attempts.next_intent(Vec::new()), member.status_block().completed());
-                let votes = attempts
-                    .pursue(member, &intent, || vote(&everyone, "members", completed))??;
-                if is_split(&votes) {
-                    attempts.round += 1;
-                    return Ok(None);
-                }
-                let recovery = Recovery::of(&votes, formed.rank)?;
-                // A death shortens the list. Any other cause that lasts would never let it end.
-                if let Some((_, error)) =
-                    attempts.setback.take().filter(|s| s.0 == recovery.members)
-                {
-                    return Err(error);
-                }
-                let watchdog = Watchdog { parent: member, ranks: &recovery.members, call: 0 };
-                let child = self.meet_as_child(parent, watchdog, &occasion);
-                (child.map_err(|error| renumbered(error, &recovery.members)), recovery)
-            }
-        };
-        let ranks = &recovery.members;
-        let error = match child {
-            Ok(child) => match vote(ranks, "commit", 0) {
-                Ok(Ok(_)) => {
-                    (attempts.round, attempts.setback) = (attempts.round + 1, None);
-                    return Ok(Some((child, recovery)));
-                }
-                Ok(Err(veto)) => veto,
-                Err(expired) => {
-                    attempts.uncommitted = Some((child, recovery));
-                    return Err(expired);
-                }
-            },
-            Err(error) => {
-                Agreement { member, ranks, topic: topic("commit", &occasion) }.veto(&error);
-                error
-            }
-        };
-        attempts.round += 1;
-        if error.fault() != Some(Fault::Timeout) {
-            attempts.setback = Some((recovery.members, error));
-        } else if formed.executor.timeout().is_some() {
-            return Err(error);
-        }
-        Ok(None)
-    }
-
-    /// A revoked communicator has no collectives, so a split's ranks agree on their choices.
-    pub(super) fn agree_on_choices(&self, parent: &State, own: [i64; 2]) -> Result<SplitChoices> {
-        let (formed, mut attempts) = parent.surviving()?;
-        let occasion = wire::encode(&("recover", attempts.round));
-        let (member, ranks) = (formed.executor.member(), Vec::from_iter(0..formed.size));
-        let vote = |what: &str, value: i64| {
-            let agreement = Agreement { member, ranks: &ranks, topic: topic(what, &occasion) };
-            self.with_deadline(parent, "split", |deadline| agreement.vote(value as u64, &deadline))?
-        };
-        let (intent, first) =
-            (attempts.next_intent(Vec::new()), member.status_block().completed() | TO_SPLIT);
-        if !is_split(&attempts.pursue(member, &intent, || vote("members", first as i64))?) {
-            let error = Error::usage("the communicator is revoked, and other ranks are recovering");
-            return Err(error.with_fault(Fault::Revoked, vec![formed.rank]));
-        }
-        let (colors, keys) = (vote("color", own[0])?, vote("key", own[1])?);
-        attempts.round += 1;
-        // A rank that is gone has no colour.
-        let mut choices = vec![[-1, 0]; formed.size];
-        let colors: HashMap<usize, u64> = colors.into_iter().collect();
-        for (rank, key) in keys {
-            choices[rank] = [colors.get(&rank).map_or(-1, |color| *color as i64), key as i64];
-        }
-        choices[formed.rank] = own;
-        Ok((choices, occasion))
-    }
-
-    /// Runs a wait for other ranks of `parent`, which only an abort or its timeout cuts short.
-    pub(super) fn with_deadline<T>(
-        &self,
-        parent: &State,
-        purpose: &'static str,
-        wait: impl FnOnce(Deadline) -> Result<T>,
-    ) -> Result<T> {
-        let Formed { executor, settings, .. } = parent.formed()?;
-        let aborted = || self.state.aborted.load(Relaxed) || parent.aborted.load(Relaxed);
-        wait(Deadline::new(settings, &aborted).for_ever(purpose).within(executor.timeout()))
-    }
-}
-
-/// Each rank's colour and key, and the occasion on which they were given.
-pub(super) type SplitChoices = (Vec<[i64; 2]>, Vec<u8>);
-
-impl Recovery {
-    fn of(votes: &Votes, own: usize) -> Result<Self> {
-        let members: Vec<usize> = votes.iter().map(|vote| vote.0).collect();
-        if !members.contains(&own) {
-            let text = format!("the others could not reach rank {own}, and went on without it");
-            return Err(Error::remote(text).with_fault(Fault::Died, vec![own]));
-        }
-        Ok(Self {
-            members,
-            completed: votes.iter().map(|vote| vote.1 & !TO_SPLIT).min().unwrap_or(0),
-        })
+        own: [i64; 2],
+    ) -> Result<(Vec<[i64; 2]>, Vec<u8>)> {
+        let (_, mut attempts) = parent.surviving()?;
+        let (choices, round) = self
+            .among(parent, |member, deadline| attempts.agree_on_choices(member, own, deadline))?;
+        Ok((choices, wire::encode(&("revoked", round))))
     }
 }

@@ -12,7 +12,7 @@ use super::lifecycle::context_of_child;
 use super::state::{Formed, State};
 use super::survey::preliminary;
 use crate::config::Transport;
-use crate::control::{self, Membership, RankTable, Watchdog};
+use crate::control::{self, Membership, RankTable};
 use crate::cuda::await_other_gpus;
 use crate::engine::{Chain, Operation, Touch, Work};
 use crate::error::{Error, Fault, Result};
@@ -142,9 +142,11 @@ impl Communicator {
         let Formed { executor, rank, settings, .. } = parent.state.formed()?;
         let bootstrap = || {
             let ranks = &ranks_beside(*rank, &choices);
-            let watchdog = Watchdog { parent: executor.member(), ranks, call };
-            (self.meet_as_child(&parent.state, watchdog, &occasion))
-                .map_err(|error| error.context("split"))
+            let number = context_of_child(executor.member(), ranks, &occasion);
+            self.among(&parent.state, |member, deadline| {
+                control::derive(member, ranks, number, call, deadline)
+            })
+            .map_err(|error| error.context("split"))
         };
         let join = |color| {
             let child = child.map_or_else(bootstrap, Ok)?;

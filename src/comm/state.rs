@@ -1,11 +1,10 @@
 //! What stands behind a communicator, before and after its ranks have met.
 
-use super::attempts::Attempts;
 use super::config::Config;
 use super::profiles::{Profile, Profiles};
 use super::stats_files::Recorder;
 use crate::config::Settings;
-use crate::control::Offer;
+use crate::control::{Attempts, GrowthId};
 use crate::cuda::{Attachment, Context, HostPages};
 use crate::engine::{Executor, LastCalls, Stop};
 use crate::error::{Error, Fault, Result};
@@ -54,7 +53,7 @@ pub(super) struct State {
     pub finalized: AtomicBool,
     pub revoked: AtomicBool,
     pub attempts: Mutex<Attempts>,
-    pub offers: Mutex<Vec<Offer>>,
+    pub growth_ids: Mutex<Vec<GrowthId>>,
     /// How many communicators have been derived from this one.
     pub children: AtomicU64,
 }
@@ -105,7 +104,7 @@ impl Drop for State {
     fn drop(&mut self) {
         // A forked child has neither the threads nor the memory that these refer to.
         if self.fork_count.is_inherited() {
-            std::mem::forget((self.formed.take(), std::mem::take(self.offers.get_mut())));
+            std::mem::forget((self.formed.take(), std::mem::take(self.growth_ids.get_mut())));
             std::mem::forget((std::mem::take(self.attempts.get_mut()), self.context.take()));
         }
         self.formed.take().into_iter().for_each(Formed::retire);

@@ -60,6 +60,7 @@ impl Communicator {
             member,
             &ranks,
             context,
+            0,
             &Deadline::new(settings, &|| false).on(twin.gpu()),
         )?;
         twin.form(child, name.into(), settings, None)?;

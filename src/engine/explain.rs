@@ -3,25 +3,15 @@
 use super::endpoints::{Mismatch, Wait};
 use super::shared::SharedState;
 use crate::algorithms::Algorithm;
+use crate::control::detector::{Absence, MOST_NAMED};
 use crate::control::list;
 use crate::error::{Error, ErrorKind, Fault};
 use crate::reduce::Operator;
 use crate::wire::{Departure, Fingerprint};
 use std::time::Duration;
 
-/// The most ranks that a message describes one by one.
-pub const MOST_NAMED: usize = 8;
 /// The most calls that a message shows of a rank.
 const MOST_CALLS: usize = 4;
-
-pub struct Absence {
-    pub rank: usize,
-    pub last_call: Option<Fingerprint>,
-    /// Whether its process shows no sign of running.
-    pub silent: bool,
-    /// Whether anything is known of its calls.
-    pub known: bool,
-}
 
 fn numbered(call: Fingerprint) -> String {
     format!("{} #{}", call.routine_name(), call.sequence())

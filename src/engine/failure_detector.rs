@@ -1,76 +1,101 @@
-//! Decides when a wait can never end, and says who is late while it still can.
-
-mod causes;
-mod survey;
+//! Tells the control plane's failure detector what the engine waits for, and words its verdicts.
 
 use super::endpoints::Endpoints;
 use super::explain;
-use super::inquiry::INQUIRY_TIME;
 use super::shared::SharedState;
 use crate::control::Events;
-use crate::error::{Error, Result};
+use crate::control::detector::{Cause, Detector, Situation, Verdict, Work};
+use crate::control::protocol::Health;
+use crate::error::{Error, ErrorKind, Result};
 use crate::logging::emit;
-use crate::wire::{Departure, Fingerprint};
-use causes::{disagreement, hopeless, is_cut_off, stranded};
+use crate::transport::{LinkId, LinkState, Wait};
+use crate::wire::{Departure, Fingerprint, Header, Lane};
 use std::time::{Duration, Instant};
-use survey::{Survey, absent, probe, probe_beside_the_dead, probe_beside_the_silent, survey};
 
-pub use causes::known_failure;
+/// A failure that another rank has announced, or else a death.
+pub fn known_failure(shared: &SharedState, call: Option<Fingerprint>) -> Option<Error> {
+    let has_timeout = shared.timeout().is_some();
+    let events = shared.member.events();
+    if let Some((_, error)) = &events.failure {
+        // Only a user who set a timeout expects its result code.
+        let unasked = error.kind() == ErrorKind::Timeout && !has_timeout;
+        return Some(if unasked {
+            error.clone().with_kind(ErrorKind::Remote)
+        } else {
+            error.clone()
+        });
+    }
+    let dead = events.dead();
+    (!dead.is_empty()).then(|| explain::departure(shared, call, &dead))
+}
 
-/// A wait is first looked into after this long, and then this often.
-const FIRST_LOOK: Duration = Duration::from_millis(50);
-const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// Before it names the absent, a rank asks around for this long.
-const SURVEY_TIME: Duration = Duration::from_millis(500);
+struct Stuck<'a> {
+    endpoints: &'a Endpoints,
+    call: Option<Fingerprint>,
+    is_timed: &'a dyn Fn() -> bool,
+}
 
-/// What is known of one wait.
-struct WaitState {
-    since: Instant,
-    /// Whether the timeout applies. Finding out takes a look at every message, so it is put off.
-    is_timed: Option<bool>,
-    next_look: Instant,
-    next_warning: Option<Instant>,
-    looks: usize,
-    /// Since when the wait has seemed hopeless.
-    doubt: Option<Instant>,
-    survey: Option<Survey>,
-    /// When to tell another thread who is absent, and the survey that was begun for that.
-    inquiry: Option<(Instant, Survey)>,
+impl Work for Stuck<'_> {
+    fn waits(&self) -> &[Wait] {
+        &self.endpoints.waits
+    }
+
+    fn state(&self, wait: &Wait) -> LinkState {
+        self.endpoints.links.state(wait.link, wait.reading)
+    }
+
+    fn is_through_with(&self, rank: usize) -> bool {
+        let reached = |header: Option<Header>| {
+            header
+                .zip(self.call)
+                .is_some_and(|(header, call)| Fingerprint(header).sequence() >= call.sequence())
+        };
+        let [sent, received] =
+            self.endpoints.links.last_frames(LinkId::new(rank, Lane::Collective));
+        reached(received) || (reached(sent) && !self.endpoints.has_ticks_left)
+    }
+
+    fn is_timed(&self) -> bool {
+        (self.is_timed)()
+    }
 }
 
 #[derive(Default)]
 pub struct FailureDetector {
     pub spins: u32,
-    warn_interval: Option<Duration>,
+    detector: Detector,
+    /// The events, as they were last read.
+    health: Health,
+    fails_on_need: bool,
     /// The first collective that is known to be unable to finish.
     pub doomed_from: u64,
     /// Whether some rank has announced a failure that stops sends and receives too.
     pub notified: bool,
-    /// Whether events have been read since the last inspection.
-    fresh: bool,
-    wait_state: Option<WaitState>,
-    /// Since when work has waited for a peer that is gone or has failed, whatever else has moved.
-    cut_off_since: Option<Instant>,
     /// The messages that the last inspection gave up on, by their peers.
     pub stranded: Vec<(Option<usize>, Error)>,
 }
 
 impl FailureDetector {
     pub fn new(spins: u32, warn_interval: Option<Duration>) -> Self {
-        Self { spins, warn_interval, doomed_from: u64::MAX, ..Self::default() }
+        Self {
+            spins,
+            detector: Detector::new(warn_interval),
+            doomed_from: u64::MAX,
+            ..Self::default()
+        }
     }
 
     pub fn learn(&mut self, shared: &SharedState, events: &Events) {
-        self.fresh = true;
+        self.health.clone_from(&events.health);
+        (self.detector.has_news, self.fails_on_need) = (true, events.fails_on_need);
         self.notified = events.failure.is_some() && events.stops_every_call();
-        let unfinished =
-            events.gone.iter().filter(|(_, how)| how.is_death()).filter_map(|(rank, how)| {
-                match shared.member.status_block_of(*rank) {
-                    Some(status_block) => Some(status_block.completed().saturating_add(1)),
-                    // What a silent host had sent may never arrive.
-                    None => matches!(how, Departure::Unreachable(_)).then_some(0),
-                }
-            });
+        let unfinished = events.dead().into_iter().filter_map(|(rank, how)| {
+            match shared.member.status_block_of(rank) {
+                Some(status_block) => Some(status_block.completed().saturating_add(1)),
+                // What a silent host had sent may never arrive.
+                None => matches!(how, Departure::Unreachable(_)).then_some(0),
+            }
+        });
         self.doomed_from = unfinished
             .chain(events.failure.as_ref().map(|failure| failure.0))
             .min()
@@ -84,87 +109,48 @@ impl FailureDetector {
         call: Option<Fingerprint>,
         endpoints: &Endpoints,
         since: Instant,
-        is_timed: impl FnOnce() -> bool,
+        is_timed: impl Fn() -> bool,
     ) -> Result<Instant> {
+        let (member, now) = (&shared.member, Instant::now());
+        let situation = Situation {
+            now,
+            rank: member.rank_table.rank,
+            call,
+            timeout: shared.timeout(),
+            fails_on_need: self.fails_on_need,
+            is_asked: shared.inquiry.is_open(),
+            health: &self.health,
+            work: &Stuck { endpoints, call, is_timed: &is_timed },
+            peers: member,
+        };
+        let inspection = self.detector.inspect(&situation, since);
+        if inspection.beats {
+            member.status_block().beat();
+        }
+        inspection.answer.into_iter().for_each(|absent| shared.inquiry.answer(absent));
+        let word = |cause, call| match cause {
+            Cause::Gone(rank, how) => explain::departure(shared, call, &[(rank, how)]),
+            Cause::Failure => known_failure(shared, call).expect("a failure is never forgotten"),
+        };
         self.stranded.clear();
-        let now = Instant::now();
-        let after = |start: Instant, time: Option<Duration>| start.checked_add(time?);
-        self.wait_state.take_if(|wait_state| wait_state.since != since);
-        // Other traffic may end every wait before its first look.
-        if self.wait_state.is_none() {
-            let is_cut_off = is_cut_off(shared, endpoints);
-            self.cut_off_since = is_cut_off.then(|| self.cut_off_since.unwrap_or(now));
-            self.fresh |= is_cut_off;
-        }
-        let wait_state = self.wait_state.get_or_insert_with(|| WaitState {
-            since,
-            is_timed: None,
-            next_look: since + FIRST_LOOK,
-            next_warning: after(since, self.warn_interval),
-            looks: 0,
-            doubt: self.cut_off_since,
-            survey: None,
-            inquiry: None,
-        });
-        let timeout = shared.timeout();
-        if timeout.is_some_and(|timeout| now >= since + FIRST_LOOK.min(timeout / 2)) {
-            wait_state.is_timed.get_or_insert_with(is_timed);
-        }
-        let deadline = after(since, timeout.filter(|_| wait_state.is_timed != Some(false)));
-        let due = now >= wait_state.next_look;
-        if std::mem::take(&mut self.fresh) || due {
-            if let Some(mismatch) = call.and_then(|call| disagreement(shared, call, endpoints)) {
-                return Err(mismatch);
+        match inspection.verdict {
+            Verdict::Wait(until) => Ok(until),
+            Verdict::Mismatch(peer, theirs) => {
+                Err(explain::call_mismatch(shared, peer, call.expect("only calls differ"), theirs))
             }
-            match hopeless(shared, call, endpoints) {
-                Some((error, grace)) if now >= *wait_state.doubt.get_or_insert(now) + grace => {
-                    self.stranded = stranded(shared, endpoints);
-                    return Err(known_failure(shared, call).unwrap_or(error));
+            Verdict::Hopeless(cause, stranded) => {
+                self.stranded
+                    .extend(stranded.into_iter().map(|(peer, cause)| (peer, word(cause, None))));
+                Err(word(cause, call))
+            }
+            Verdict::Late { absent, is_over } => {
+                let late = explain::lateness(shared, call, &endpoints.waits, now - since, &absent);
+                if is_over {
+                    return Err(late);
                 }
-                Some(_) => {}
-                None => wait_state.doubt = None,
+                emit!(Warn, "{late}");
+                Ok(now)
             }
         }
-        if !shared.inquiry.is_open() {
-            wait_state.inquiry = None;
-        } else if let Some((_, survey)) = wait_state.inquiry.take_if(|inquiry| now >= inquiry.0) {
-            let absent = absent(shared, call, endpoints, &survey);
-            shared.inquiry.answer(absent.iter().map(|absence| absence.rank).collect());
-        } else if wait_state.inquiry.is_none() {
-            wait_state.inquiry = Some((now + INQUIRY_TIME, survey(shared, call, endpoints)));
-        }
-        let report_at = [wait_state.next_warning, deadline].into_iter().flatten().min();
-        let survey_time = report_at.map_or(SURVEY_TIME, |at| SURVEY_TIME.min((at - since) / 2));
-        let survey_at = report_at.map(|at| at - survey_time);
-        if survey_at.is_some_and(|at| now >= at) && wait_state.survey.is_none() {
-            wait_state.survey = Some(survey(shared, call, endpoints));
-        }
-        // If this rank was held up itself, the others still get their time to answer.
-        let answered_at = wait_state.survey.as_ref().map(|survey| survey.began + survey_time / 2);
-        let report_at = report_at.max(answered_at);
-        if let Some(survey) = wait_state.survey.take_if(|_| report_at.is_some_and(|at| now >= at)) {
-            let absent = absent(shared, call, endpoints, &survey);
-            let late = explain::lateness(shared, call, &endpoints.waits, now - since, &absent);
-            if deadline.is_some_and(|at| now >= at) {
-                return Err(late);
-            }
-            emit!(Warn, "{late}");
-            wait_state.next_warning = after(now, self.warn_interval);
-            return Ok(now);
-        }
-        if due {
-            wait_state.next_look = now + LOOK_EVERY;
-            wait_state.looks += 1;
-            shared.member.status_block().beat();
-            probe(shared, endpoints, wait_state.looks);
-            if wait_state.doubt.is_some() {
-                probe_beside_the_dead(shared);
-            }
-            if wait_state.survey.is_some() {
-                probe_beside_the_silent(shared, call, endpoints);
-            }
-        }
-        let coming = [report_at, survey_at.filter(|_| wait_state.survey.is_none())];
-        Ok(coming.into_iter().flatten().fold(wait_state.next_look, Instant::min))
     }
 }

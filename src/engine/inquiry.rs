@@ -3,8 +3,6 @@
 use crate::os::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-/// How long the waiter asks around: long enough for two beats of a running rank's pulse.
-pub const INQUIRY_TIME: Duration = Duration::from_millis(250);
 /// An engine that has not answered by now is busy, not waiting.
 const ANSWER_LIMIT: Duration = Duration::from_millis(600);
 

@@ -3,7 +3,7 @@
 use super::{Executor, Operation, Setup, Work};
 use crate::algorithms::{Algorithm, Forced};
 use crate::config::{Settings, Transport};
-use crate::control::{Deadline, init_by_id, invite_here};
+use crate::control::{Deadline, init_by_id, make_local_id};
 use crate::error::{Fault, Result};
 use crate::reduce::Operator;
 use crate::types::{Collective, DataType, ReduceOp};
@@ -17,11 +17,11 @@ fn sum(
     transport: Transport,
     choose: impl Fn(usize) -> (Algorithm, usize) + Sync,
 ) -> Vec<Result<u32>> {
-    let invitation = invite_here().unwrap();
+    let id = make_local_id().unwrap();
     let run = |rank| {
         let (algorithm, chunk) = choose(rank);
         let agreed = Settings { transport, ..Settings::read(&|_| None).unwrap() };
-        let member = init_by_id(&invitation, rank, RANKS, &Deadline::new(&agreed, &|| false))?;
+        let member = init_by_id(&id, rank, RANKS, &Deadline::new(&agreed, &|| false))?;
         let settings = Settings { chunk_size: Some(chunk), ..agreed };
         let setup = Setup {
             name: "test".into(),

@@ -69,7 +69,7 @@ pub fn machine(member: &Membership, settings: &Settings) -> Machine {
 
 fn links(member: &Membership, settings: &Settings) -> Links {
     let RankTable { members, rank, local_ranks } = &member.rank_table;
-    let control = member.control_plane();
+    let control = member.control_plane(settings);
     let setup = transport::Setup {
         context: member.context,
         members,

@@ -1,9 +1,10 @@
-//! Feeds arbitrary bytes to each decoder, and checks what must hold whatever they are: an error or
+//! Feeds arbitrary bytes to each decoder and to the control plane, and checks what must hold whatever they are: an error or
 //! a valid value, no panic, and memory in proportion to the input.
 //!
 //! The property tests and `make fuzz` share these entry points. Nothing here opens a connection.
 
 mod links;
+mod machines;
 mod memory;
 mod records;
 mod settings;
@@ -28,10 +29,9 @@ struct Decoder {
 const DECODERS: &[Decoder] = &[
     Decoder { name: "id", check: records::id, samples: records::ids },
     Decoder { name: "resealed id", check: records::resealed_id, samples: records::ids },
-    Decoder { name: "hello", check: records::hello, samples: records::hellos },
-    Decoder { name: "challenge", check: records::challenge, samples: records::challenges },
     Decoder { name: "control frame", check: records::frame, samples: records::frames },
     Decoder { name: "control message", check: records::message, samples: records::messages },
+    Decoder { name: "state machines", check: machines::run, samples: machines::scripts },
     Decoder { name: "bootstrap parts", check: records::round, samples: records::rounds },
     Decoder { name: "TCP stream", check: links::stream, samples: links::streams },
     Decoder { name: "ring", check: links::ring, samples: links::rings },

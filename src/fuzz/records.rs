@@ -1,31 +1,24 @@
-//! Ids, handshakes, control messages, and the parts of a bootstrap inside them.
+//! Ids, control messages, and the parts of a bootstrap inside them.
 
 use crate::config::Transport;
-use crate::control::{Introduction, RankTable, disagreement, list, locate};
+use crate::control::protocol::calls::{Introduction, disagreement, locate};
+use crate::control::{RankTable, list};
 use crate::error::{ErrorKind, Fault};
 use crate::reduce::Operator;
-use crate::wire::{self, Address, Challenge, Fingerprint, Hello, ID_BYTES, Invitation, Key, Lane};
-use crate::wire::{Message, Purpose, Venue, Verdict};
+use crate::wire::{self, BootstrapId, Fingerprint, ID_BYTES, Key, Maker, Message, Step, Word};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::hint::black_box;
 
 const KEY: Key = Key([7; 16]);
-const HELLO: Hello = Hello {
-    job: [1; 16],
-    dialer: [2; 16],
-    listener: None,
-    nonce: [4; 16],
-    purpose: Purpose::Control,
-};
 
 pub fn ids() -> Vec<Vec<u8>> {
     let addresses = vec![[192, 0, 2, 1].into(), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
-    let venue =
-        |has_comm_id, addresses| Venue { name: [2; 16], has_comm_id, port: 50000, addresses };
-    let venues = [venue(true, Vec::new()), venue(false, addresses)];
-    venues.map(|venue| Invitation { key: KEY, venue }.encode().to_vec()).into()
+    let maker =
+        |has_comm_id, addresses| Maker { name: [2; 16], has_comm_id, port: 50000, addresses };
+    let makers = [maker(true, Vec::new()), maker(false, addresses)];
+    makers.map(|maker| BootstrapId { key: KEY, maker }.encode().to_vec()).into()
 }
 
 /// A short id is padded, as one in a zeroed buffer would be.
@@ -34,9 +27,9 @@ fn padded(input: &[u8]) -> [u8; ID_BYTES] {
 }
 
 pub fn id(input: &[u8]) -> bool {
-    match Invitation::decode(&padded(input)) {
-        Ok(invitation) => {
-            assert!(Invitation::decode(&invitation.encode()).unwrap() == invitation);
+    match BootstrapId::decode(&padded(input)) {
+        Ok(id) => {
+            assert!(BootstrapId::decode(&id.encode()).unwrap() == id);
             true
         }
         Err(error) => {
@@ -54,59 +47,25 @@ pub fn resealed_id(input: &[u8]) -> bool {
     id(&bytes)
 }
 
-pub fn hellos() -> Vec<Vec<u8>> {
-    let data = Hello { listener: Some([3; 16]), purpose: Purpose::Data, ..HELLO };
-    [HELLO, data].map(|hello| hello.encode()).into()
-}
-
-/// The listener's side, up to a proof made of the same bytes.
-pub fn hello(input: &[u8]) -> bool {
-    match Hello::decode(input) {
-        Ok(Some(hello)) => {
-            assert_eq!(Hello::decode(&hello.encode()), Ok(Some(hello)));
-            let challenge = Challenge::new(&KEY, &hello, [3; 16], [9; 16]);
-            assert!(!challenge.accepts(&KEY, &hello, &input[input.len() - 32..]));
-            assert!(!challenge.accepts(&KEY, &hello, &input[..input.len() % 32]));
-            return true;
-        }
-        Ok(None) => assert!(input.len() < Hello::BYTES),
-        Err(refusal) => assert!(!refusal.to_string().is_empty()),
-    }
-    false
-}
-
-pub fn challenges() -> Vec<Vec<u8>> {
-    let challenge = Challenge::new(&KEY, &HELLO, [3; 16], [9; 16]).encode();
-    vec![[challenge, vec![Verdict::Accepted as u8]].concat()]
-}
-
-/// The dialer's side: a challenge, then a verdict. Only the genuine challenge is answered.
-pub fn challenge(input: &[u8]) -> bool {
-    let Ok(decoded) = Challenge::decode(input) else { return false };
-    assert_eq!(decoded.is_some(), input.len() >= Challenge::BYTES);
-    let Some(challenge) = decoded else { return false };
-    assert_eq!(challenge.encode(), input[..Challenge::BYTES]);
-    let genuine = challenge == Challenge::new(&KEY, &HELLO, [3; 16], [9; 16]);
-    assert_eq!(challenge.answer(&KEY, &HELLO).is_ok(), genuine);
-    genuine && input.get(Challenge::BYTES).copied().and_then(Verdict::decode).is_some()
-}
-
-/// Valid encodings of every variant of the enum `T`, so that a new one needs no sample written.
+/// Values of every variant of the enum `T`, so that a new one needs no sample written.
 /// After the tag, patterns of 0 and 1 are valid as numbers, lengths, options and most other tags.
-fn variants<T: Serialize + DeserializeOwned>() -> Vec<Vec<u8>> {
+pub fn variants<T: Serialize + DeserializeOwned>() -> Vec<T> {
     let mut found = BTreeSet::new();
-    for (tag, first) in (0..64).flat_map(|tag| [(tag, 1), (tag, 3)]) {
+    for (tag, first) in (0..16).flat_map(|tag| [(tag, 0), (tag, 1), (tag, 3)]) {
         for pattern in 0..16 {
             let filler = (0..512).map(|index| (pattern >> (index % 4)) & 1);
             let bytes: Vec<u8> = [tag, first].into_iter().chain(filler).collect();
             found.extend(wire::decode::<T>(&bytes).ok().map(|value| wire::encode(&value)));
         }
     }
-    found.into_iter().collect()
+    found.iter().map(|bytes| wire::decode(bytes).unwrap()).collect()
 }
 
 pub fn messages() -> Vec<Vec<u8>> {
-    variants::<Message>()
+    let step = |step| Message::Bootstrap { job: [1; 16], from: 1, to: 0, step };
+    let word = |word| Message::Rank { overlay: 1, context: 1, from: 0, to: 1, word };
+    let nested = variants().into_iter().map(step).chain(variants().into_iter().map(word));
+    nested.chain(variants()).map(|message| wire::encode(&message)).collect()
 }
 
 /// Puts a peer's call into the words of an error.
@@ -128,8 +87,12 @@ pub fn message(input: &[u8]) -> bool {
     let (again, length) = Message::unframe(&frame).unwrap().unwrap();
     assert!(again == message && length == frame.len());
     match message {
-        Message::Absent { ranks, .. } => drop(black_box(list(&ranks))),
-        Message::Status { report: Some(report), .. } => report.calls.into_iter().for_each(describe),
+        Message::Bootstrap { step: Step::Absent(ranks), .. } => {
+            black_box(list(&Vec::from_iter(ranks.iter().map(|rank| *rank as usize))));
+        }
+        Message::Rank { word: Word::Status(_, Some(report)), .. } => {
+            report.calls.into_iter().for_each(describe)
+        }
         _ => {}
     }
     true
@@ -155,12 +118,11 @@ pub fn frame(mut input: &[u8]) -> bool {
 enum Round {
     /// With the network that each rank found.
     Introductions(Vec<(Introduction, usize)>),
-    Settings(Vec<Vec<String>>),
-    Offers(Vec<(Address, Option<u64>)>),
+    Settings(Vec<String>),
 }
 
 pub fn rounds() -> Vec<Vec<u8>> {
-    variants::<Round>()
+    variants::<Round>().iter().map(wire::encode).collect()
 }
 
 pub fn round(input: &[u8]) -> bool {
@@ -180,11 +142,10 @@ pub fn round(input: &[u8]) -> bool {
             }
         }
         Ok(Round::Settings(settings)) => {
-            let error = disagreement(&settings);
+            let error = disagreement(&Vec::from_iter(settings.iter().map(String::as_str)));
             assert!(error.ranks().iter().all(|&rank| rank < settings.len()));
             assert!(matches!(error.fault(), None | Some(Fault::Mismatch)));
         }
-        Ok(Round::Offers(offers)) => assert_eq!(wire::decode(&wire::encode(&offers)), Ok(offers)),
     }
     true
 }

@@ -1,6 +1,7 @@
 //! Seeded mutations of every decoder's samples, and the inputs that once broke one.
 
-use super::{DECODERS, Decoder, corpus, feed_any};
+use super::{DECODERS, Decoder, corpus, feed_any, memory};
+use crate::wire::{self, Message, Parts, Step};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -113,4 +114,35 @@ fn a_statistic_with_a_name_wider_than_a_format_allows_is_shown() {
     let file =
         format!(r#"{{"version":1,"statistics":{{"{name}":{{"count":1,"value":1,"max":1}}}}}}"#);
     assert!(super::statistics::file(file.as_bytes()));
+}
+
+#[test]
+fn the_longest_control_message_takes_little_more_memory_than_its_bytes() {
+    const BYTES: usize = (64 << 20) - 64;
+    let frame = |step| Message::Bootstrap { job: [1; 16], from: 1, to: 0, step }.frame();
+    // The most entries that fit, as each is encoded in the fewest bytes. The last is a count.
+    let filled = |empty: Step, count: usize| {
+        let mut bytes = frame(empty);
+        bytes.pop();
+        bytes.extend(wire::encode(&count));
+        bytes.resize(bytes.len() + BYTES, 0);
+        let length = bytes.len() as u32 - 4;
+        bytes[..4].copy_from_slice(&length.to_le_bytes());
+        bytes
+    };
+    for list in [Step::Absent(Vec::new()), Step::Abort(crate::Error::usage(""))] {
+        let bytes = filled(list, BYTES);
+        let (decoded, peak) = memory::peak(|| Message::unframe(&bytes).is_ok());
+        assert!(!decoded && peak < 8 << 20, "{peak}");
+    }
+    let bytes = filled(Step::Up { round: 1, is_last: false, parts: Parts::default() }, BYTES);
+    let ((), peak) = memory::peak(|| {
+        let Ok(Some((Message::Bootstrap { step: Step::Up { parts, .. }, .. }, _))) =
+            Message::unframe(&bytes)
+        else {
+            panic!("a table of this size is allowed");
+        };
+        assert!(parts.values::<Vec<u8>>(0..1 << 16).is_err());
+    });
+    assert!(peak < BYTES + (8 << 20), "{peak}");
 }

@@ -71,13 +71,9 @@ pub fn listen_port(port: u16, loopback_only: bool) -> io::Result<Socket> {
     })
 }
 
-/// Starts to connect. The socket turns writable when that has succeeded or failed.
-pub fn connect_tcp(address: SocketAddr) -> io::Result<Socket> {
-    connect_tcp_from(None, address)
-}
-
-/// The same, from one of this host's addresses.
-pub fn connect_tcp_from(source: Option<IpAddr>, address: SocketAddr) -> io::Result<Socket> {
+/// Starts to connect, from `source` if that is given. The socket turns writable when that has
+/// succeeded or failed.
+pub fn connect_tcp(source: Option<IpAddr>, address: SocketAddr) -> io::Result<Socket> {
     let socket = open(Domain::for_address(address))?;
     if let Some(source) = source {
         socket.bind(&SocketAddr::new(source, 0).into())?;

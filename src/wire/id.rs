@@ -11,14 +11,14 @@ const CHECKED_BYTES: usize = ID_BYTES - 4;
 
 /// What a unique id says: where to meet, and the key.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Invitation {
+pub struct BootstrapId {
     pub key: Key,
-    pub venue: Venue,
+    pub maker: Maker,
 }
 
 /// The process that made an id.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Venue {
+pub struct Maker {
     pub name: Name,
     /// Whether `COLLRS_COMM_ID` was set there.
     pub has_comm_id: bool,
@@ -27,17 +27,17 @@ pub struct Venue {
     pub addresses: Vec<IpAddr>,
 }
 
-impl Invitation {
+impl BootstrapId {
     /// The last addresses are left out if not all fit.
     pub fn encode(&self) -> [u8; ID_BYTES] {
         let mut bytes = [0; ID_BYTES];
         let opening = [&MAGIC[..], &VERSION.to_le_bytes(), &self.key.0].concat();
         bytes[..opening.len()].copy_from_slice(&opening);
         let room = &mut bytes[opening.len()..CHECKED_BYTES];
-        let mut venue = self.venue.clone();
-        while postcard::to_slice(&venue, room).is_err() {
+        let mut maker = self.maker.clone();
+        while postcard::to_slice(&maker, room).is_err() {
             room.fill(0);
-            venue.addresses.pop();
+            maker.addresses.pop();
         }
         let checksum = digest::<4>(&[&bytes[..CHECKED_BYTES]]);
         bytes[CHECKED_BYTES..].copy_from_slice(&checksum);
@@ -60,7 +60,7 @@ impl Invitation {
             )));
         }
         let key = Key(take(&mut rest));
-        Ok(Self { key, venue: postcard::from_bytes(rest).map_err(|_| refuse("is corrupt"))? })
+        Ok(Self { key, maker: postcard::from_bytes(rest).map_err(|_| refuse("is corrupt"))? })
     }
 }
 
@@ -72,21 +72,21 @@ mod tests {
     fn the_best_addresses_fit_and_every_flipped_byte_is_refused() {
         let addresses: Vec<IpAddr> =
             (0..9).map(|last| [0xfd00, 0, 0, 0, 0, 0, 0, last].into()).collect();
-        let venue = |addresses: &[IpAddr]| Venue {
+        let maker = |addresses: &[IpAddr]| Maker {
             has_comm_id: false,
             name: [2; 16],
             port: 65535,
             addresses: addresses.into(),
         };
-        let bytes = Invitation { key: Key([1; 16]), venue: venue(&addresses) }.encode();
+        let bytes = BootstrapId { key: Key([1; 16]), maker: maker(&addresses) }.encode();
         assert!(
-            Invitation::decode(&bytes).unwrap()
-                == Invitation { key: Key([1; 16]), venue: venue(&addresses[..4]) }
+            BootstrapId::decode(&bytes).unwrap()
+                == BootstrapId { key: Key([1; 16]), maker: maker(&addresses[..4]) }
         );
         for index in 0..ID_BYTES {
             let mut broken = bytes;
             broken[index] ^= 0x10;
-            assert!(Invitation::decode(&broken).err().unwrap().to_string().contains("corrupt"));
+            assert!(BootstrapId::decode(&broken).err().unwrap().to_string().contains("corrupt"));
         }
     }
 }

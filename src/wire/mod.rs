@@ -4,20 +4,22 @@ mod control;
 mod frame;
 mod handshake;
 mod id;
+mod message;
+mod parts;
 
-pub use control::{
-    Address, Claim, Conflict, Departure, Gpu, Intent, Member, Message, Report, Stance, Votes,
-    decode, encode,
-};
+pub use control::{Address, Departure, Gpu, Member, Report};
 pub use frame::{Content, Envelope, Fingerprint, Header, Lane, Parcel, PlanCode};
-pub use handshake::{Challenge, Hello, Key, Proof, Purpose, Refusal, Verdict};
-pub use id::{ID_BYTES, Invitation, Venue};
+pub use handshake::{Key, Purpose};
+pub use id::{BootstrapId, ID_BYTES, Maker};
+pub use message::{Attachment, Ballot, Client, Cut, CutState, End, Gossip, Intent, Label, Message};
+pub use message::{Notice, Path, Proposal, Stance, Step, Tally, Topic, Word};
+pub use parts::{MOST_RANKS, Parts, decode, encode};
 
 use sha2::{Digest, Sha256};
 
 /// Changes with anything that ranks must agree on: these formats, the layout of shared memory, the
 /// schedules and the choice among them.
-pub const VERSION: u16 = 4;
+pub const VERSION: u16 = 5;
 
 /// A random or hashed label: of a process, of a job, or a nonce.
 pub type Name = [u8; 16];

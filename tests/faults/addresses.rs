@@ -107,7 +107,7 @@ fn a_failure_lists_each_address_and_why() {
     let lan = Lan::new(&[("a", "192.0.2.1/24 2001:db8::1/64"), ("b", "192.0.2.2/24")]);
     lan.hosts.iter().for_each(|host| dead_end(host, "docker0", "198.51.100.1/24"));
     lan.hosts[0].drop_input("tcp dport 5000");
-    let job = lan.job(&[1, 1], &[("COLLRS_PORT_RANGE", "5000")]);
+    let job = lan.job(&[1, 1], &[("COLLRS_PORT_RANGE", "5000"), ("COLLRS_HOST_TIMEOUT", "2")]);
     let id = job[0].call((), unique_id);
     let parts = [
         "the process that made the unique id cannot be reached",

@@ -4,8 +4,8 @@ use crate::harness::{Kind::*, *};
 use rustix::process::Signal;
 use std::time::{Duration, Instant};
 
-/// The target is 30 s.
-const LIMIT: Duration = Duration::from_secs(45);
+/// The target is 6 s.
+const LIMIT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Case {
@@ -21,7 +21,7 @@ enum Case {
 fn cut(case: Case) {
     use Case::*;
     let lan = Lan::ipv4(3);
-    let job = lan.job(&[2, 2, 2], &[]);
+    let job = lan.job(&[2, 2, 2], &[("COLLRS_HOST_TIMEOUT", "5")]);
     job.init(Way::Id);
     let host = if case == InATransferOnRank0sHost { 0 } else { 2 };
     let lost = [2 * host, 2 * host + 1];
@@ -31,7 +31,7 @@ fn cut(case: Case) {
     if case == OnlyStopped {
         lost.iter().for_each(|rank| job[*rank].stop());
         let pending = job.start_without(&[], Op::new(Broadcast, 4 << 20), perform);
-        sleep(16.0);
+        sleep(10.0);
         lost.iter().for_each(|rank| job[*rank].signal(Signal::CONT));
         return assert_eq!(wait_all(pending), vec![Ok(()); 6]);
     }

@@ -31,8 +31,10 @@ fn a_missing_rank_0_is_named() {
 #[test]
 fn init_gives_up_after_ten_minutes_and_calls_never_do() {
     let defaults = collrs::internal::config::Settings::read(&|_| None).unwrap();
-    let times = [defaults.init_timeout, defaults.warn_interval, defaults.timeout];
-    assert_eq!(times.map(|time| time.map(|time| time.as_secs())), [Some(600), Some(60), None]);
+    let times =
+        [defaults.init_timeout, defaults.host_timeout, defaults.warn_interval, defaults.timeout];
+    let seconds = times.map(|time| time.map(|time| time.as_secs()));
+    assert_eq!(seconds, [Some(600), Some(180), Some(60), None]);
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod init;
 mod isolation;
 mod lateness;
 mod mismatch;
+mod partitions;
 mod resources;
 mod shrinks;
 mod strangers;

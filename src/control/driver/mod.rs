@@ -1,0 +1,29 @@
+//! Runs the protocol in a real process: one thread, which owns the sockets, the clock and the
+//! randomness, and the handles by which ranks use it.
+
+mod channel;
+mod children;
+mod comm_id;
+mod dial;
+mod environment;
+mod ids;
+pub mod interfaces;
+mod job;
+mod listeners;
+mod membership;
+mod poller;
+mod rank_state;
+mod rank_table;
+mod rendezvous;
+mod state;
+mod thread;
+
+pub use children::{Attempts, derive};
+pub use comm_id::init_by_id;
+pub use environment::Deadline;
+pub use ids::{GrowthId, cancel, grow, make_id, make_local_id, release_id};
+pub use membership::{Membership, enter, solitary};
+pub use rank_state::{Events, RankState};
+pub use rank_table::RankTable;
+pub use rendezvous::{Rendezvous, init};
+pub use thread::interrupt;
