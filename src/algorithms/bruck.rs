@@ -48,12 +48,12 @@ pub fn double(
 }
 
 /// The block in *slot* `j` must travel `j` ranks on, and does so in one hop for each bit of `j`.
-/// The slots of a hop are packed into one of two parcels, which the arriving parcel then
+/// The slots of a hop are packed into one of two buffers, which the arriving message then
 /// overwrites.
 pub fn all_to_all(b: &mut Builder) {
     let Place { rank, size, .. } = b.place;
     b.reserve(size / 2 * 2);
-    let parcels = [b.scratch(0..size / 2), b.scratch(0..size / 2)];
+    let buffers = [b.scratch(0..size / 2), b.scratch(0..size / 2)];
     let home = |slot: usize| Span::output((rank + size - slot) % size);
     let mut places = Vec::from_iter((0..size).map(|slot| Span::input((rank + slot) % size)));
     let mut relocate = |b: &mut Builder, slot: usize, into: Span| {
@@ -65,19 +65,19 @@ pub fn all_to_all(b: &mut Builder) {
         b.round();
         for slot in 0..size {
             if slot & distance != 0 {
-                relocate(b, slot, parcels[hop % 2].part(packed, 1));
+                relocate(b, slot, buffers[hop % 2].part(packed, 1));
                 packed += 1;
             } else if hop == 0 && slot != 0 {
                 // In place, this slot's home is input until this round has read it.
-                relocate(b, slot, parcels[1].part(slot / 2 - 1, 1));
+                relocate(b, slot, buffers[1].part(slot / 2 - 1, 1));
             } else {
                 relocate(b, slot, home(slot));
             }
         }
         b.round();
-        let parcel = parcels[hop % 2].part(0, packed);
-        b.send(parcel, (rank + distance) % size);
-        b.receive(parcel, (rank + size - distance) % size);
+        let message = buffers[hop % 2].part(0, packed);
+        b.send(message, (rank + distance) % size);
+        b.receive(message, (rank + size - distance) % size);
         if hop == 0 {
             (2..size).step_by(2).for_each(|slot| relocate(b, slot, home(slot)));
         }

@@ -107,7 +107,7 @@ fn every_unreadable_value_is_named_and_the_self_test_still_runs() {
 #[test]
 fn the_launcher_is_reported() {
     let end = shell(&[], "\"$BINARY\" run -n 1 -- \"$BINARY\" doctor");
-    expect(&end, 0, &[&["ok collrs run: rank 0 of 1, meeting on this host"], SHM_WORKS]);
+    expect(&end, 0, &[&["ok collrs run: rank 0 of 1, bootstrap on this host"], SHM_WORKS]);
     let half = shell(&[], "WORLD_SIZE=4 doctor");
     expect(&half, 1, &[&["PROBLEM WORLD_SIZE is set, but RANK is not"], SHM_WORKS]);
     let id_only = shell(&[], "COLLRS_COMM_ID=127.0.0.1:4000 doctor");
@@ -115,7 +115,7 @@ fn the_launcher_is_reported() {
     let far =
         "ip link set lo up; COLLRS_RANK=1 COLLRS_WORLD_SIZE=4 COLLRS_COMM_ID=192.0.2.1:4000 doctor";
     let Some(far) = isolated(far) else { return };
-    let place = "rank 1 of 4, meeting at 192.0.2.1, port 4000";
+    let place = "rank 1 of 4, bootstrap at 192.0.2.1, port 4000";
     expect(&far, 0, &[&[place], &["warning", "COLLRS_SECRET"], TCP_WORKS]);
 }
 

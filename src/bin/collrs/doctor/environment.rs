@@ -113,10 +113,10 @@ pub fn launcher(report: &mut Report, lookup: Lookup, settings: &Settings) {
         Ok(Some(Launch { launcher, rank, size, bootstrap })) => {
             let place = format!("{launcher}: rank {rank} of {size}");
             let Some((host, ports)) = bootstrap else {
-                return report.ok(format_args!("{place}, meeting on this host"));
+                return report.ok(format_args!("{place}, bootstrap on this host"));
             };
             let ports = Vec::from_iter(ports.iter().map(u16::to_string)).join(" or ");
-            report.ok(format_args!("{place}, meeting at {host}, port {ports}"));
+            report.ok(format_args!("{place}, bootstrap at {host}, port {ports}"));
             let local =
                 host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
             if !local && size > 1 && settings.secret.is_none() {

@@ -90,7 +90,9 @@ fn in_turn_late(program: &mut Program, size: usize, delay: fn(&mut Program) -> f
     (0..program.ranks).try_for_each(|rank| {
         let seconds = delay(program);
         program.delay(rank, seconds);
-        program.all_reduce(size)
+        // The early ranks write their input during the delay, which is left out already.
+        let left_out = program.watch.left_out;
+        program.all_reduce(size).map(|()| program.watch.left_out = left_out)
     })
 }
 
