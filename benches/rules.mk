@@ -49,7 +49,7 @@ $(BUILD)/small-call: benches/small_call.c include/collrs.h | library
 
 # Rank 0 runs under callgrind, and counts 1,000 calls.
 bench-instructions: $(BUILD)/small-call
-	for call in allreduce exchange; do \
+	for call in allreduce changing exchange; do \
 	  echo "$$call:" && $(OUT)/collrs run -n 2 --bind -- sh -c \
 	    '[ $$COLLRS_RANK = 1 ] && exec $< $$0; exec valgrind --quiet --tool=callgrind \
 	    --toggle-collect=counted_call --callgrind-out-file=$<.$$0 $< $$0' $$call && \

@@ -1,5 +1,6 @@
 /* Small calls for callgrind to count: see `make bench-instructions`. With the argument `exchange`
- * they are groups of an 8-byte receive and send, and otherwise allreduces of 32 bytes. */
+ * they are groups of an 8-byte receive and send, with `changing` allreduces of 4 to 32 bytes whose
+ * size and buffers change each time, and otherwise allreduces of 32 bytes. */
 #define _GNU_SOURCE
 #include <collrs.h>
 #include <stdio.h>
@@ -16,13 +17,19 @@ static void check(collrsResult_t result) {
     }
 }
 
-static float input[8], output[8];
+static float input[64], output[64];
+static unsigned made;
 
 static collrsComm_t comm;
 static int peer;
 
 static collrsResult_t all_reduce(void) {
     return collrsAllReduce(input, output, 8, collrsFloat32, collrsSum, comm, NULL);
+}
+
+static collrsResult_t changing(void) {
+    return collrsAllReduce(input + made % 53, output + made % 47, 1 + made % 8, collrsFloat32,
+                           collrsSum, comm, NULL);
 }
 
 static collrsResult_t exchange(void) {
@@ -36,12 +43,15 @@ __attribute__((noipa)) static collrsResult_t counted_call(collrsResult_t (*call)
 }
 
 int main(int argc, char **argv) {
-    collrsResult_t (*call)(void) = argc > 1 && !strcmp(argv[1], "exchange") ? exchange : all_reduce;
+    const char *name = argc > 1 ? argv[1] : "";
+    collrsResult_t (*call)(void) = !strcmp(name, "exchange")   ? exchange
+                                   : !strcmp(name, "changing") ? changing
+                                                               : all_reduce;
     int rank;
     check(collrsCommInitFromEnv(&comm));
     check(collrsCommUserRank(comm, &rank));
     peer = 1 - rank;
-    for (int made = 0; made < WARM_UP + CALLS; made++) {
+    for (made = 0; made < WARM_UP + CALLS; made++) {
         if (rank == 0 && made >= WARM_UP) {
             /* The peer comes first, and has not gone to sleep: no waiting or waking is counted. */
             usleep(100);

@@ -22,13 +22,26 @@ macro_rules! named_enum {
             }
 
             /// The stable number of this value; in the C ABI, its enumerator.
+            #[inline(always)]
             pub const fn code(self) -> i32 {
-                match self { $(Self::$variant => $code,)* }
+                (const { &[$($code),*] })[self as usize]
             }
 
             /// The value with this [`code`](Self::code), if there is one.
-            #[inline]
+            #[inline(always)]
+            #[allow(dead_code, reason = "not every enum is read back")]
             pub const fn from_code(code: i32) -> Option<Self> {
+                // The first values' codes are their places, and a table is quicker than a jump.
+                let first = const {
+                    let mut first = 0;
+                    while first < Self::ALL.len() && Self::ALL[first].code() == first as i32 {
+                        first += 1;
+                    }
+                    first
+                };
+                if (code as u32 as usize) < first {
+                    return Some(Self::ALL[code as u32 as usize]);
+                }
                 match code { $($code => Some(Self::$variant),)* _ => None }
             }
         }
@@ -86,7 +99,7 @@ named_enum! {
 
 impl DataType {
     /// Bytes in one element.
-    #[inline]
+    #[inline(always)]
     pub const fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,

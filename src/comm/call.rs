@@ -73,7 +73,7 @@ pub struct Stream(
 
 /// How the size of a collective was given.
 #[derive(Clone, Copy)]
-pub(super) enum Size {
+pub(crate) enum Size {
     /// As NCCL's count.
     Count(usize),
     /// By the items in the input and in the output.

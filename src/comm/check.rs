@@ -2,13 +2,11 @@
 
 use super::call::{Call, Kind, Site, Size};
 use super::state::Formed;
-use crate::engine::{MatchQueue, Operation, Repeat, Transfer, Work};
+use crate::engine::{MatchQueue, Operation, Transfer, Work};
 use crate::error::{Error, Result};
-use crate::reduce::Operator;
 use crate::types::{Collective, DataType};
 use crate::wire::Fingerprint;
 use std::fmt::Arguments;
-use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -19,10 +17,15 @@ pub(super) fn refuse(call: &str, why: Arguments) -> Error {
 
 #[inline(always)]
 pub(super) fn rank_below(size: usize, value: i64, call: &str, argument: &str) -> Result<usize> {
-    let rank = usize::try_from(value).ok().filter(|rank| *rank < size);
-    rank.ok_or_else(|| {
+    #[cold]
+    fn refusal(size: usize, value: i64, call: &str, argument: &str) -> Error {
         refuse(call, format_args!("{argument} is {value}; expected a rank from 0 to {}", size - 1))
-    })
+    }
+    if (value as u64) < size as u64 {
+        Ok(value as usize)
+    } else {
+        Err(refusal(size, value, call, argument))
+    }
 }
 
 /// The size of a buffer of `blocks` blocks, which must be there unless it is empty.
@@ -35,102 +38,39 @@ pub(super) fn buffer_bytes(
     call: &str,
     argument: &str,
 ) -> Result<usize> {
+    #[cold]
+    fn refusal(is_missing: bool, count: usize, call: &str, argument: &str) -> Error {
+        match is_missing {
+            true => refuse(call, format_args!("{argument} is NULL, and count is {count}")),
+            false => refuse(
+                call,
+                format_args!("count is {count}, so the size of {argument} in bytes overflows"),
+            ),
+        }
+    }
     let bytes = count.checked_mul(width).and_then(|block| block.checked_mul(blocks));
     match bytes.filter(|bytes| {
         isize::try_from(*bytes).is_ok() && start.addr().checked_add(*bytes).is_some()
     }) {
-        None => Err(refuse(
-            call,
-            format_args!("count is {count}, so the size of {argument} in bytes overflows"),
-        )),
-        Some(1..) if start.is_null() => {
-            Err(refuse(call, format_args!("{argument} is NULL, and count is {count}")))
-        }
+        None => Err(refusal(false, count, call, argument)),
+        Some(1..) if start.is_null() => Err(refusal(true, count, call, argument)),
         Some(bytes) => Ok(bytes),
     }
 }
 
-#[inline(always)]
-fn unmeasured(
-    collective: Collective,
-    input: *const u8,
-    output: *mut u8,
-    dtype: DataType,
-    op: Option<Operator>,
-    root: usize,
-) -> Operation {
-    let routine = collective.routine();
-    Operation {
-        routine,
-        collective,
-        input,
-        output,
-        count: 0,
-        dtype,
-        moved_type: None,
-        op,
-        root,
-        varying: None,
-        payload: true,
-    }
-}
-
 impl Call<'_> {
-    /// The call as a possible repeat, if it is a plain collective whose buffers are in order.
-    #[inline(always)]
-    pub(super) fn as_repeat(&self, formed: &Formed) -> Option<Repeat> {
-        let Kind::Collective { collective, size, ref op, root } = self.kind else { return None };
-        let op = match op {
-            None => None,
-            Some(Operator::Builtin(op)) => Some(Operator::Builtin(*op)),
-            Some(_) => return None,
-        };
-        let root = if collective.is_rooted() { root as usize } else { 0 };
-        let mut operation = ManuallyDrop::new(unmeasured(
-            collective,
-            self.input,
-            self.output,
-            self.dtype,
-            op,
-            root,
-        ));
-        if root >= formed.size || measure(&mut operation, size, formed.rank, formed.size).is_err() {
-            return None;
-        }
-        into_bytes(&mut operation, self.matches_any_type);
-        let Operation { input, output, .. } = *operation;
-        Some(Repeat { key: operation.key(formed.rank), input, output })
-    }
-
-    #[inline(always)]
     pub(super) fn check(self, formed: &Formed) -> Result<Work> {
         let (rank, ranks) = (formed.rank, formed.size);
         let Self { input, output, dtype, matches_any_type, .. } = self;
-        let transfer = |name, data: *const u8, argument, count, peer: Option<i64>, tag: i64| {
-            let peer = peer.map(|peer| rank_below(ranks, peer, name, "peer")).transpose()?;
-            let tag = tag
-                .try_into()
-                .map_err(|_| refuse(name, format_args!("tag is {tag}; expected 0 or more")))?;
-            let bytes = buffer_bytes(data, count, dtype.size(), 1, name, argument)?;
-            let (data, source) = (data.cast_mut(), ptr::null_mut());
-            let dtype = (!matches_any_type).then_some(dtype);
-            Ok(Transfer {
-                data,
-                bytes,
-                dtype,
-                peer,
-                tag,
-                source,
-                options: None,
-                progress_flags: None,
-            })
-        };
+        let element = (dtype, matches_any_type);
         match self.kind {
             Kind::Send { count, peer, tag } => {
-                transfer("send", input, "sendbuff", count, Some(peer), tag).map(Work::Send)
+                transfer(names(true), (input, count), element, (Some(peer), tag), ranks)
+                    .map(Work::Send)
             }
             Kind::Receive { count, peer, tag, source } => {
-                let transfer = transfer("recv", output, "recvbuff", count, peer, tag)?;
+                let transfer =
+                    transfer(names(false), (output, count), element, (peer, tag), ranks)?;
                 // Where there is no other rank, any is this one.
                 let peer = transfer.peer.or((ranks == 1).then_some(rank));
                 Ok(Work::Receive(Transfer { peer, source, ..transfer }))
@@ -139,19 +79,60 @@ impl Call<'_> {
                 call.prepare(Site { rank, ranks, length_limit: formed.length_limit.load(Relaxed) })
             }
             Kind::Collective { collective, size, op, root } => {
-                let name = collective.name();
-                let root =
-                    if collective.is_rooted() { rank_below(ranks, root, name, "root")? } else { 0 };
-                if let Some(op) = &op {
-                    op.check(dtype).map_err(|error| error.context(name))?;
-                }
-                let mut operation = unmeasured(collective, input, output, dtype, op, root);
-                measure(&mut operation, size, rank, ranks)?;
-                into_bytes(&mut operation, matches_any_type);
+                let mut operation = Operation::new(collective, input, output, dtype, op);
+                self::collective(&mut operation, (size, root), matches_any_type, formed)?;
                 Ok(Work::Collective(operation))
             }
         }
     }
+}
+
+/// Checks a collective, and fills in its root and its count.
+#[inline(always)]
+pub(super) fn collective(
+    operation: &mut Operation,
+    (size, root): (Size, i64),
+    matches_any_type: bool,
+    formed: &Formed,
+) -> Result<()> {
+    let name = operation.collective.name();
+    if operation.collective.is_rooted() {
+        operation.root = rank_below(formed.size, root, name, "root")?;
+    }
+    if let Some(op) = &operation.op {
+        op.check(operation.dtype).map_err(|error| error.context(name))?;
+    }
+    measure(operation, size, formed.rank, formed.size)?;
+    into_bytes(operation, matches_any_type);
+    Ok(())
+}
+
+/// The names of a send or a receive, and of its buffer.
+#[inline(always)]
+pub(super) fn names(is_send: bool) -> [&'static str; 2] {
+    if is_send { ["send", "sendbuff"] } else { ["recv", "recvbuff"] }
+}
+
+/// Checks a send or a receive with these [`names`].
+#[inline(always)]
+pub(super) fn transfer(
+    [call, buffer]: [&str; 2],
+    (data, count): (*const u8, usize),
+    (dtype, matches_any_type): (DataType, bool),
+    (peer, tag): (Option<i64>, i64),
+    ranks: usize,
+) -> Result<Transfer> {
+    let peer = match peer {
+        Some(peer) => Some(rank_below(ranks, peer, call, "peer")?),
+        None => None,
+    };
+    let Ok(tag) = tag.try_into() else {
+        return Err(refuse(call, format_args!("tag is {}; expected 0 or more", { tag })));
+    };
+    let bytes = buffer_bytes(data, count, dtype.size(), 1, call, buffer)?;
+    let (data, source, dtype) =
+        (data.cast_mut(), ptr::null_mut(), (!matches_any_type).then_some(dtype));
+    Ok(Transfer { data, bytes, dtype, peer, tag, source, options: None, progress_flags: None })
 }
 
 /// Turns a call that only moves data into one of bytes, so that it runs alike for every type.
@@ -254,10 +235,14 @@ fn count_of(
     }
 }
 
+#[inline(always)]
+pub(super) fn is_with_self(work: &Work, rank: usize) -> bool {
+    matches!(work, Work::Send(transfer) | Work::Receive(transfer) if transfer.peer == Some(rank))
+}
+
 /// Joins each of a rank's sends to itself with its receive, which the same group must hold.
 pub(super) fn pair_with_self(works: Vec<Work>, rank: usize) -> Result<Vec<Work>> {
-    let is_own = |work: &Work| matches!(work, Work::Send(transfer) | Work::Receive(transfer) if transfer.peer == Some(rank));
-    if !works.iter().any(is_own) {
+    if !works.iter().any(|work| is_with_self(work, rank)) {
         return Ok(works);
     }
     let (mut sends, mut others) = (MatchQueue::default(), Vec::new());

@@ -1,9 +1,10 @@
 //! Sends and receives of bytes that depart from the usual rules.
 
 use super::call::{Call, Prepare, Site};
-use super::check::{buffer_bytes, rank_below, refuse};
+use super::check::{names, refuse, transfer};
 use crate::engine::{MessageOptions, Transfer, Work};
 use crate::error::Result;
+use crate::types::DataType;
 
 pub(crate) struct FlaggedMessage {
     pub is_send: bool,
@@ -16,7 +17,7 @@ pub(crate) struct FlaggedMessage {
     pub options: MessageOptions,
 }
 
-// SAFETY: the pointers lead to memory that is lent to the call, on whichever thread.
+// SAFETY: the pointers lead to memory that the call may use, on whichever thread.
 unsafe impl Send for FlaggedMessage {}
 
 impl FlaggedMessage {
@@ -30,18 +31,16 @@ impl FlaggedMessage {
 impl Prepare for FlaggedMessage {
     fn prepare(self: Box<Self>, Site { rank, ranks, .. }: Site) -> Result<Work> {
         let Self { is_send, data, bytes, peer, tag, source, options } = *self;
-        let (name, buffer) = if is_send { ("send", "sendbuff") } else { ("recv", "recvbuff") };
-        let peer = peer.map(|peer| rank_below(ranks, peer.into(), name, "peer")).transpose()?;
-        if peer == Some(rank) || ranks == 1 {
-            return Err(refuse(name, format_args!("with flags, the peer must be another rank")));
+        let names = names(is_send);
+        let address = (peer.map(i64::from), tag.into());
+        let checked = transfer(names, (data, bytes), (DataType::U8, true), address, ranks)?;
+        if checked.peer == Some(rank) || ranks == 1 {
+            return Err(refuse(
+                names[0],
+                format_args!("with flags, the peer must be another rank"),
+            ));
         }
-        let tag = tag
-            .try_into()
-            .map_err(|_| refuse(name, format_args!("tag is {tag}; expected 0 or more")))?;
-        let bytes = buffer_bytes(data, bytes, 1, 1, name, buffer)?;
-        let options = Some(options);
-        let transfer =
-            Transfer { data, bytes, dtype: None, peer, tag, source, options, progress_flags: None };
-        Ok(if is_send { Work::Send(transfer) } else { Work::Receive(transfer) })
+        let transfer = Transfer { source, options: Some(options), ..checked };
+        Ok(Work::message(is_send, transfer))
     }
 }

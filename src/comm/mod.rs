@@ -33,6 +33,7 @@ mod varying;
 pub use blobs::Blobs;
 pub(crate) use blobs::{Lent, Sink};
 pub use buffer::HostBuffer;
+pub(crate) use call::Size;
 pub use call::{Call, Reduction, Stream};
 pub use communicator::Communicator;
 pub use config::{Config, ExitPolicy};

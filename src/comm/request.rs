@@ -2,7 +2,7 @@
 
 use super::state::State;
 use super::{Call, Communicator, Group};
-use crate::engine::{Completion, Executor};
+use crate::engine::Started;
 use crate::error::{Error, Result};
 use crate::os::fork::ForkCount;
 use crate::os::sync::Mutex;
@@ -15,30 +15,30 @@ use std::time::Duration;
 /// The end of calls that were started in a [`scope`]. Dropping it does not stop them.
 #[derive(Clone)]
 pub struct Request {
-    completion: Arc<Completion>,
+    started: Started,
     fork_count: ForkCount,
 }
 
 impl Request {
-    /// Starts `group` on the progress threads of its communicators.
+    /// Starts `group` without waiting for it.
     ///
     /// # Safety
     /// What the group borrows stays borrowed until the request is complete.
-    pub(crate) unsafe fn start(mut group: Group<'_>) -> Result<Self> {
+    pub(crate) unsafe fn start(group: &mut Group<'_>) -> Result<Self> {
         // SAFETY: promised by the caller.
-        let completion = unsafe { Executor::start_all(group.take_work()?) }?;
-        Ok(Self { completion, fork_count: ForkCount::now() })
+        let started = unsafe { group.start() }?;
+        Ok(Self { started, fork_count: ForkCount::now() })
     }
 
-    fn completion(&self) -> Result<&Completion> {
+    fn started(&self) -> Result<&Started> {
         if self.fork_count.is_inherited() {
             return Err(Error::usage("this process is a fork of the one that made the request"));
         }
-        Ok(&self.completion)
+        Ok(&self.started)
     }
 
     pub(crate) fn outcome(&self, limit: Option<Duration>) -> Option<Result<()>> {
-        self.completion().map_or_else(|error| Some(Err(error)), |end| end.wait(limit))
+        self.started().map_or_else(|error| Some(Err(error)), |end| end.wait(limit))
     }
 
     /// The result, if the calls have ended.
@@ -59,7 +59,7 @@ impl Request {
     /// Runs `callback` once the calls have ended, which may be now. Callbacks run one at a time on
     /// a thread of their own, and may make any call. A wait can return before they have run.
     pub fn on_complete(&self, callback: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
-        self.completion()?.then(Box::new(callback))
+        self.started()?.then(Box::new(callback))
     }
 }
 
@@ -80,20 +80,20 @@ impl std::fmt::Debug for Request {
 
 /// Starts calls that may borrow what outlives a [`scope`].
 pub struct Scope<'scope, 'env: 'scope> {
-    started: Mutex<Started>,
+    started: Mutex<Requests>,
     /// Both are invariant, so that no borrow can end before the scope does.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
 #[derive(Default)]
-struct Started {
+struct Requests {
     /// Those that have not been seen to end.
     /// Each with its communicators, since dropping the last share of one waits for its work.
     requests: VecDeque<(Request, Vec<Arc<State>>)>,
     error: Option<Error>,
 }
 
-impl Started {
+impl Requests {
     /// Lets go of the oldest requests, as far as they have ended.
     fn retire(&mut self) {
         while let Some(result) = self.requests.front().and_then(|oldest| oldest.0.test()) {
@@ -112,12 +112,12 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts the calls of `group` together.
-    pub fn start_group(&'scope self, group: Group<'scope>) -> Result<Request> {
+    pub fn start_group(&'scope self, mut group: Group<'scope>) -> Result<Request> {
         let mut started = self.started.lock();
         started.retire();
         let communicators = group.communicators();
         // SAFETY: the borrows last as long as the scope, which waits for the request.
-        let request = unsafe { Request::start(group) }?;
+        let request = unsafe { Request::start(&mut group) }?;
         started.requests.push_back((request.clone(), communicators));
         Ok(request)
     }

@@ -68,9 +68,16 @@ impl State {
         }
     }
 
-    #[inline]
+    /// Those parts, if it also takes calls.
+    #[inline(always)]
+    pub fn if_usable(&self) -> Option<&Formed> {
+        let is_usable = !self.finalized.load(Relaxed) && !self.fork_count.is_inherited();
+        if is_usable { self.formed.get() } else { None }
+    }
+
+    #[inline(always)]
     pub fn usable(&self) -> Result<&Formed> {
-        if self.finalized.load(Relaxed) { Err(self.why_unusable()) } else { self.formed() }
+        self.if_usable().ok_or_else(|| self.why_unusable())
     }
 
     /// Has an abort, even an earlier one, stop `executor` for as long as that `Arc` lives.

@@ -86,9 +86,10 @@ impl Stream {
 
 impl Formed {
     /// Lets the calls that are on streams go first.
-    #[inline]
+    #[inline(always)]
     pub fn settle(&self) -> Result<()> {
-        self.device.as_ref().map_or(Ok(()), |device| device.settle(&self.executor))
+        let Some(device) = &self.device else { return Ok(()) };
+        crate::float_mode::in_default(|| device.settle(&self.executor))
     }
 
     /// The program is ending the communicator, so no fault holds its streams any more.
@@ -118,6 +119,7 @@ impl Formed {
             // SAFETY: promised by the caller.
             return unsafe { self.host_pages.admit_work(work, self.size, stream.0) }.map(|()| None);
         };
+        let _mode = crate::float_mode::Guard::enter();
         // SAFETY: promised by the caller.
         unsafe { device.need(work, self.size, stream.0) }
     }
@@ -149,19 +151,10 @@ impl Communicator {
         group.run()
     }
 
-    /// [`run_on`](Self::run_on), for a communicator that takes CUDA memory.
-    #[inline(never)]
-    pub(super) unsafe fn run_beside_cuda(&self, call: Call, stream: Option<Stream>) -> Result<()> {
-        let formed = self.state.usable()?;
-        let work = call.check(formed)?;
-        // SAFETY: promised by the caller.
-        let Some(ordered) = (unsafe { formed.need(&work, stream) })? else {
-            formed.settle()?;
-            // SAFETY: the call's borrows last until this returns.
-            return unsafe { formed.run(work) };
-        };
+    /// Runs `work` in the order of its stream.
+    pub(super) fn run_in_order(&self, work: Work, ordered: Ordered) -> Result<()> {
         let mut group = Group::new();
-        group.push(&self.state, work, Some(ordered));
+        group.push(&self.state, false, work, Some(ordered));
         group.run()
     }
 }

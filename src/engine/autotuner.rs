@@ -9,6 +9,8 @@
 //! A host's first rank runs the autotuner, and the others follow it. Left to themselves they would
 //! all lend, since the lender saves the copy and the reader pays.
 
+use super::work::PlanKey;
+
 /// Calls in a turn of the way that is behind. The first only settles the caches, and a later
 /// one that takes twice as long as the other way ends the turn.
 const TURN: u32 = 4;
@@ -22,7 +24,7 @@ const FIRST_BYTES: usize = 4 << 20;
 #[derive(Clone, Copy, Default)]
 pub struct Autotuner {
     /// What is tried. All zero, nothing is.
-    pub key: [u64; 3],
+    pub key: PlanKey,
     /// The last times of the usual way and of the other, newest first.
     times: [[u64; 3]; 2],
     unusual: bool,
@@ -33,7 +35,7 @@ pub struct Autotuner {
 
 impl Autotuner {
     /// For calls that send `bytes`, which are more than none.
-    pub fn new(key: [u64; 3], bytes: usize) -> Self {
+    pub fn new(key: PlanKey, bytes: usize) -> Self {
         let countdown = FIRST_CALLS.max(FIRST_BYTES / bytes) as u32;
         Self { key, times: [[u64::MAX; 3]; 2], unusual: false, streak: 0, countdown }
     }
@@ -85,7 +87,7 @@ mod tests {
 
     #[test]
     fn the_faster_way_gets_nearly_every_call_and_a_change_is_followed() {
-        let mut autotuner = Autotuner::new([1; 3], 1 << 20);
+        let mut autotuner = Autotuner::new(PlanKey::default(), 1 << 20);
         for winner in [true, false, true, false] {
             let share =
                 unusual_share(&mut autotuner, |way, _| if way == winner { 70 } else { 100 });
@@ -95,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_way_that_turns_slow_is_left_at_once() {
-        let mut autotuner = Autotuner::new([1; 3], 1 << 20);
+        let mut autotuner = Autotuner::new(PlanKey::default(), 1 << 20);
         (0..20).for_each(|_| autotuner.record(if autotuner.is_unusual() { 70 } else { 100 }));
         assert!(autotuner.is_unusual());
         (0..3).for_each(|_| autotuner.record(200));
@@ -104,7 +106,7 @@ mod tests {
 
     #[test]
     fn a_late_peer_does_not_decide() {
-        let mut autotuner = Autotuner::new([1; 3], 1 << 20);
+        let mut autotuner = Autotuner::new(PlanKey::default(), 1 << 20);
         let time = |unusual| if unusual { 300 } else { 100 };
         assert!(unusual_share(&mut autotuner, |way, call| time(way) + call % 2 * 50_000) <= 1);
         let always_late = |way, call| time(way) + 50_000 + call * 7919 % 3000;

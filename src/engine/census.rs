@@ -83,8 +83,9 @@ fn start(
         op: collective.reduces().then_some(Operator::Builtin(ReduceOp::Sum)),
         ..Operation::bytes(collective)
     };
-    let call = operation.fingerprint().numbered(1, 1);
-    run.start(&mut operation, call, &endpoints).unwrap();
+    let key = operation.key();
+    run.bind((&mut operation, key), (1, 1), &endpoints);
+    run.set_up(&mut operation, (run.call(), 0), None, &endpoints).unwrap();
     Rank { run, endpoints, input, output, tally: Tally::default(), done: false }
 }
 

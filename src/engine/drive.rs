@@ -1,8 +1,9 @@
 //! Polls engines until their work is done. Between polls it spins, then yields, then sleeps.
 
 use super::executor::Engine;
-use super::idle::Idle;
+use super::idle::{Idle, Next};
 use super::shared::Stop;
+use super::unattended;
 use crate::error::Error;
 use crate::os::interrupt;
 use crate::transport::shm::doorbell;
@@ -12,7 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 /// Runs `action`; a panic in it fails the communicator, on every rank.
-#[inline]
+#[inline(always)]
 pub fn guarded(engine: &mut Engine, action: impl FnOnce(&mut Engine)) {
     engine.endpoints.links.recheck_sandbox();
     if let Err(panic) = catch_unwind(AssertUnwindSafe(|| action(engine))) {
@@ -32,71 +33,100 @@ fn break_down(engine: &mut Engine, panic: Box<dyn Any + Send>) {
     catch_unwind(AssertUnwindSafe(|| drop(panic))).unwrap_or_else(std::mem::forget);
 }
 
-#[inline]
-pub fn drive(engine: &mut Engine, done: impl Fn(&Engine) -> bool) {
-    let mut polls = 0;
-    while !done(engine) {
-        if engine.poll() {
-            polls = 0;
-        } else if polls < engine.detector.spins {
-            polls += 1;
-            engine.endpoints.linger();
-        } else {
-            wait(engine);
-            polls = 0;
-        }
-    }
+/// Who drives.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// A blocked caller.
+    Caller,
+    /// The progress thread.
+    Background,
+    /// A thread that waits for a request. It leaves when it would sleep, or at this time.
+    Helper(Option<Instant>),
 }
 
-/// Yields, then sleeps, until something moves.
+/// Polls until the work is `done`, or a helper leaves.
 #[inline(never)]
-fn wait(engine: &mut Engine) {
-    let mut idle = Idle::default();
-    while !idle.pause(0).is_some_and(|since| rest(engine, since, Duration::MAX)) {
-        idle.stopwatch.lap(std::iter::once(&*engine));
+pub fn drive(engine: &mut Engine, role: Role, done: impl Fn(&Engine) -> bool) {
+    let mut polls = 0;
+    while !done(engine) && !is_due(role) {
         if engine.poll() {
+            polls = 0;
+        } else if polls < engine.endpoints.spins {
+            polls += 1;
+            engine.endpoints.spin();
+        } else if wait(engine, role) {
+            polls = 0;
+        } else {
             return;
         }
     }
 }
 
+#[inline]
+fn is_due(role: Role) -> bool {
+    matches!(role, Role::Helper(Some(deadline)) if Instant::now() >= deadline)
+}
+
+/// Waits until something moves. False if a helper leaves first.
+#[inline(never)]
+fn wait(engine: &mut Engine, role: Role) -> bool {
+    unattended::turn_to(&engine.shared, false);
+    let mut idle = Idle::new(&engine.endpoints, role != Role::Background);
+    while !is_due(role) {
+        let moved = match idle.pause(&mut engine.endpoints) {
+            Next::Poll => false,
+            Next::Inspect(since) => rest(engine, since, Duration::ZERO),
+            Next::Sleep(_) if matches!(role, Role::Helper(_)) => break,
+            Next::Sleep(since) => rest(engine, since, Duration::MAX),
+        };
+        if moved {
+            return true;
+        }
+        idle.stopwatch.lap(std::iter::once(&*engine));
+        if engine.poll() {
+            return true;
+        }
+    }
+    false
+}
+
 /// Drives the callers' own work on several engines, and lets go of each as soon as it is done.
 pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished: impl FnMut(E)) {
-    let mut idle = Idle::default();
+    let (mut polls, mut idle) = (0, None);
     loop {
         engines.extract_if(.., |engine| engine.own == 0).for_each(&mut finished);
         let mut moved = false;
-        match &mut engines[..] {
-            [] => return,
-            [engine] => guarded(engine, |engine| drive(engine, |engine| engine.own == 0)),
-            engines => {
-                // A busy engine gets longer turns among many, or each of its steps would poll them
-                // all.
-                let turn = engines.len().div_ceil(8);
-                for engine in engines.iter_mut() {
-                    guarded(engine, |engine| {
-                        moved |=
-                            (0..turn).take_while(|_| engine.own > 0 && engine.poll()).count() > 0;
-                    });
-                }
-                let spins = engines[0].detector.spins / engines.len() as u32;
-                let since = if moved { None } else { idle.pause(spins) };
-                if let Some(since) = since {
-                    // A thread can sleep on one doorbell. It looks at the others less often as time
-                    // goes on.
-                    let nap = (since.elapsed() / 8).min(Duration::from_millis(20));
-                    for (index, engine) in engines.iter_mut().enumerate().rev() {
-                        let limit = if index == 0 && !moved { nap } else { Duration::ZERO };
-                        guarded(engine, |engine| moved |= rest(engine, since, limit));
-                    }
-                }
-                if !moved && idle.polls > spins {
-                    idle.stopwatch.lap(engines.iter().map(|engine| &**engine));
+        if let [engine] = &mut engines[..] {
+            guarded(engine, |engine| drive(engine, Role::Caller, |engine| engine.own == 0));
+            continue;
+        }
+        // A busy engine gets longer turns among many, or each of its steps would poll them all.
+        let turn = engines.len().div_ceil(8);
+        for engine in &mut engines {
+            guarded(engine, |engine| {
+                moved |= (0..turn).take_while(|_| engine.own > 0 && engine.poll()).count() > 0;
+            });
+        }
+        let [first, ..] = &mut engines[..] else { return };
+        if !moved && polls >= first.endpoints.spins as usize {
+            unattended::turn_to(&first.shared, false);
+            let idle = idle.get_or_insert_with(|| Idle::new(&first.endpoints, true));
+            let next = idle.pause(&mut first.endpoints);
+            if let Next::Inspect(since) | Next::Sleep(since) = next {
+                // A thread can sleep on one doorbell. It looks at the others less often as time
+                // goes on.
+                let nap = (since.elapsed() / 8).min(Duration::from_millis(20));
+                for (index, engine) in engines.iter_mut().enumerate().rev() {
+                    let sleeps = index == 0 && !moved && matches!(next, Next::Sleep(_));
+                    let limit = if sleeps { nap } else { Duration::ZERO };
+                    guarded(engine, |engine| moved |= rest(engine, since, limit));
                 }
             }
+            idle.stopwatch.lap(engines.iter().map(|engine| &**engine).filter(|_| !moved));
         }
+        polls += engines.len();
         if moved {
-            idle = Idle::default();
+            (polls, idle) = (0, None);
         }
     }
 }
@@ -106,7 +136,7 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
 fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
     let shared = engine.shared.clone();
     let doorbell = shared.member.status_block().doorbell();
-    if interrupt::poll(since) {
+    if !limit.is_zero() && interrupt::poll(since) {
         shared.post(Stop::Interrupt);
     }
     let verdict = engine.inspect(since);

@@ -2,7 +2,7 @@
 
 pub use crate::transport::Wait;
 use crate::transport::{LinkId, Links};
-use crate::wire::{Content, Envelope, Fingerprint};
+use crate::wire::{Content, Envelope, Fingerprint, Header};
 
 /// What a peer sent that this rank cannot accept.
 pub enum Mismatch {
@@ -39,11 +39,16 @@ pub struct Endpoints {
     pub moved: bool,
     /// Whether the running operation has ticks that it has not opened.
     pub has_ticks_left: bool,
-    /// Whether to lend all that can be, without the autotuner.
-    pub always_lends: bool,
+    /// Whether peers read in place all that they can, without the autotuner.
+    pub always_zero_copy: bool,
+    /// How many polls a wait spins for: now, and when this thread has its core to itself.
+    pub spins: u32,
+    pub most_spins: u32,
     /// For each peer and direction of the collective lane, the last pass in which an unfinished
     /// step held it. That keeps later steps off it.
     holds: Vec<[u64; 2]>,
+    /// The same for the staging that a send to several peers is written to.
+    common_hold: u64,
     pass: u64,
 }
 
@@ -51,10 +56,13 @@ impl Endpoints {
     pub fn new(links: Links, ranks: usize) -> Self {
         Self {
             links,
-            waits: Vec::with_capacity(ranks),
+            waits: Vec::new(),
             moved: false,
             has_ticks_left: false,
-            always_lends: false,
+            always_zero_copy: false,
+            spins: 0,
+            most_spins: 0,
+            common_hold: 0,
             holds: vec![[0; 2]; ranks],
             pass: 0,
         }
@@ -69,20 +77,52 @@ impl Endpoints {
 
     /// Spins for a moment. If the pass is stuck on one frame, it ends as soon as that is there.
     #[inline]
-    pub fn linger(&self) {
+    pub fn spin(&self) {
         if !matches!(self.waits[..], [Wait { link, reading: true, .. }] if self.links.watch(link)) {
             std::hint::spin_loop();
         }
     }
 
-    #[inline]
-    pub fn is_held(&self, peer: usize, reading: bool) -> bool {
-        self.holds[peer][usize::from(reading)] == self.pass
+    /// The bytes of a frame that is known in advance. If it `spins`, that has a microsecond or two to
+    /// come: a peer that is in step is so close, and noting the wait and waking peers takes longer.
+    #[inline(always)]
+    pub fn expect(
+        &self,
+        link: LinkId,
+        header: &Header,
+        len: usize,
+        spins: bool,
+    ) -> Option<*const u8> {
+        match self.links.expect(link, header, len) {
+            None if spins => self.expect_soon(link, header, len),
+            found => found,
+        }
+    }
+
+    #[inline(never)]
+    fn expect_soon(&self, link: LinkId, header: &Header, len: usize) -> Option<*const u8> {
+        let has_come = self.spins > 0 && (0..8).any(|_| self.links.watch(link));
+        self.links.expect(link, header, len).filter(|_| has_come)
     }
 
     #[inline]
-    pub fn hold(&mut self, peer: usize, reading: bool) {
-        self.holds[peer][usize::from(reading)] = self.pass;
+    pub fn is_held(&self, link: LinkId, reading: bool) -> bool {
+        self.holds[link.peer()][usize::from(reading)] == self.pass
+    }
+
+    #[inline]
+    pub fn hold(&mut self, link: LinkId, reading: bool) {
+        self.holds[link.peer()][usize::from(reading)] = self.pass;
+    }
+
+    #[inline]
+    pub fn is_common_held(&self) -> bool {
+        self.common_hold == self.pass
+    }
+
+    #[inline]
+    pub fn hold_common(&mut self) {
+        self.common_hold = self.pass;
     }
 
     #[inline]

@@ -6,23 +6,26 @@ use super::endpoints::Endpoints;
 use super::explain;
 use super::failure_detector::FailureDetector;
 use super::messages::Messages;
-use super::order::Order;
+use super::order::{Batch, Order};
 use super::request::Ticket;
 use super::run::Run;
 use super::shared::SharedState;
-use super::work::{Chain, Operation, Repeat, Work};
+use super::work::{Chain, Operation, PlanKey, Work};
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::shm::StatusBlock;
 use crate::wire::Fingerprint;
 use std::collections::VecDeque;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Instant;
 
-/// The collective that is running.
-struct Current {
+/// A collective of several operations that is running.
+struct Stages {
+    chain: Box<dyn Chain>,
     call: Fingerprint,
-    ticket: Ticket,
-    chain: Option<Box<dyn Chain>>,
+    /// How many have finished, and their size.
+    finished: u8,
+    bytes: u64,
 }
 
 pub struct Engine {
@@ -32,7 +35,9 @@ pub struct Engine {
     run: Run,
     messages: Messages,
     order: Order,
-    current: Option<Current>,
+    /// Whom the collective that is running is for.
+    current: Option<Ticket>,
+    stages: Option<Stages>,
     waiting: VecDeque<(Work, Ticket)>,
     /// Tells this communicator's frames from those of any other.
     epoch: u16,
@@ -40,15 +45,19 @@ pub struct Engine {
     completed: u64,
     /// Since when the current collective has not moved, if that has been looked into.
     stalled_since: Option<Instant>,
-    /// The size of the stages that the current chain has finished.
-    chain_bytes: u64,
     /// The version of the events that was last looked at.
     pub seen: u32,
     /// The driver's own work that is not finished, and the first error in it.
     pub own: usize,
     own_error: Option<Error>,
     failed: bool,
+    /// These save a small call the way through `shared`, which keeps the block mapped.
+    status_block: NonNull<StatusBlock>,
+    is_tracing: bool,
 }
+
+// SAFETY: the pointer stands for a shared reference to something that is `Sync`.
+unsafe impl Send for Engine {}
 
 impl Engine {
     pub fn new(
@@ -58,8 +67,15 @@ impl Engine {
         detector: FailureDetector,
     ) -> Self {
         let (epoch, rank_table) = ((shared.member.context >> 48) as u16, &shared.member.rank_table);
-        let messages = Messages::new(rank_table.rank, rank_table.members.len(), epoch);
+        let messages = Messages::new(
+            rank_table.rank,
+            rank_table.members.len(),
+            epoch,
+            shared.counters.clone(),
+        );
         Self {
+            status_block: shared.member.status_block().into(),
+            is_tracing: shared.counters.is_tracing(),
             shared,
             endpoints,
             detector,
@@ -71,7 +87,7 @@ impl Engine {
             epoch,
             completed: 0,
             stalled_since: None,
-            chain_bytes: 0,
+            stages: None,
             seen: 0,
             own: 0,
             own_error: None,
@@ -79,14 +95,15 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn status_block(&self) -> &StatusBlock {
-        self.shared.member.status_block()
+        // SAFETY: it lives as long as `shared`.
+        unsafe { self.status_block.as_ref() }
     }
 
     /// The collective in progress.
     pub fn call(&self) -> Option<Fingerprint> {
-        self.current.as_ref().map(|current| current.call)
+        self.current.map(|_| self.stages.as_ref().map_or(self.run.call(), |stages| stages.call))
     }
 
     #[inline]
@@ -94,47 +111,34 @@ impl Engine {
         self.own == 0 && self.order.is_idle()
     }
 
-    /// Takes work for the thread that will now drive the engine.
-    #[inline]
-    pub fn submit(&mut self, work: Work) {
+    /// Takes a collective for the thread that will now drive the engine, which has no other work.
+    #[inline(always)]
+    pub fn submit_one(&mut self, operation: &mut Operation, key: PlanKey) {
         self.attend();
-        self.own += 1;
-        self.accept(work, Ticket::Driver);
-    }
-
-    /// As [`submit`](Self::submit), on an engine that has no work. The operation is not moved.
-    #[inline(always)]
-    pub fn submit_first(&mut self, operation: &mut Operation) {
-        self.attend();
-        self.own += 1;
-        if self.failed { self.give_up() } else { self.begin(operation, Ticket::Driver) }
-    }
-
-    /// Whether an engine that has no work can take the [`fast_path`](Self::fast_path) for this.
-    #[inline(always)]
-    pub fn fits_fast_path(&self, repeat: &Repeat) -> bool {
-        self.run.fits_fast_path(&repeat.key)
-            && self.shared.member.version() == self.seen
-            && self.detector.doomed_from == u64::MAX
-            && !self.failed
-            && !self.shared.counters.is_tracing()
-    }
-
-    /// As [`submit_first`](Self::submit_first), and with luck the work is then done.
-    #[inline(always)]
-    pub fn fast_path(&mut self, repeat: &Repeat) {
-        let call = self.run.repeated(&repeat.key).numbered(self.epoch, self.completed + 1);
-        let status_block = self.shared.member.status_block();
-        status_block.begin(call);
         self.own = 1;
-        if self.run.fast_path(repeat, call, &mut self.endpoints.links, self.detector.spins > 0) {
-            self.run.count_call(&self.shared.counters);
-            (self.own, self.completed) = (0, self.completed + 1);
-            status_block.complete(self.completed);
-            self.endpoints.links.progress_whole();
-        } else {
-            self.current = Some(Current { call, ticket: Ticket::Driver, chain: None });
-            self.stalled_since = None;
+        if self.failed {
+            return self.give_up();
+        }
+        self.begin(operation, key, Ticket::Driver, true);
+        self.endpoints.links.progress();
+    }
+
+    /// Takes work for the thread that will now drive the engine. That thread `spins` for a moment on
+    /// work that could then end, unless it has other engines to see to.
+    #[inline(always)]
+    pub fn submit(&mut self, works: &mut [Work], spins: bool) {
+        self.attend();
+        self.own += works.len();
+        self.accept(works, Ticket::Driver, spins);
+        self.endpoints.links.progress();
+    }
+
+    /// Takes a batch that has been counted as queued.
+    pub fn enqueue(&mut self, batch: Batch) {
+        self.attend();
+        self.order.add(batch, self.shared.ranks());
+        if self.failed {
+            self.give_up();
         }
     }
 
@@ -144,146 +148,181 @@ impl Engine {
         self.own_error.take().map_or(Ok(()), Err)
     }
 
-    #[inline]
-    fn accept(&mut self, work: Work, ticket: Ticket) {
+    /// Sends go first, since peers wait for them.
+    #[inline(always)]
+    fn accept(&mut self, works: &mut [Work], ticket: Ticket, mut spins: bool) {
         if self.failed {
             return self.give_up();
         }
-        match work {
-            Work::Collective(mut operation)
-                if self.current.is_none() && self.waiting.is_empty() =>
-            {
-                self.begin(&mut operation, ticket)
+        if self.detector.notified && !works.iter().all(Work::is_collective) {
+            return self.fail_by_event();
+        }
+        for work in &*works {
+            match work {
+                Work::Send(send) if self.messages.send(send, ticket, &mut self.endpoints) => {
+                    self.finish(ticket, None)
+                }
+                Work::Send(_) => spins = false,
+                _ => {}
             }
-            other => self.accept_other(other, ticket),
+        }
+        for work in works {
+            match work {
+                Work::Send(_) => {}
+                Work::Receive(receive) => {
+                    match self.messages.receive(receive, ticket, spins, &mut self.endpoints) {
+                        Ok(true) => self.finish(ticket, None),
+                        Ok(false) => spins = false,
+                        Err(mismatch) => return self.mismatch(&mismatch),
+                    }
+                }
+                other => {
+                    self.accept_other(other, ticket, spins);
+                    spins &= self.current.is_none();
+                    if self.failed {
+                        return;
+                    }
+                }
+            }
         }
     }
 
-    fn accept_other(&mut self, work: Work, ticket: Ticket) {
-        let posted = self.shared.counters.now();
-        match work {
-            Work::Collective(_) | Work::Chain(_) => self.waiting.push_back((work, ticket)),
-            _ if self.detector.notified => self.fail_by_event(),
-            Work::Send(send) => self.messages.send(send, ticket, posted),
-            Work::Receive(receive) => {
-                if let Err(mismatch) = self.messages.receive(receive, ticket, posted) {
-                    self.mismatch(&mismatch);
-                }
-            }
-            Work::Local(send, receive) => {
-                if send.bytes > 0 {
-                    // SAFETY: both buffers have that many bytes.
-                    unsafe { receive.data.copy_from(send.data, send.bytes) };
-                }
-                // SAFETY: the receive has not finished.
-                unsafe { receive.matched(self.shared.member.rank_table.rank) };
-                self.messages.copied(send.bytes, ticket, posted);
-            }
+    #[inline(never)]
+    fn accept_other(&mut self, work: &mut Work, ticket: Ticket, spins: bool) {
+        if let Work::Local(send, receive) = work {
+            self.messages.copy(send, receive);
+            self.finish(ticket, None);
+        } else if self.current.is_none() && self.waiting.is_empty() {
+            self.begin_work(work, ticket, spins);
+        } else {
+            self.waiting.push_back((work.take(), ticket));
         }
     }
 
-    /// Gives a collective its number, unless it is known that it cannot finish.
+    #[inline(never)]
+    fn begin_work(&mut self, work: &mut Work, ticket: Ticket, spins: bool) {
+        if let Work::Collective(operation) = work {
+            let key = operation.key();
+            self.begin(operation, key, ticket, spins);
+        } else if let Work::Chain(chain) = work.take() {
+            let call = chain.fingerprint().numbered(self.epoch, self.completed + 1);
+            self.stages = Some(Stages { chain, call, finished: 0, bytes: 0 });
+            self.enter(call, ticket);
+            self.continue_chain();
+        }
+    }
+
+    /// Makes `call` the one that is running. False if it is known that it cannot finish.
     #[inline(always)]
-    fn enter(
-        &mut self,
-        call: Fingerprint,
-        ticket: Ticket,
-        chain: Option<Box<dyn Chain>>,
-    ) -> Option<Fingerprint> {
-        let call = call.numbered(self.epoch, self.completed + 1);
+    fn enter(&mut self, call: Fingerprint, ticket: Ticket) -> bool {
         self.status_block().begin(call);
-        if self.shared.counters.is_tracing() {
+        (self.current, self.stalled_since) = (Some(ticket), None);
+        if self.is_tracing {
             self.shared.counters.begin(call.routine_name(), call.sequence());
         }
-        self.current = Some(Current { call, ticket, chain });
-        self.run.stage = 0;
-        if call.sequence() >= self.detector.doomed_from {
+        if self.completed + 1 >= self.detector.doomed_from {
             self.fail_by_event();
-            return None;
+            return false;
         }
-        Some(call)
+        true
     }
 
+    /// Starts a collective, and takes it as far as it goes without waiting.
     #[inline(always)]
-    fn begin(&mut self, operation: &mut Operation, ticket: Ticket) {
-        match self.enter(operation.fingerprint(), ticket, None) {
-            Some(call) if operation.is_empty() => self.end_without_run(call, None),
-            Some(call) => self.start(operation, call),
-            None => {}
+    fn begin(&mut self, operation: &mut Operation, key: PlanKey, ticket: Ticket, spins: bool) {
+        if operation.is_empty() {
+            return self.skip(operation, ticket);
+        }
+        let is_plain =
+            self.run.bind((operation, key), (self.epoch, self.completed + 1), &self.endpoints);
+        if self.enter(self.run.call(), ticket)
+            && (is_plain || (self.set_up(operation) && self.run.is_even()))
+            && self.run.open(&mut self.endpoints, spins)
+        {
+            self.end_run(ticket);
         }
     }
 
     #[inline(always)]
-    fn start(&mut self, operation: &mut Operation, call: Fingerprint) {
-        let started = self.run.start(operation, call, &self.endpoints);
-        self.show_plan(started);
+    fn end_run(&mut self, ticket: Ticket) {
+        self.run.count_call(&self.shared.counters);
+        self.run.finish(&self.endpoints);
+        self.end(ticket, None);
     }
 
-    /// Lets peers see how the operation that has just started runs.
-    #[inline(always)]
-    fn show_plan(&mut self, started: Result<()>) {
-        match (started, &mut self.current) {
-            (Err(error), _) => self.break_down(error),
-            (Ok(()), Some(Current { call, .. })) => {
-                self.stalled_since = None;
-                *call = call.planned(self.run.plan_code());
-                self.shared.member.status_block().amend(*call);
+    /// An empty call takes a number, and moves nothing.
+    #[inline(never)]
+    fn skip(&mut self, operation: &Operation, ticket: Ticket) {
+        let call = operation.fingerprint().numbered(self.epoch, self.completed + 1);
+        self.run.set_call(call);
+        if self.enter(call, ticket) {
+            self.shared.counters.record(operation.routine, |entry| entry.call = Some(0));
+            self.end(ticket, None);
+        }
+    }
+
+    /// Sets up the operation that has just been bound, and lets peers see how it runs. False if that
+    /// has failed the communicator.
+    #[inline(never)]
+    fn set_up(&mut self, operation: &mut Operation) -> bool {
+        let (stage, progress_flags) = match &self.stages {
+            Some(it) => {
+                ((it.call.with_count(operation.count), it.finished), it.chain.progress_flags())
             }
-            (Ok(()), None) => {}
+            None => ((self.run.call(), 0), None),
+        };
+        if let Err(error) = self.run.set_up(operation, stage, progress_flags, &self.endpoints) {
+            self.break_down(error);
+            return false;
         }
+        let call = self.run.call();
+        self.status_block().amend(call);
+        self.stages.iter_mut().for_each(|stages| stages.call = stages.call.planned(call.plan()));
+        true
     }
 
     /// Starts the current chain's next operation, or ends the call.
     fn continue_chain(&mut self) {
-        self.endpoints.moved = true;
-        while let Some(Current { call, chain: Some(chain), .. }) = &mut self.current {
+        (self.endpoints.moved, self.stalled_since) = (true, None);
+        while let (Some(Stages { chain, call, .. }), Some(ticket)) =
+            (&mut self.stages, self.current)
+        {
             let call = *call;
-            match chain.next() {
-                Ok(Some(operation)) if operation.is_empty() => {}
+            let error = match chain.next() {
+                Ok(Some(operation)) if operation.is_empty() => continue,
                 Ok(Some(mut operation)) => {
-                    let stage = call.with_count(operation.count);
-                    let Some(progress_flags) = chain.progress_flags() else {
-                        return self.start(&mut operation, stage);
-                    };
-                    let started = self.run.start_paced(
-                        &mut operation,
-                        stage,
-                        &self.endpoints.links,
-                        progress_flags,
+                    let key = operation.key();
+                    self.run.bind(
+                        (&mut operation, key),
+                        (self.epoch, call.sequence()),
+                        &self.endpoints,
                     );
-                    return self.show_plan(started);
+                    self.set_up(&mut operation);
+                    return;
                 }
-                Ok(None) => return self.end_without_run(call, None),
+                Ok(None) => None,
                 Err(error) if error.kind() == ErrorKind::System => return self.break_down(error),
-                Err(error) if error.fault().is_some() => {
-                    return self.fail(explain::during(&self.shared, Some(call), error));
-                }
-                Err(error) => {
-                    let error = explain::during(&self.shared, Some(call), error);
-                    return self.end_without_run(call, Some(error));
-                }
+                Err(error) => match explain::during(&self.shared, Some(call), error) {
+                    error if error.fault().is_some() => return self.fail(error),
+                    error => Some(error),
+                },
+            };
+            let routine = call.routine().expect("this rank made the fingerprint");
+            if let Some(Stages { chain, bytes, .. }) = self.stages.take() {
+                self.shared.counters.record(routine, |entry| {
+                    entry.call = Some(bytes);
+                    chain.describe(entry);
+                });
             }
+            self.end(ticket, error);
         }
     }
 
-    /// Ends a call that was empty or a chain, and counts it.
-    fn end_without_run(&mut self, call: Fingerprint, error: Option<Error>) {
-        let bytes = std::mem::take(&mut self.chain_bytes);
-        let routine = call.routine().expect("this rank made the fingerprint");
-        let chain = self.current.as_ref().and_then(|current| current.chain.as_deref());
-        self.shared.counters.record(None, routine, |entry| {
-            entry.call = Some(bytes);
-            chain.inspect(|chain| chain.describe(entry));
-        });
-        self.end(error);
-    }
-
     #[inline(always)]
-    fn end(&mut self, error: Option<Error>) {
-        let Some(current) = self.current.take() else { return };
-        self.completed += 1;
+    fn end(&mut self, ticket: Ticket, error: Option<Error>) {
+        (self.current, self.completed) = (None, self.completed + 1);
         self.status_block().complete(self.completed);
-        self.finish(current.ticket, error);
+        self.finish(ticket, error);
     }
 
     #[inline(always)]
@@ -310,26 +349,25 @@ impl Engine {
     }
 
     /// One pass over all the work. True if anything moved.
-    #[inline]
+    #[inline(never)]
     pub fn poll(&mut self) -> bool {
         self.endpoints.begin_pass();
         self.attend();
-        if self.current.is_some() {
-            match self.run.advance(&mut self.endpoints) {
-                Ok(false) if self.endpoints.moved => self.stalled_since = None,
-                Ok(false) => {}
-                Ok(true)
-                    if self.current.as_ref().is_some_and(|current| current.chain.is_some()) =>
-                {
-                    self.chain_bytes += self.run.count_stage(&self.shared.counters);
-                    self.run.stage = self.run.stage.saturating_add(1);
-                    self.continue_chain()
+        if let Some(ticket) = self.current {
+            let outcome = self.run.advance(&mut self.endpoints);
+            if self.endpoints.moved {
+                self.stalled_since = None;
+            }
+            match (outcome, &mut self.stages) {
+                (Ok(true), Some(stages)) => {
+                    stages.bytes += self.run.count_stage(&self.shared.counters);
+                    stages.finished = stages.finished.saturating_add(1);
+                    self.run.finish(&self.endpoints);
+                    self.continue_chain();
                 }
-                Ok(true) => {
-                    self.run.count_call(&self.shared.counters);
-                    self.end(None)
-                }
-                Err(mismatch) => self.mismatch(&mismatch),
+                (Ok(true), None) => self.end_run(ticket),
+                (Ok(false), _) => {}
+                (Err(mismatch), _) => self.mismatch(&mismatch),
             }
         }
         if self.own > usize::from(self.current.is_some()) || !self.order.is_idle() {
@@ -346,31 +384,23 @@ impl Engine {
         {
             self.mismatch(&mismatch);
         }
-        while let Some(finished) = self.messages.finished.pop() {
-            finished.count(&self.shared.counters);
-            self.finish(finished.ticket, None);
+        while let Some(ticket) = self.messages.finished.pop() {
+            self.finish(ticket, None);
         }
-        while let Some((number, works)) = self.order.release() {
+        while let Some((number, mut works)) = self.order.release() {
             self.endpoints.moved = true;
-            works.into_iter().for_each(|work| self.accept(work, Ticket::Batch(number)));
+            self.accept(&mut works, Ticket::Batch(number), false);
         }
         if self.current.is_none()
-            && let Some((work, ticket)) = self.waiting.pop_front()
+            && let Some((mut work, ticket)) = self.waiting.pop_front()
         {
             self.endpoints.moved = true;
-            match work {
-                Work::Collective(mut operation) => self.begin(&mut operation, ticket),
-                Work::Chain(chain) => {
-                    self.enter(chain.fingerprint(), ticket, Some(chain));
-                    self.continue_chain();
-                }
-                _ => unreachable!("only collectives wait their turn"),
-            }
+            self.begin_work(&mut work, ticket, false);
         }
     }
 
     /// Acts on what other threads have said, if they have.
-    #[inline]
+    #[inline(always)]
     pub fn attend(&mut self) {
         let version = self.shared.member.version();
         if version != self.seen {
@@ -382,7 +412,7 @@ impl Engine {
     #[cold]
     fn read_events(&mut self) {
         let shared = self.shared.clone();
-        let ranks = shared.member.rank_table.members.len();
+        let ranks = shared.ranks();
         shared.take_batches().into_iter().for_each(|batch| self.order.add(batch, ranks));
         if self.failed {
             return self.give_up();

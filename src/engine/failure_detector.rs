@@ -62,7 +62,6 @@ impl Work for Stuck<'_> {
 
 #[derive(Default)]
 pub struct FailureDetector {
-    pub spins: u32,
     detector: Detector,
     /// The events, as they were last read.
     health: Health,
@@ -76,13 +75,8 @@ pub struct FailureDetector {
 }
 
 impl FailureDetector {
-    pub fn new(spins: u32, warn_interval: Option<Duration>) -> Self {
-        Self {
-            spins,
-            detector: Detector::new(warn_interval),
-            doomed_from: u64::MAX,
-            ..Self::default()
-        }
+    pub fn new(warn_interval: Option<Duration>) -> Self {
+        Self { detector: Detector::new(warn_interval), doomed_from: u64::MAX, ..Self::default() }
     }
 
     pub fn learn(&mut self, shared: &SharedState, events: &Events) {

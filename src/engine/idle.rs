@@ -1,51 +1,136 @@
-//! How long a driver spins and yields before it sleeps.
+//! What a driver does between polls that move nothing: it spins, yields or sleeps.
+//!
+//! A wake-up costs some 40 microseconds. So a rank that has a core to itself spins until that is under
+//! a hundredth of its wait. It yields now and then, and the time that takes shows who else wants the
+//! core. One that gives it back at once, as another rank does, gets it at every poll. One that keeps
+//! it for a time slice would do so at every yield, so for a while the thread sleeps instead: the
+//! scheduler lets a thread that wakes go first.
 
+use super::endpoints::Endpoints;
 use super::stopwatch::Stopwatch;
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-/// Polls before the first yield, if every rank has a core. Otherwise spinning keeps the very rank
-/// that is waited for off its core, and the first wait yields.
+/// Polls before the first yield, for about 20 microseconds.
 const SPINS: u32 = 64;
-/// A wait yields at least this often and this long before it sleeps. A wake-up costs tens of
-/// microseconds, and on a crowded host one yield can outlast the time.
-const YIELDS: u32 = 16;
+/// How long a wait stays awake, if that may save a caller's time.
+const SPIN_TIME: Duration = Duration::from_millis(6);
+/// How long any other does, and how often it yields first. On a crowded host one yield can outlast
+/// the time.
 const YIELD_TIME: Duration = Duration::from_micros(500);
+const YIELDS: u32 = 16;
+/// After two waits of this length in a row, the next is expected to be long too.
+const LONG_WAIT: Duration = Duration::from_millis(50);
+/// A yield that takes longer has let another thread run.
+const SWITCH_TIME: Duration = Duration::from_micros(3);
+/// A thread that is off its core for longer has a busy neighbour.
+const SLICE_TIME: Duration = Duration::from_micros(1000);
+/// For how long it then yields no more, at first and at most. Each new try costs a time slice.
+const BACK_OFF: [Duration; 2] = [Duration::from_millis(16), Duration::from_millis(1024)];
 
-/// How long a driver has seen nothing move.
-#[derive(Default)]
+/// While requests come, the progress thread looks this often for work that their callers have left.
+/// After so many looks it waits to be told again, or takes over work that has always been there.
+pub const NAP: Duration = Duration::from_millis(1);
+pub const NAPS: u32 = 16;
+
+thread_local! {
+    /// Until when this thread sleeps at once, and for how long that was set.
+    static CONTENDED: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
+    static LONG_WAITS: Cell<u32> = const { Cell::new(0) };
+}
+
+/// What follows a pause, in a wait that began at the time given.
+#[derive(Clone, Copy)]
+pub enum Next {
+    Poll,
+    Inspect(Instant),
+    Sleep(Instant),
+}
+
+/// One wait, from the end of its first spins.
 pub struct Idle {
-    pub polls: u32,
-    since: Option<Instant>,
+    since: Instant,
+    last: Instant,
+    stays_awake: Duration,
+    yields: u32,
+    /// As times since the start.
+    next_yield: Duration,
+    next_look: Duration,
     pub stopwatch: Stopwatch,
 }
 
-impl Idle {
-    /// Waits a little. Once it is time to sleep instead, says since when nothing has moved.
-    #[inline]
-    pub fn pause(&mut self, spins: u32) -> Option<Instant> {
-        self.polls = self.polls.saturating_add(1);
-        if self.polls <= spins {
-            return None;
-        }
-        if self.polls == spins + 1 {
-            self.stopwatch.start();
-        }
-        if self.polls > spins + YIELDS {
-            let since = *self.since.get_or_insert_with(Instant::now);
-            if since.elapsed() >= YIELD_TIME {
-                return Some(since);
-            }
-        }
-        std::thread::yield_now();
-        None
-    }
-}
-
-/// How long to spin. A slow poll is a system call already.
+/// How many polls to spin for. With more ranks than cores, spinning keeps the very rank that is
+/// waited for off its core. A slow poll is a system call already.
 pub fn spins(crowded: bool, polls_slowly: bool) -> u32 {
     match (crowded, polls_slowly) {
         (true, _) => 0,
         (false, true) => SPINS / 4,
         (false, false) => SPINS,
+    }
+}
+
+impl Idle {
+    pub fn new(endpoints: &Endpoints, is_caller: bool) -> Self {
+        let (now, spins) = (Instant::now(), is_caller && endpoints.most_spins > 0);
+        Self {
+            since: now,
+            last: now,
+            stays_awake: if spins && LONG_WAITS.get() < 2 { SPIN_TIME } else { YIELD_TIME },
+            yields: 0,
+            next_yield: Duration::ZERO,
+            next_look: YIELD_TIME,
+            stopwatch: Stopwatch::start(),
+        }
+    }
+
+    pub fn pause(&mut self, endpoints: &mut Endpoints) -> Next {
+        let now = Instant::now();
+        let (waited, absence) = (now - self.since, now - std::mem::replace(&mut self.last, now));
+        let has_yielded = endpoints.spins > 0 || self.yields >= YIELDS;
+        let is_contended = CONTENDED.get().is_some_and(|(until, _)| now < until);
+        if is_contended || (waited >= self.stays_awake && has_yielded) {
+            // Time asleep says nothing of the neighbours.
+            (self.stays_awake, self.yields) = (Duration::ZERO, YIELDS);
+            return Next::Sleep(self.since);
+        }
+        if absence > SLICE_TIME {
+            note_contention(now, endpoints);
+        } else if waited >= self.next_look && endpoints.spins > 0 {
+            self.next_look = waited + 2 * YIELD_TIME;
+            return Next::Inspect(self.since);
+        } else if endpoints.spins > 0 && waited < self.next_yield {
+            endpoints.spin();
+        } else {
+            std::thread::yield_now();
+            self.last = Instant::now();
+            let absence = self.last - now;
+            (self.yields, self.next_yield) =
+                (self.yields + 1, 2 * waited + Duration::from_micros(100));
+            endpoints.spins = if absence > SWITCH_TIME { 0 } else { endpoints.most_spins };
+            if absence > SLICE_TIME {
+                note_contention(self.last, endpoints);
+            }
+        }
+        Next::Poll
+    }
+}
+
+/// A neighbour that is met again soon after the last back-off makes the next one longer.
+fn note_contention(now: Instant, endpoints: &mut Endpoints) {
+    let length = match CONTENDED.get() {
+        Some((until, length)) if now < until + BACK_OFF[0] => (4 * length).min(BACK_OFF[1]),
+        _ => BACK_OFF[0],
+    };
+    CONTENDED.set(Some((now + length, length)));
+    endpoints.spins = endpoints.most_spins;
+}
+
+impl Drop for Idle {
+    fn drop(&mut self) {
+        if self.stays_awake.is_zero() && self.since.elapsed() >= LONG_WAIT {
+            LONG_WAITS.set(LONG_WAITS.get().saturating_add(1));
+        } else if self.last - self.since >= YIELD_TIME {
+            LONG_WAITS.set(0);
+        }
     }
 }

@@ -33,7 +33,7 @@ fn matches<T>(entry: &(u64, Source, T), tag: u64, source: Source) -> bool {
 }
 
 impl<T> MatchQueue<T> {
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.recent.is_empty() && self.by_source.is_empty()
     }

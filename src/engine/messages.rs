@@ -3,6 +3,9 @@
 //! A small message is sent at once, and kept by the receiver if it must read past it. A large one
 //! is announced, and its body follows the receiver's grant, so it never blocks the link. Messages
 //! with the same tag between two ranks are matched in order.
+//!
+//! As in a collective, a small send or receive gets its first turn as it is posted, and is kept only
+//! if it does not end in that.
 
 mod independent;
 
@@ -11,38 +14,26 @@ use super::matching::MatchQueue;
 use super::request::Ticket;
 use super::work::Transfer;
 use crate::reduce::{self, Store};
-use crate::stats::Counters;
-use crate::transport::{AccessMethod, LinkId};
+use crate::stats::{Counters, Series};
+use crate::transport::{AccessMethod, LinkId, SMALLEST_ZERO_COPY_READ};
+use crate::types::Routine;
 use crate::wire::{Envelope, Lane, Parcel};
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 pub const LARGEST_EAGER: usize = 64 << 10;
+/// How many messages a link moves in one direction and one pass.
+const BURST: usize = 32;
+/// How many buffers of early messages are kept for the next, and the largest that is.
+const SPARE_BUFFERS: usize = 64;
+const LARGEST_SPARE: usize = 8 << 10;
 
 struct Posted {
     transfer: Transfer,
     ticket: Ticket,
     /// When, if a timeline is kept.
     at: Option<Instant>,
-}
-
-/// A send or a receive that is complete.
-pub struct Finished {
-    pub ticket: Ticket,
-    /// `None` for a send to this rank itself, with its receive.
-    peer: Option<usize>,
-    received: bool,
-    bytes: usize,
-    posted: Option<Instant>,
-}
-
-impl Finished {
-    pub fn count(&self, counters: &Counters) {
-        counters.message(self.peer, self.received, self.bytes as u64, self.posted);
-        if self.peer.is_none() {
-            counters.message(None, !self.received, self.bytes as u64, self.posted);
-        }
-    }
 }
 
 struct Outgoing {
@@ -80,13 +71,20 @@ struct Partner {
     incoming: Option<Incoming>,
     /// Receives from this peer that are not matched yet.
     wanted: usize,
+    /// The numbers of the last message to it, and of the last from it that has begun to arrive.
     sends: u64,
+    arrivals: u64,
     active: bool,
+    /// Count sends and receives, and then the empty ones of each.
+    series: [Option<Series>; 4],
 }
 
 pub struct Messages {
     rank: usize,
+    ranks: usize,
     epoch: u16,
+    counters: Arc<Counters>,
+    /// Empty before the first message.
     partners: Vec<Partner>,
     /// The peers that there may be work for.
     active: Vec<usize>,
@@ -94,19 +92,27 @@ pub struct Messages {
     /// How many of those take any source.
     wildcards: usize,
     early: MatchQueue<Early>,
+    spare: Vec<Vec<u8>>,
     /// For the engine to take.
-    pub finished: Vec<Finished>,
+    pub finished: Vec<Ticket>,
 }
 
-// SAFETY: the pointers lead to buffers that are lent to the executor.
+// SAFETY: the pointers lead to buffers that the executor has until a message ends.
 unsafe impl Send for Messages {}
 
-impl Posted {
-    fn finished(&self, peer: usize, received: bool) -> Finished {
-        let Self { ticket, at: posted, transfer: Transfer { bytes, .. } } = *self;
-        Finished { ticket, peer: Some(peer), received, bytes, posted }
+impl Transfer {
+    #[inline(always)]
+    fn envelope(&self, parcel: Parcel, epoch: u16, number: u64) -> Envelope {
+        Envelope { parcel, epoch, number, tag: self.tag, dtype: self.dtype, bytes: self.bytes }
     }
 
+    #[inline(always)]
+    fn is_small(&self) -> bool {
+        self.bytes < SMALLEST_ZERO_COPY_READ && self.progress_flags.is_none()
+    }
+}
+
+impl Posted {
     /// Checks that this receive fits the message that it has been matched with.
     fn accept(&mut self, peer: usize, theirs: &Envelope) -> Checked<()> {
         if self.transfer.options.is_some_and(|options| options.up_to) {
@@ -123,6 +129,44 @@ impl Posted {
 }
 
 impl Partner {
+    /// Counts a finished message, which this rank has `received` from `peer` or sent to it.
+    #[inline(always)]
+    fn count(
+        &mut self,
+        counters: &Counters,
+        (peer, received): (usize, bool),
+        bytes: usize,
+        at: Option<Instant>,
+    ) {
+        match &self.series[usize::from(received)] {
+            Some(series) if bytes > 0 => series.add(bytes as u64),
+            _ => self.count_rare(counters, (peer, received), bytes as u64, at),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn count_rare(
+        &mut self,
+        counters: &Counters,
+        (peer, received): (usize, bool),
+        bytes: u64,
+        at: Option<Instant>,
+    ) {
+        if counters.is_tracing() {
+            return counters.message(Some(peer), received, bytes, at.or_else(|| counters.now()));
+        }
+        let series = &mut self.series[usize::from(received) + 2 * usize::from(bytes == 0)];
+        let series = series.get_or_insert_with(|| {
+            let mut series = counters.series();
+            counters.describe(&mut series, Routine::SendRecv, |entry| {
+                entry.set_message(Some(peer), received, bytes.min(1))
+            });
+            series
+        });
+        series.add(bytes);
+    }
+
     fn must_read(&self) -> bool {
         let receiving = matches!(self.incoming, Some(Incoming { target: Target::Receive(_), .. }));
         receiving || self.wanted > 0 || !self.announced.is_empty() || !self.granted.is_empty()
@@ -136,16 +180,20 @@ fn answered(waiting: Option<(Envelope, Posted)>, theirs: &Envelope) -> Option<Po
 }
 
 impl Messages {
-    pub fn new(rank: usize, ranks: usize, epoch: u16) -> Self {
+    pub fn new(rank: usize, ranks: usize, epoch: u16, counters: Arc<Counters>) -> Self {
+        let (partners, active, unmatched, early, spare, finished) = Default::default();
         Self {
             rank,
+            ranks,
             epoch,
-            partners: (0..ranks).map(|_| Partner::default()).collect(),
-            active: Vec::new(),
-            unmatched: MatchQueue::default(),
+            counters,
+            partners,
+            active,
+            unmatched,
             wildcards: 0,
-            early: MatchQueue::default(),
-            finished: Vec::new(),
+            early,
+            spare,
+            finished,
         }
     }
 
@@ -161,32 +209,114 @@ impl Messages {
         &mut self.partners[peer]
     }
 
-    /// Finishes a send to this rank itself, and its receive.
-    pub fn copied(&mut self, bytes: usize, ticket: Ticket, posted: Option<Instant>) {
-        self.finished.push(Finished { ticket, peer: None, received: false, bytes, posted });
+    fn finish(&mut self, posted: &Posted, peer: usize, received: bool) {
+        self.partners[peer].count(
+            &self.counters,
+            (peer, received),
+            posted.transfer.bytes,
+            posted.at,
+        );
+        self.finished.push(posted.ticket);
     }
 
-    pub fn send(&mut self, transfer: Transfer, ticket: Ticket, at: Option<Instant>) {
-        let Transfer { bytes, dtype, tag, .. } = transfer;
-        let epoch = self.epoch;
-        let partner = self.activate(transfer.peer.expect("a send has a destination"));
+    /// Does a send to this rank itself, and its receive.
+    pub fn copy(&mut self, send: &Transfer, receive: &Transfer) {
+        let at = self.counters.now();
+        if send.bytes > 0 {
+            // SAFETY: both buffers have that many bytes.
+            unsafe { receive.data.copy_from(send.data, send.bytes) };
+        }
+        // SAFETY: the receive has not finished.
+        unsafe { receive.matched(self.rank) };
+        for received in [false, true] {
+            self.counters.message(None, received, send.bytes as u64, at);
+        }
+    }
+
+    /// Posts a send. True if it is finished already.
+    #[inline(always)]
+    pub fn send(&mut self, transfer: &Transfer, ticket: Ticket, endpoints: &mut Endpoints) -> bool {
+        let (Transfer { data, bytes, .. }, mut sent) = (*transfer, 0);
+        let peer = transfer.peer.expect("a send has a destination");
+        if let Some(partner) = self.partners.get_mut(peer)
+            && partner.outbox.is_empty()
+            && transfer.is_small()
+        {
+            let header = transfer.envelope(Parcel::Eager, self.epoch, partner.sends + 1).header();
+            // SAFETY: the send's buffer has `bytes` bytes.
+            match unsafe {
+                endpoints.links.send(LinkId::new(peer, Lane::Message), &header, data, bytes)
+            } {
+                Some(all) if all == bytes => {
+                    partner.sends += 1;
+                    partner.count(&self.counters, (peer, false), bytes, None);
+                    return true;
+                }
+                some => sent = some.unwrap_or(0),
+            }
+        }
+        self.keep_send(peer, transfer, ticket, sent);
+        false
+    }
+
+    fn post(&mut self, transfer: &Transfer, ticket: Ticket) -> Posted {
+        if self.partners.is_empty() {
+            self.partners.resize_with(self.ranks, Partner::default);
+        }
+        Posted { transfer: *transfer, ticket, at: self.counters.now() }
+    }
+
+    #[inline(never)]
+    fn keep_send(&mut self, peer: usize, transfer: &Transfer, ticket: Ticket, sent: usize) {
+        let mut send = Some(self.post(transfer, ticket));
+        let parcel = if transfer.bytes <= LARGEST_EAGER { Parcel::Eager } else { Parcel::Announce };
+        let envelope = transfer.envelope(parcel, self.epoch, self.partners[peer].sends + 1);
+        let partner = self.activate(peer);
         partner.sends += 1;
-        let parcel = if bytes <= LARGEST_EAGER { Parcel::Eager } else { Parcel::Announce };
-        let envelope = Envelope { parcel, epoch, number: partner.sends, tag, dtype, bytes };
-        let mut send = Some(Posted { transfer, ticket, at });
         if let Some(send) = send.take_if(|_| parcel == Parcel::Announce) {
             partner.announced.push(envelope.number, None, (envelope, send));
         }
-        partner.outbox.push_back(Outgoing { envelope, send, sent: 0 });
+        partner.outbox.push_back(Outgoing { envelope, send, sent });
     }
 
+    /// Posts a receive. True if it is finished already. If it `spins`, its message has a moment to come.
+    #[inline(always)]
     pub fn receive(
         &mut self,
-        transfer: Transfer,
+        transfer: &Transfer,
         ticket: Ticket,
-        at: Option<Instant>,
-    ) -> Checked<()> {
-        let posted = Posted { transfer, ticket, at };
+        spins: bool,
+        endpoints: &mut Endpoints,
+    ) -> Checked<bool> {
+        let Transfer { data, bytes, .. } = *transfer;
+        // The next frame is this receive's if it fits, and no other message or receive is ahead.
+        if let Some(peer) = transfer.peer
+            && let Some(partner @ Partner { incoming: None, wanted: 0, .. }) =
+                self.partners.get_mut(peer)
+            && self.wildcards == 0
+            && self.early.is_empty()
+            && transfer.is_small()
+            && let link = LinkId::new(peer, Lane::Message)
+            && let header =
+                transfer.envelope(Parcel::Eager, self.epoch, partner.arrivals + 1).header()
+            && let Some(from) = endpoints.expect(link, &header, bytes, spins)
+        {
+            // SAFETY: the receive has not finished, and its buffer and the frame have `bytes` bytes.
+            unsafe {
+                reduce::copy(data, from, bytes, Store::Cached);
+                transfer.matched(peer);
+            }
+            endpoints.links.release_whole(link);
+            partner.arrivals += 1;
+            partner.count(&self.counters, (peer, true), bytes, None);
+            return Ok(true);
+        }
+        self.keep_receive(transfer, ticket).map(|()| false)
+    }
+
+    #[inline(never)]
+    fn keep_receive(&mut self, transfer: &Transfer, ticket: Ticket) -> Checked<()> {
+        let posted = self.post(transfer, ticket);
         if let Some(early) = self.early.take(transfer.tag.into(), transfer.peer) {
             return self.serve(posted, early);
         }
@@ -223,7 +353,10 @@ impl Messages {
             unsafe {
                 reduce::copy(receive.transfer.data, bytes.as_ptr(), bytes.len(), Store::Cached)
             };
-            self.finished.push(receive.finished(peer, true));
+            self.finish(&receive, peer, true);
+            if self.spare.len() < SPARE_BUFFERS && bytes.capacity() <= LARGEST_SPARE {
+                self.spare.push(bytes);
+            }
         }
         Ok(())
     }
@@ -245,14 +378,21 @@ impl Messages {
         Ok(())
     }
 
-    /// Gives each active peer a turn in each direction.
+    /// Gives each active peer a turn in each direction, and another for as long as each ends a message.
     pub fn advance(&mut self, endpoints: &mut Endpoints) -> Checked<()> {
         for index in 0..self.active.len() {
             let link = LinkId::new(self.active[index], Lane::Message);
-            self.write(link, endpoints);
-            let needed = self.partners[link.peer()].must_read();
-            if (needed || self.wildcards > 0) && !self.read(link, endpoints)? {
-                endpoints.waits.push(Wait { link, reading: true, optional: !needed });
+            (0..BURST).all(|_| self.write(link, endpoints));
+            for _ in 0..BURST {
+                let needed = self.partners[link.peer()].must_read();
+                if !needed && self.wildcards == 0 {
+                    break;
+                } else if !self.read(link, endpoints)? {
+                    endpoints.waits.push(Wait { link, reading: true, optional: !needed });
+                    break;
+                } else if self.partners[link.peer()].incoming.is_some() {
+                    break;
+                }
             }
         }
         self.active.retain(|peer| {
@@ -264,9 +404,13 @@ impl Messages {
         Ok(())
     }
 
-    fn write(&mut self, link: LinkId, endpoints: &mut Endpoints) {
-        let outbox = &mut self.partners[link.peer()].outbox;
-        let Some(front) = outbox.front_mut() else { return };
+    /// True if it has ended what was at the front of the outbox.
+    fn write(&mut self, link: LinkId, endpoints: &mut Endpoints) -> bool {
+        let partner = &mut self.partners[link.peer()];
+        let is_exchange =
+            partner.wanted > 0 || !partner.granted.is_empty() || partner.receiving().is_some();
+        let outbox = &mut partner.outbox;
+        let Some(front) = outbox.front_mut() else { return false };
         let (data, bytes) = front
             .send
             .as_ref()
@@ -278,12 +422,13 @@ impl Messages {
             }
             Some(progress_flags) => {
                 endpoints.moved = true;
-                return progress_flags.pause();
+                progress_flags.pause();
+                return false;
             }
         };
-        endpoints.links.set_exchanging(false);
+        endpoints.links.set_exchanging(is_exchange);
         let access =
-            if endpoints.always_lends { AccessMethod::Anything } else { AccessMethod::Mapped };
+            if endpoints.always_zero_copy { AccessMethod::Anything } else { AccessMethod::Mapped };
         let (header, rest) = (front.envelope.header(), data.wrapping_add(front.sent));
         // SAFETY: the send's buffer has `bytes` bytes, until it is finished or its zero-copy reads
         // are revoked.
@@ -296,14 +441,16 @@ impl Messages {
                 _ => endpoints.links.send(link, &header, rest, ready - front.sent),
             }
         };
-        match sent {
-            Some(sent) => (front.sent, endpoints.moved) = (front.sent + sent, true),
-            None => return endpoints.wait(link, false),
+        let Some(sent) = sent else {
+            endpoints.wait(link, false);
+            return false;
+        };
+        (front.sent, endpoints.moved) = (front.sent + sent, true);
+        let is_whole = front.sent == bytes;
+        if is_whole && let Some(send) = outbox.pop_front().and_then(|done| done.send) {
+            self.finish(&send, link.peer(), false);
         }
-        if front.sent == bytes {
-            let send = outbox.pop_front().and_then(|done| done.send);
-            self.finished.extend(send.map(|send| send.finished(link.peer(), false)));
-        }
+        is_whole
     }
 
     /// Takes from the front frame. False if nothing was there.
@@ -353,7 +500,7 @@ impl Messages {
             return Ok(moved);
         }
         match incoming.target {
-            Target::Receive(receive) => self.finished.push(receive.finished(peer, true)),
+            Target::Receive(receive) => self.finish(&receive, peer, true),
             Target::Stash(_) if envelope.parcel == Parcel::Grant => {
                 let partner = &mut self.partners[peer];
                 let send = answered(partner.announced.take(envelope.number, None), &envelope)
@@ -369,6 +516,9 @@ impl Messages {
     /// Where the bytes of a new frame go.
     fn target(&mut self, link: LinkId, envelope: &Envelope) -> Checked<Target> {
         let peer = link.peer();
+        if let Parcel::Eager | Parcel::Announce = envelope.parcel {
+            self.partners[peer].arrivals = envelope.number;
+        }
         match envelope.parcel {
             Parcel::Announce | Parcel::Grant => Ok(Target::Stash(Vec::new())),
             Parcel::Body => answered(self.partners[peer].granted.pop_front(), envelope)
@@ -379,13 +529,17 @@ impl Messages {
                 Some(mut receive) => {
                     receive.accept(peer, envelope).map(|()| Target::Receive(receive))
                 }
-                None => Ok(Target::Stash(vec![0; envelope.bytes])),
+                None => {
+                    let mut stash = self.spare.pop().unwrap_or_default();
+                    stash.resize(envelope.bytes, 0);
+                    Ok(Target::Stash(stash))
+                }
             },
         }
     }
 
     /// Lets go of every buffer, for good.
     pub fn clear(&mut self) {
-        *self = Self::new(self.rank, 0, self.epoch);
+        *self = Self::new(self.rank, 0, self.epoch, self.counters.clone());
     }
 }

@@ -5,6 +5,8 @@
 //! progress thread for the others.
 
 mod autotuner;
+mod binding;
+mod cache;
 #[cfg(test)]
 mod census;
 mod drive;
@@ -12,7 +14,7 @@ mod endpoints;
 mod executor;
 mod explain;
 mod failure_detector;
-mod fast_path;
+mod first_turn;
 mod hazards;
 mod idle;
 mod inquiry;
@@ -34,17 +36,18 @@ mod shared;
 mod stopwatch;
 mod sync;
 mod task;
+mod tasks;
+mod unattended;
 mod work;
 
 pub use last_calls::LastCalls;
 pub use matching::MatchQueue;
 pub use messages::LARGEST_EAGER;
 pub use progress_flags::{ProgressFlags, ProgressRef};
-pub use queue::Executor;
-pub use request::Completion;
+pub use queue::{Executor, Started};
 pub use setup::{Setup, machine};
 pub use shared::Stop;
-pub use work::{Chain, MessageOptions, Operation, Repeat, Touch, Transfer, Work};
+pub use work::{Chain, MessageOptions, Operation, Touch, Transfer, Work};
 
 #[cfg(any(test, fuzzing))]
 pub use {endpoints::Endpoints, messages::Messages, request::Ticket};

@@ -1,7 +1,8 @@
 //! The order, against its rules applied to every pair of batches.
 
 use crate::engine::order::{Batch, Order};
-use crate::engine::{Completion, Operation, Transfer, Work};
+use crate::engine::request::Completion;
+use crate::engine::{Operation, Transfer, Work};
 use crate::types::{Collective, DataType};
 use proptest::prelude::*;
 

@@ -2,24 +2,42 @@
 //!
 //! A blocking call drives the engine itself if the engine is free and nothing is queued. All other
 //! work is queued, for whoever holds the engine: a blocked caller, or the progress thread.
+//!
+//! Handing a request to another thread would cost more than most requests take. So the thread that
+//! starts one gives it a few polls, and the thread that waits for it drives it. The progress thread
+//! only looks in now and then, and takes over what has been left; it is woken at once for heavy work,
+//! for a callback, and when a waiter goes to sleep.
 
-use super::drive::{drive, drive_all, guarded};
+use super::drive::{Role, drive, drive_all, guarded};
 use super::executor::Engine;
 use super::failure_detector::known_failure;
+use super::idle::{NAP, NAPS};
 use super::order::Batch;
-use super::request::Completion;
+use super::request::{Callback, Completion};
 use super::setup::Setup;
-use super::shared::{SharedState, Stop};
+use super::shared::{Inbox, SharedState, Stop};
 use super::sync::{Mutex, MutexGuard, spawn, this_thread};
-use super::work::{Repeat, Work};
+use super::unattended;
+use super::work::{Operation, PlanKey, Work};
 use crate::control::Membership;
 use crate::error::{Error, Result};
 use crate::os::interrupt;
 use crate::stats::Counters;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
+
+/// How many polls a request gets, while it moves, from a thread that does not wait for it.
+const POLLS: usize = 8;
+
+/// Work that has been queued.
+#[derive(Clone)]
+pub struct Started {
+    completion: Arc<Completion>,
+    /// Its communicator, unless it has several. Their progress threads have then been woken.
+    executor: Option<(Weak<SharedState>, Weak<Mutex<Engine>>)>,
+}
 
 pub struct Executor {
     shared: Arc<SharedState>,
@@ -148,45 +166,70 @@ impl Executor {
     ///
     /// # Safety
     /// Until then, all that the work points to is valid for what it does, and is left to it.
-    #[inline(always)]
     pub unsafe fn run(&self, mut work: Work) -> Result<()> {
-        if let Work::Collective(operation) = &mut work
-            && let Some(engine) = self.claim()
-        {
-            return Self::drive_own(engine, |engine| engine.submit_first(operation));
-        }
         // SAFETY: promised by the caller.
-        unsafe { self.run_other(work) }
+        unsafe {
+            match &mut work {
+                Work::Collective(operation) => self.run_collective(operation.key(), operation),
+                _ => self.run_together(std::slice::from_mut(&mut work)),
+            }
+        }
     }
 
-    /// Does a small operation like one that was done before, in the fewest steps. `None` if it is
-    /// not one, or the engine has other things to see to.
+    /// [`run`](Self::run) for an operation with this `key`.
     ///
     /// # Safety
-    /// As for [`run`](Self::run).
+    /// As there.
     #[inline(never)]
-    pub unsafe fn repeat(&self, repeat: &Repeat) -> Option<Result<()>> {
-        let mut engine = self.claim().filter(|engine| engine.fits_fast_path(repeat))?;
-        guarded(&mut engine, |engine| engine.fast_path(repeat));
-        Some(if engine.own == 0 { engine.take_result() } else { Self::drive_own(engine, |_| {}) })
-    }
-
-    unsafe fn run_other(&self, work: Work) -> Result<()> {
+    pub unsafe fn run_collective(&self, key: PlanKey, operation: &mut Operation) -> Result<()> {
         match self.claim() {
-            Some(engine) => Self::drive_own(engine, |engine| engine.submit(work)),
-            // SAFETY: promised to `run`.
-            None => unsafe { Self::wait_for(vec![(self, vec![work])]) },
+            Some(engine) => Self::drive_own(
+                engine,
+                #[inline(always)]
+                |engine| engine.submit_one(operation, key),
+            ),
+            // SAFETY: promised by the caller.
+            None => unsafe { self.queue_and_wait(&mut [Work::Collective(operation.clone())]) },
         }
     }
 
+    /// [`run`](Self::run) for several pieces of work, which are spent afterwards.
+    ///
+    /// # Safety
+    /// As there.
     #[inline(never)]
+    pub unsafe fn run_together(&self, works: &mut [Work]) -> Result<()> {
+        match self.claim() {
+            Some(engine) => Self::drive_own(
+                engine,
+                #[inline(always)]
+                |engine| engine.submit(works, true),
+            ),
+            // SAFETY: promised by the caller.
+            None => unsafe { self.queue_and_wait(works) },
+        }
+    }
+
+    #[inline(always)]
     fn drive_own(engine: MutexGuard<Engine>, submit: impl FnOnce(&mut Engine)) -> Result<()> {
         let mut engine = Driver::new(engine);
-        guarded(&mut engine, |engine| {
-            submit(engine);
-            drive(engine, |engine| engine.own == 0);
-        });
+        guarded(
+            &mut engine,
+            #[inline(always)]
+            |engine| {
+                submit(engine);
+                if engine.own > 0 {
+                    drive(engine, Role::Caller, |engine| engine.own == 0);
+                }
+            },
+        );
         engine.take_result()
+    }
+
+    #[cold]
+    unsafe fn queue_and_wait(&self, works: &mut [Work]) -> Result<()> {
+        // SAFETY: promised to the caller.
+        unsafe { Self::wait_for(vec![(self, works.iter_mut().map(Work::take).collect())]) }
     }
 
     /// Does the work of several communicators together, and returns when all of it is finished.
@@ -202,8 +245,8 @@ impl Executor {
             // SAFETY: promised by the caller.
             return unsafe { Self::wait_for(batches) };
         };
-        for (engine, (_, works)) in engines.iter_mut().zip(batches) {
-            works.into_iter().for_each(|work| guarded(engine, |engine| engine.submit(work)));
+        for (engine, (_, mut works)) in engines.iter_mut().zip(batches) {
+            guarded(engine, |engine| engine.submit(&mut works, false));
         }
         let mut result = Ok(());
         drive_all(engines, |mut engine| result = result.clone().and(engine.take_result()));
@@ -220,10 +263,10 @@ impl Executor {
             ));
         }
         // SAFETY: promised to `run` or `run_all`, and this returns only when the work is finished.
-        let (completion, since) = (unsafe { Self::start_all(batches) }?, Instant::now());
+        let (started, since) = (unsafe { Self::start_all(batches) }?, Instant::now());
         loop {
             let limit = interrupt::due(since).map(|due| due - Instant::now());
-            if let Some(result) = completion.wait(limit) {
+            if let Some(result) = started.wait(limit) {
                 return result;
             }
             if interrupt::poll(since) {
@@ -235,27 +278,67 @@ impl Executor {
     /// Queues work that is not empty for each communicator. After an error, none was queued.
     ///
     /// # Safety
-    /// As for [`run`](Self::run), until the completion has its result.
-    pub unsafe fn start_all(batches: Vec<(&Self, Vec<Work>)>) -> Result<Arc<Completion>> {
-        batches.iter().try_for_each(|(executor, _)| executor.start_thread())?;
+    /// As for [`run`](Self::run), until the work has its result.
+    pub unsafe fn start_all(mut batches: Vec<(&Self, Vec<Work>)>) -> Result<Started> {
+        if let [(executor, works)] = &mut batches[..] {
+            // SAFETY: promised by the caller.
+            return unsafe { executor.start(std::mem::take(works)) };
+        }
+        batches.iter().try_for_each(|(executor, _)| executor.open_inbox().map(drop))?;
         let completion = Completion::new(batches.len());
         for (Self { shared, .. }, works) in batches {
-            let mut inbox = shared.inbox.lock();
-            shared.queued.fetch_add(1, Relaxed);
-            inbox.batches.push(Batch { works, completion: completion.clone() });
-            shared.member.alert();
-            shared.posted.notify_one();
+            post(shared, &mut shared.inbox.lock(), Batch { works, completion: completion.clone() });
+            shared.delegate();
         }
-        Ok(completion)
+        Ok(Started { completion, executor: None })
     }
 
-    fn start_thread(&self) -> Result<()> {
+    /// [`start_all`](Self::start_all) for one communicator.
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn start(&self, works: Vec<Work>) -> Result<Started> {
+        let (shared, completion) = (&self.shared, Completion::new(1));
+        let is_heavy = works.iter().any(|work| work.is_heavy(shared.ranks()));
+        let batch = Batch { works, completion: completion.clone() };
+        let engine = if is_heavy { None } else { self.engine.try_lock() };
+        let mut inbox = self.open_inbox()?;
+        inbox.has_new_batch = true;
+        let is_napping = inbox.is_napping;
+        match engine.filter(|_| !inbox.is_delegated) {
+            Some(engine) => {
+                shared.queued.fetch_add(1, Relaxed);
+                drop(inbox);
+                guarded(&mut Driver::new(engine), |engine| {
+                    engine.enqueue(batch);
+                    poll_briefly(engine);
+                });
+            }
+            None => {
+                post(shared, &mut inbox, batch);
+                drop(inbox);
+            }
+        }
+        if is_heavy {
+            shared.delegate();
+        } else if shared.queued.load(Relaxed) > 0 {
+            unattended::turn_to(shared, true);
+            if !is_napping {
+                shared.posted.notify_one();
+            }
+        }
+        let executor = Some((Arc::downgrade(shared), Arc::downgrade(&self.engine)));
+        Ok(Started { completion, executor })
+    }
+
+    /// Locks the inbox, once there is a progress thread.
+    fn open_inbox(&self) -> Result<MutexGuard<'_, Inbox>> {
         let mut inbox = self.shared.inbox.lock();
         if inbox.thread.is_none() {
             let (shared, engine) = (self.shared.clone(), self.engine.clone());
             inbox.thread = Some(spawn("collrs-progress", move || progress(&shared, &engine))?);
         }
-        Ok(())
+        Ok(inbox)
     }
 
     /// Ends all work with an error, and returns when no buffer is in use any more.
@@ -275,39 +358,105 @@ impl Executor {
         if self.shared.queued.load(Acquire) > 0
             && let Some(mut engine) = self.hold()
         {
-            finish_queued(&mut engine);
+            finish_queued(&mut engine, Role::Caller);
         }
     }
 
     /// Finishes the queued work, and tells the peers that no more will come.
     pub fn finalize(&self) {
         let Some(mut engine) = self.hold() else { return };
-        finish_queued(&mut engine);
+        finish_queued(&mut engine, Role::Caller);
         self.shared.member.status_block().depart(false);
         engine.endpoints.links.close();
     }
 }
 
-fn finish_queued(engine: &mut Engine) {
+impl Started {
+    /// The result, once no buffer is in use any more; `None` if `limit` passes first.
+    pub fn wait(&self, limit: Option<Duration>) -> Option<Result<()>> {
+        let result = || self.completion.wait(Some(Duration::ZERO));
+        if let Some(result) = result() {
+            return Some(result);
+        }
+        let is_test = limit == Some(Duration::ZERO);
+        let deadline =
+            limit.filter(|_| !is_test).and_then(|limit| Instant::now().checked_add(limit));
+        // Heavy work could keep this thread beyond its limit.
+        let may_drive = |engine: &MutexGuard<Engine>| {
+            limit.is_none() || !engine.shared.inbox.lock().is_delegated
+        };
+        if let Some(engine) = self.executor.as_ref().and_then(|executor| executor.1.upgrade())
+            && let Some(engine) = engine.try_lock().filter(may_drive)
+        {
+            guarded(&mut Driver::new(engine), |engine| match is_test {
+                true => poll_briefly(engine),
+                false => drive(engine, Role::Helper(deadline), |_| self.completion.is_done()),
+            });
+        }
+        if is_test || self.completion.is_done() {
+            return result();
+        }
+        self.delegate();
+        self.completion.wait(deadline.map(|deadline| deadline - Instant::now()))
+    }
+
+    /// Runs `callback` at the end, on a thread that holds no lock.
+    pub fn then(&self, callback: Callback) -> Result<()> {
+        self.completion.then(callback)?;
+        if !self.completion.is_done() {
+            self.delegate();
+        }
+        Ok(())
+    }
+
+    fn delegate(&self) {
+        if let Some(shared) = self.executor.as_ref().and_then(|executor| executor.0.upgrade()) {
+            unattended::turn_to(&shared, false);
+            shared.delegate();
+        }
+    }
+}
+
+/// Queues a batch for whoever holds the engine, now or next.
+fn post(shared: &SharedState, inbox: &mut Inbox, batch: Batch) {
+    shared.queued.fetch_add(1, Relaxed);
+    inbox.batches.push(batch);
+    shared.member.alert();
+}
+
+fn poll_briefly(engine: &mut Engine) {
+    (0..POLLS).all(|_| engine.poll() && !engine.is_idle());
+}
+
+fn finish_queued(engine: &mut Engine, role: Role) {
     guarded(engine, |engine| {
         engine.attend();
-        drive(engine, Engine::is_idle);
+        drive(engine, role, Engine::is_idle);
     });
 }
 
 fn progress(shared: &SharedState, engine: &Mutex<Engine>) {
+    let mut inbox = shared.inbox.lock();
+    // How many naps in a row have ended with no new batch, and with some batch unfinished.
+    let (mut quiet, mut busy) = (0, 0);
     loop {
-        let mut inbox = shared.inbox.lock();
-        // A caller may finish the queued work at any moment, so an empty queue alone is no reason
-        // to end.
-        while shared.queued.load(Relaxed) == 0 {
-            if inbox.closing {
-                return;
-            }
+        let has_work = shared.queued.load(Relaxed) > 0;
+        quiet = if std::mem::take(&mut inbox.has_new_batch) { 0 } else { quiet + 1 };
+        busy = if has_work { busy + 1 } else { 0 };
+        inbox.is_delegated &= has_work;
+        inbox.is_napping = has_work || quiet <= NAPS;
+        if has_work && (inbox.is_delegated || inbox.closing || quiet > 0 || busy > NAPS) {
+            MutexGuard::unlocked(&mut inbox, || {
+                finish_queued(&mut Driver::new(engine.lock()), Role::Background)
+            });
+            busy = 0;
+        } else if inbox.closing {
+            return;
+        } else if inbox.is_napping {
+            shared.posted.wait_for(&mut inbox, NAP);
+        } else {
             shared.posted.wait(&mut inbox);
         }
-        drop(inbox);
-        finish_queued(&mut Driver::new(engine.lock()));
     }
 }
 

@@ -17,7 +17,7 @@ pub enum Ticket {
     Batch(u64),
 }
 
-type Callback = Box<dyn FnOnce(Result<()>) + Send>;
+pub type Callback = Box<dyn FnOnce(Result<()>) + Send>;
 
 struct State {
     /// The batches that are not finished, one for each communicator.
@@ -60,11 +60,19 @@ impl Completion {
         }
     }
 
+    pub fn is_done(&self) -> bool {
+        self.state.lock().parts == 0
+    }
+
     /// The result, once no buffer is in use any more; `None` if `limit` passes first.
     pub fn wait(&self, limit: Option<Duration>) -> Option<Result<()>> {
         let mut state = self.state.lock();
         let unfinished = |state: &mut State| state.parts > 0;
-        match limit.and_then(|limit| Instant::now().checked_add(limit)) {
+        let deadline = |limit| Instant::now().checked_add(limit);
+        if state.parts == 0 || limit == Some(Duration::ZERO) {
+            return (state.parts == 0).then(|| state.result());
+        }
+        match limit.and_then(deadline) {
             Some(deadline) => self.finished.wait_while_until(&mut state, unfinished, deadline),
             None => self.finished.wait_while(&mut state, unfinished),
         }
@@ -101,7 +109,7 @@ struct Agenda {
 }
 
 static CALLER: PerProcess<Caller> = PerProcess::new();
-const LINGER: Duration = Duration::from_millis(100);
+const KEEP_ALIVE: Duration = Duration::from_millis(100);
 
 impl Caller {
     fn expect_one(&'static self) -> Result<()> {
@@ -130,7 +138,8 @@ impl Caller {
                 });
             } else if agenda.expected > 0 {
                 self.due.wait(&mut agenda);
-            } else if self.due.wait_for(&mut agenda, LINGER).timed_out() && agenda.expected == 0 {
+            } else if self.due.wait_for(&mut agenda, KEEP_ALIVE).timed_out() && agenda.expected == 0
+            {
                 agenda.running = false;
                 return;
             }

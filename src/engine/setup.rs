@@ -32,14 +32,14 @@ impl Setup<'_> {
         let rank_table = &member.rank_table;
         let (rank, ranks) = (rank_table.rank, rank_table.members.len());
         let mut endpoints = Endpoints::new(links(&member, settings), ranks);
-        endpoints.always_lends = settings.zero_copy == ZeroCopy::Always;
+        endpoints.always_zero_copy = settings.zero_copy == ZeroCopy::Always;
+        endpoints.most_spins =
+            idle::spins(rank_table.own().crowded, endpoints.links.polls_slowly());
+        endpoints.spins = endpoints.most_spins;
         let limits =
             Limits { scratch_bytes: settings.staging_size, depth: settings.pipeline_depth };
         let run = Run::new(planner, limits, rank, ranks, settings.deterministic);
-        let detector = FailureDetector::new(
-            idle::spins(rank_table.own().crowded, endpoints.links.polls_slowly()),
-            settings.warn_interval,
-        );
+        let detector = FailureDetector::new(settings.warn_interval);
         let counters = counters(&endpoints.links, ranks, settings);
         Engine::new(
             Arc::new(SharedState::new(member, name, counters, timeout)),
@@ -83,9 +83,10 @@ fn links(member: &Membership, settings: &Settings) -> Links {
 
 fn counters(links: &Links, ranks: usize, settings: &Settings) -> Counters {
     stopwatch::calibrate();
-    let algorithms = Collective::ALL.iter().flat_map(|&collective| {
-        Algorithm::of(collective).map(move |algorithm| (collective.routine(), algorithm.name()))
-    });
+    let algorithms = || {
+        let of = |it: Collective| Algorithm::of(it).map(move |its| (it.routine(), its.name()));
+        Collective::ALL.iter().copied().flat_map(of).collect()
+    };
     let transport = |peer| links.capabilities(LinkId::new(peer, Lane::Collective)).name;
     Counters::new((0..ranks).map(transport).collect(), algorithms, settings.trace.is_some())
 }

@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::stats::Counters;
 use crate::wire::Report;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -33,6 +33,12 @@ pub(super) struct Inbox {
     /// The progress thread, and whether it should end.
     pub thread: Option<JoinHandle<()>>,
     pub closing: bool,
+    /// Whether it will soon look at the queue without being told.
+    pub is_napping: bool,
+    /// Whether the queued work is left to it, and not to the threads that start and test requests.
+    pub is_delegated: bool,
+    /// Whether a batch has come since it last looked.
+    pub has_new_batch: bool,
 }
 
 /// What other threads may touch while one holds the engine.
@@ -72,8 +78,21 @@ impl SharedState {
         }
     }
 
+    pub(super) fn ranks(&self) -> usize {
+        self.member.rank_table.members.len()
+    }
+
     pub(super) fn take_batches(&self) -> Vec<Batch> {
         std::mem::take(&mut self.inbox.lock().batches)
+    }
+
+    /// Has the progress thread do the queued work now.
+    pub(super) fn delegate(&self) {
+        let mut inbox = self.inbox.lock();
+        if self.queued.load(Relaxed) > 0 && !std::mem::replace(&mut inbox.is_delegated, true) {
+            drop(inbox);
+            self.posted.notify_one();
+        }
     }
 
     pub(super) fn batch_done(&self) {

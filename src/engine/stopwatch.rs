@@ -21,7 +21,6 @@ pub fn calibrate() {
 }
 
 /// The clock of one wait.
-#[derive(Default)]
 pub struct Stopwatch {
     /// The tick up to which the wait has been booked.
     mark: u64,
@@ -30,8 +29,8 @@ pub struct Stopwatch {
 
 impl Stopwatch {
     #[inline]
-    pub fn start(&mut self) {
-        self.mark = os::ticks();
+    pub fn start() -> Self {
+        Self { mark: os::ticks(), booked: Duration::ZERO }
     }
 
     /// Books the periods since the mark to what the last poll of each engine was stuck on.

@@ -10,6 +10,7 @@ use crate::types::{Collective, DataType, Routine};
 use crate::wire::{Content, Fingerprint};
 use std::ops::Range;
 
+#[repr(u8)]
 pub enum Work {
     Collective(Operation),
     Chain(Box<dyn Chain>),
@@ -19,24 +20,44 @@ pub enum Work {
     Local(Transfer, Transfer),
 }
 
-// SAFETY: the pointers lead to buffers that are lent to the executor, on whichever thread.
+// SAFETY: the pointers lead to buffers that the executor may use, on whichever thread.
 unsafe impl Send for Work {}
 
-/// Equal for operations that the same tasks can serve: the last two words of the fingerprint, then
-/// the element's size, the collective and two flags. It is never all zero.
-pub type Key = [u64; 3];
-const IN_PLACE: u64 = 1;
-pub const PAYLOAD: u64 = 2;
+/// Equal for the operations that one program serves. From the high bits down: the
+/// [shape](Fingerprint::shape) of their fingerprint (48), the logarithm of their size rounded up (6),
+/// their collective (4), and the flags below.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct PlanKey(u64);
 
-/// An operation that may be like an earlier one. Its buffers have been checked; what its key says
-/// has been, if a program has that key.
-pub struct Repeat {
-    pub key: Key,
-    pub input: *const u8,
-    pub output: *mut u8,
+impl PlanKey {
+    const PAYLOAD: u64 = 1;
+    const VARYING: u64 = 2;
+    const OWN_SCHEDULE: u64 = 4;
+    /// Only an autotuner tells these apart.
+    const IN_PLACE: u64 = 8;
+    const MAPPED: u64 = 16;
+
+    /// A number below `places`, which is a power of two.
+    #[inline(always)]
+    pub fn hash(self, places: usize) -> usize {
+        (self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - places.ilog2())) as usize
+    }
+
+    pub fn has_payload(self) -> bool {
+        self.0 & Self::PAYLOAD != 0
+    }
+
+    pub fn with_buffers(self, in_place: bool) -> Self {
+        Self(self.0 | (Self::IN_PLACE * u64::from(in_place)))
+    }
+
+    pub fn with_mapping(self, mapped: bool) -> Self {
+        Self(self.0 | (Self::MAPPED * u64::from(mapped)))
+    }
 }
 
-/// One run of one plan.
+/// A collective as it has been checked. Its fingerprint, the key of its program and its statistics all
+/// derive from this.
 #[derive(Clone)]
 pub struct Operation {
     pub routine: Routine,
@@ -131,15 +152,27 @@ impl Touch {
 impl Operation {
     /// `collective` over no bytes, for the caller to fill in.
     pub fn bytes(collective: Collective) -> Self {
+        Self::new(collective, std::ptr::null(), std::ptr::null_mut(), DataType::U8, None)
+    }
+
+    /// One with no count and no root yet.
+    #[inline(always)]
+    pub fn new(
+        collective: Collective,
+        input: *const u8,
+        output: *mut u8,
+        dtype: DataType,
+        op: Option<Operator>,
+    ) -> Self {
         Self {
             routine: collective.routine(),
             collective,
-            input: std::ptr::null(),
-            output: std::ptr::null_mut(),
+            input,
+            output,
             count: 0,
-            dtype: DataType::U8,
+            dtype,
             moved_type: None,
-            op: None,
+            op,
             root: 0,
             varying: None,
             payload: true,
@@ -171,16 +204,19 @@ impl Operation {
 
     /// The stages of a chain share their call's fingerprint, so the key is the operation's own.
     #[inline(always)]
-    pub fn key(&self, rank: usize) -> Key {
-        let [_, count, shape] = self.fingerprint().0;
-        let flags =
-            IN_PLACE * u64::from(self.is_in_place(rank)) + PAYLOAD * u64::from(self.payload);
-        [count, shape, (self.element_size() as u64) << 8 | (self.collective as u64) << 2 | flags]
+    pub fn key(&self) -> PlanKey {
+        let size = ((self.count * self.element_size()).wrapping_mul(2).wrapping_sub(1) | 1).ilog2();
+        let varying = self.varying.as_ref().map_or(0, |varying| match varying.schedule {
+            None => PlanKey::VARYING,
+            Some(_) => PlanKey::OWN_SCHEDULE,
+        });
+        let flags = varying | (PlanKey::PAYLOAD * u64::from(self.payload));
+        let kind = u64::from(size) << 10 | (self.collective as u64) << 6 | flags;
+        PlanKey(self.fingerprint().shape() << 16 | kind)
     }
 
     /// Whether the smaller buffer is `rank`'s block of the larger, or both are the same.
-    #[inline(always)]
-    fn is_in_place(&self, rank: usize) -> bool {
+    pub fn is_in_place(&self, rank: usize) -> bool {
         let shift =
             |per_rank: bool| usize::from(per_rank) * rank * self.count * self.element_size();
         self.input.wrapping_add(shift(self.collective.input_per_rank()))
@@ -188,7 +224,7 @@ impl Operation {
     }
 
     /// Whether no rank has anything to do.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.count == 0 && self.collective != Collective::Barrier && self.varying.is_none()
     }
@@ -228,6 +264,7 @@ impl Transfer {
     ///
     /// # Safety
     /// The receive has not finished, so its `source` is null or valid.
+    #[inline(always)]
     pub unsafe fn matched(&self, rank: usize) {
         if !self.source.is_null() {
             // SAFETY: promised by the caller.
@@ -241,6 +278,34 @@ impl Transfer {
 }
 
 impl Work {
+    #[inline(always)]
+    pub fn message(is_send: bool, transfer: Transfer) -> Self {
+        if is_send { Self::Send(transfer) } else { Self::Receive(transfer) }
+    }
+
+    /// Moves it out, and leaves work that does nothing.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::Collective(Operation::bytes(Collective::Broadcast)))
+    }
+
+    /// Whether it is better started on the progress thread at once: it is long, or it runs code of the
+    /// program or of a device.
+    pub fn is_heavy(&self, ranks: usize) -> bool {
+        const LIGHT_BYTES: usize = 1 << 20;
+        match self {
+            Self::Collective(operation) => {
+                let count = match operation.varying.as_deref() {
+                    Some(varying) => varying.largest_side(),
+                    None => operation.count.saturating_mul(ranks),
+                };
+                matches!(operation.op, Some(Operator::Custom(_)))
+                    || count.saturating_mul(operation.element_size()) > LIGHT_BYTES
+            }
+            Self::Chain(_) => true,
+            Self::Send(it) | Self::Receive(it) | Self::Local(it, _) => it.bytes > LIGHT_BYTES,
+        }
+    }
+
     pub fn is_collective(&self) -> bool {
         matches!(self, Self::Collective(_) | Self::Chain(_))
     }

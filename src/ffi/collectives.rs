@@ -1,14 +1,13 @@
 //! The collectives of one size.
 
-use super::config::typed_by_name;
+use super::group::Progress;
 use super::registry::Comm;
-use super::result::{catch_in_callers_mode, report};
+use super::thread::Thread;
 use super::{RawDataType, RawRedOp, collrsComm_t, collrsResult_t, datatype, group};
-use crate::reduce::Operator;
+use crate::comm::Size;
 use crate::types::Collective::{self, *};
 use crate::{Call, DataType, ReduceOp, Result, Stream};
 use std::ffi::{c_int, c_void};
-use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
 
 /// A `cudaStream_t` or `CUstream`. A call on device, managed or pinned memory runs in its order, and
@@ -26,98 +25,80 @@ pub(super) unsafe fn submit(
     stream: collrsStream_t,
     describe: impl FnOnce(&Comm) -> Result<Call<'static>>,
 ) -> collrsResult_t {
-    group::guard(name, || {
+    group::guard_call(name, || {
         let comm = Comm::ready(comm)?;
-        let call = describe(&comm)?;
-        let stream = Some(Stream(stream));
         // SAFETY: promised by the caller.
-        unsafe {
-            if group::is_open() {
-                group::add_call(&comm, call, stream)
-            } else {
-                comm.inner.run_on(call, stream)
-            }
-        }
+        unsafe { submit_call(&comm, describe(&comm)?, stream) }.map(|()| Progress::Done)
     })
 }
 
-/// What C passes to a collective of one size. The functions that take this are unsafe: their caller
-/// keeps the buffers and the stream valid until the call, or its group, has ended.
-#[derive(Clone, Copy)]
-struct Arguments {
-    send: *const c_void,
-    recv: *mut c_void,
-    count: usize,
-    datatype: RawDataType,
-    op: Option<RawRedOp>,
-    root: c_int,
-}
-
-impl Arguments {
-    #[inline(always)]
-    unsafe fn call(self, kind: Collective, dtype: DataType, op: Option<Operator>) -> Call<'static> {
-        // SAFETY: the C caller's promise.
-        let call = unsafe {
-            Call::raw(kind, self.send.cast(), self.recv.cast(), self.count, dtype, op, self.root)
-        };
-        if kind.reduces() || kind == Barrier { call } else { typed_by_name(call) }
+/// # Safety
+/// As for [`submit`].
+#[inline(never)]
+pub(super) unsafe fn submit_call(
+    comm: &Comm,
+    call: Call<'static>,
+    stream: collrsStream_t,
+) -> Result<()> {
+    let stream = Some(Stream(stream));
+    // SAFETY: promised by the caller.
+    unsafe {
+        if group::is_open() {
+            group::add_call(comm, call, stream)
+        } else {
+            comm.inner.run_on(call, stream)
+        }
     }
 }
 
-/// Most calls are like an earlier one, and need few of the checks. `KIND` is the collective's code:
-/// as a constant, it folds most of the rest away.
+/// [`submit`] for a collective of one size. `KIND` is its code, which as a constant folds most of the
+/// checks away.
+///
+/// # Safety
+/// As there.
 #[inline(always)]
 unsafe fn collective<const KIND: i32>(
     name: &str,
-    arguments: Arguments,
+    (send, recv, count): (*const c_void, *mut c_void, usize),
+    (datatype, op, root): (RawDataType, RawRedOp, c_int),
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let kind = || const { Collective::from_code(KIND).unwrap() };
-    // SAFETY: promised by the caller.
-    match catch_in_callers_mode(|| unsafe { repeat(kind(), &arguments, comm, stream) }.transpose())
-    {
-        Ok(Some(())) => collrsResult_t::collrsSuccess,
-        // SAFETY: as above.
-        Ok(None) => unsafe { first_time(name, kind(), &arguments, comm, stream) },
-        Err(error) => report(name, &error),
-    }
-}
-
-#[inline(always)]
-unsafe fn repeat(
-    kind: Collective,
-    arguments: &Arguments,
-    comm: collrsComm_t,
-    stream: collrsStream_t,
-) -> Option<Result<()>> {
-    let comm = Comm::get(comm).filter(|comm| comm.is_ready() && !group::is_open())?;
-    let op = match arguments.op.filter(|_| kind.reduces()) {
-        Some(op) => Some(Operator::Builtin(ReduceOp::from_code(op)?)),
-        None => None,
-    };
-    // SAFETY: promised by the caller.
-    let call = unsafe { arguments.call(kind, DataType::from_code(arguments.datatype)?, op) };
-    // SAFETY: as above.
-    unsafe { comm.inner.repeat(&ManuallyDrop::new(call), Some(Stream(stream))) }
-}
-
-#[inline(never)]
-unsafe fn first_time(
-    name: &str,
-    kind: Collective,
-    arguments: &Arguments,
-    comm: collrsComm_t,
-    stream: collrsStream_t,
-) -> collrsResult_t {
-    let describe = |comm: &Comm| {
-        let dtype = datatype::parse(arguments.datatype)?;
-        let op = arguments.op.map(|op| comm.operators.get(op)).transpose()?;
-        // SAFETY: promised by the caller.
-        Ok(unsafe { arguments.call(kind, dtype, op) })
-    };
-    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
-    unsafe { submit(name, comm, stream, describe) }
+    group::guard_call(
+        name,
+        #[inline(always)]
+        move || {
+            let kind = const { Collective::from_code(KIND).unwrap() };
+            let (thread, comm) = (Thread::current(), Comm::ready(comm)?);
+            let (dtype, any_type) =
+                (datatype::parse(datatype)?, !kind.reduces() && thread.in_nccl_call.get());
+            let builtin = if kind.reduces() { ReduceOp::from_code(op) } else { None };
+            let (send, recv) = (send.cast(), recv.cast());
+            // SAFETY: promised by the caller.
+            unsafe {
+                if let Some(host) = comm.inner.on_host()
+                    && builtin.is_some() == kind.reduces()
+                    && thread.depth.get() == 0
+                {
+                    let (buffers, stream) =
+                        ((send, recv, Size::Count(count)), Some(Stream(stream)));
+                    host.run_collective(
+                        kind,
+                        buffers,
+                        (dtype, any_type),
+                        (builtin, root.into()),
+                        stream,
+                    )?;
+                } else {
+                    let op = if kind.reduces() { Some(comm.operators.get(op)?) } else { None };
+                    let mut call = Call::raw(kind, send, recv, count, dtype, op, root);
+                    call.matches_any_type = any_type;
+                    submit_call(&comm, call, stream)?;
+                }
+            }
+            Ok(Progress::Done)
+        },
+    )
 }
 
 /// Reduces every rank's `count` elements into every rank's `recvbuff`; all get the same bits.
@@ -132,10 +113,16 @@ pub unsafe extern "C" fn collrsAllReduce(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let arguments =
-        Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: Some(op), root: 0 };
     // SAFETY: the caller answers for its buffers and its stream.
-    unsafe { collective::<{ AllReduce.code() }>("collrsAllReduce", arguments, comm, stream) }
+    unsafe {
+        collective::<{ AllReduce.code() }>(
+            "collrsAllReduce",
+            (sendbuff, recvbuff, count),
+            (datatype, op, 0),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// Copies `count` elements from the root's `sendbuff` to every rank's `recvbuff`. Other ranks'
@@ -150,9 +137,16 @@ pub unsafe extern "C" fn collrsBroadcast(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let arguments = Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: None, root };
     // SAFETY: the caller answers for its buffers and its stream.
-    unsafe { collective::<{ Broadcast.code() }>("collrsBroadcast", arguments, comm, stream) }
+    unsafe {
+        collective::<{ Broadcast.code() }>(
+            "collrsBroadcast",
+            (sendbuff, recvbuff, count),
+            (datatype, 0, root),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// `collrsBroadcast` in place.
@@ -165,9 +159,16 @@ pub unsafe extern "C" fn collrsBcast(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let arguments = Arguments { send: buff, recv: buff, count, datatype, op: None, root };
     // SAFETY: the caller answers for its buffers and its stream.
-    unsafe { collective::<{ Broadcast.code() }>("collrsBcast", arguments, comm, stream) }
+    unsafe {
+        collective::<{ Broadcast.code() }>(
+            "collrsBcast",
+            (buff, buff, count),
+            (datatype, 0, root),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// Reduces every rank's `count` elements into the root's `recvbuff`. Other ranks' `recvbuff` is
@@ -183,10 +184,16 @@ pub unsafe extern "C" fn collrsReduce(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let arguments =
-        Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: Some(op), root };
     // SAFETY: the caller answers for its buffers and its stream.
-    unsafe { collective::<{ Reduce.code() }>("collrsReduce", arguments, comm, stream) }
+    unsafe {
+        collective::<{ Reduce.code() }>(
+            "collrsReduce",
+            (sendbuff, recvbuff, count),
+            (datatype, op, root),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// Puts rank `i`'s `sendcount` elements at element `i * sendcount` of every rank's `recvbuff`.
@@ -200,10 +207,16 @@ pub unsafe extern "C" fn collrsAllGather(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let arguments =
-        Arguments { send: sendbuff, recv: recvbuff, count: sendcount, datatype, op: None, root: 0 };
     // SAFETY: the caller answers for its buffers and its stream.
-    unsafe { collective::<{ AllGather.code() }>("collrsAllGather", arguments, comm, stream) }
+    unsafe {
+        collective::<{ AllGather.code() }>(
+            "collrsAllGather",
+            (sendbuff, recvbuff, sendcount),
+            (datatype, 0, 0),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// Reduces every rank's `nranks * recvcount` elements, and gives rank `i` the `recvcount` results
@@ -218,17 +231,15 @@ pub unsafe extern "C" fn collrsReduceScatter(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let arguments = Arguments {
-        send: sendbuff,
-        recv: recvbuff,
-        count: recvcount,
-        datatype,
-        op: Some(op),
-        root: 0,
-    };
     // SAFETY: the caller answers for its buffers and its stream.
     unsafe {
-        collective::<{ ReduceScatter.code() }>("collrsReduceScatter", arguments, comm, stream)
+        collective::<{ ReduceScatter.code() }>(
+            "collrsReduceScatter",
+            (sendbuff, recvbuff, recvcount),
+            (datatype, op, 0),
+            comm,
+            stream,
+        )
     }
 }
 
@@ -243,10 +254,16 @@ pub unsafe extern "C" fn collrsAlltoAll(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let arguments =
-        Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: None, root: 0 };
     // SAFETY: the caller answers for its buffers and its stream.
-    unsafe { collective::<{ AllToAll.code() }>("collrsAlltoAll", arguments, comm, stream) }
+    unsafe {
+        collective::<{ AllToAll.code() }>(
+            "collrsAlltoAll",
+            (sendbuff, recvbuff, count),
+            (datatype, 0, 0),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// Puts rank `i`'s `count` elements at element `i * count` of the root's `recvbuff`. Other ranks'
@@ -261,9 +278,16 @@ pub unsafe extern "C" fn collrsGather(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let arguments = Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: None, root };
     // SAFETY: the caller answers for its buffers and its stream.
-    unsafe { collective::<{ Gather.code() }>("collrsGather", arguments, comm, stream) }
+    unsafe {
+        collective::<{ Gather.code() }>(
+            "collrsGather",
+            (sendbuff, recvbuff, count),
+            (datatype, 0, root),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// Gives rank `i` the `count` elements from element `i * count` on of the root's `sendbuff`. Other
@@ -278,9 +302,16 @@ pub unsafe extern "C" fn collrsScatter(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let arguments = Arguments { send: sendbuff, recv: recvbuff, count, datatype, op: None, root };
     // SAFETY: the caller answers for its buffers and its stream.
-    unsafe { collective::<{ Scatter.code() }>("collrsScatter", arguments, comm, stream) }
+    unsafe {
+        collective::<{ Scatter.code() }>(
+            "collrsScatter",
+            (sendbuff, recvbuff, count),
+            (datatype, 0, root),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// Returns once every rank has called it. Given a CUDA stream, it holds that back instead.
@@ -290,7 +321,14 @@ pub unsafe extern "C" fn collrsBarrier(
     stream: collrsStream_t,
 ) -> collrsResult_t {
     let (send, recv, datatype) = (null(), null_mut(), DataType::U8.code());
-    let arguments = Arguments { send, recv, count: 0, datatype, op: None, root: 0 };
     // SAFETY: there is no buffer, and the caller answers for its stream.
-    unsafe { collective::<{ Barrier.code() }>("collrsBarrier", arguments, comm, stream) }
+    unsafe {
+        collective::<{ Barrier.code() }>(
+            "collrsBarrier",
+            (send, recv, 0),
+            (datatype, 0, 0),
+            comm,
+            stream,
+        )
+    }
 }

@@ -1,8 +1,8 @@
 //! A communicator's options, in NCCL's layout.
 
 use super::sized;
-use crate::{Call, Config, Error, ExitPolicy, Result};
-use std::cell::Cell;
+use super::thread::Thread;
+use crate::{Config, Error, ExitPolicy, Result};
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::mem::offset_of;
 
@@ -75,33 +75,22 @@ pub struct collrsConfig_t {
     pub nvlsHostMode: c_int,
 }
 
-thread_local! {
-    static IN_NCCL_CALL: Cell<bool> = const { Cell::new(false) };
-}
-
 /// Runs a call that came in by NCCL's name, where that makes a difference.
 #[cfg(feature = "nccl")]
 #[inline(always)]
 pub(super) fn as_nccl<T>(call: impl FnOnce() -> T) -> T {
-    let outer = IN_NCCL_CALL.replace(true);
+    let outer = Thread::current().in_nccl_call.replace(true);
     let result = call();
-    IN_NCCL_CALL.set(outer);
+    Thread::current().in_nccl_call.set(outer);
     result
 }
 
 /// Adds by which name the current call came in.
 pub(super) fn named(mut config: Config) -> Config {
-    if IN_NCCL_CALL.get() {
+    if Thread::current().in_nccl_call.get() {
         (config.nccl_names, config.exit_policy) = (true, ExitPolicy::FailsDependents);
     }
     config
-}
-
-/// Under NCCL's names, a call that only moves data matches on bytes alone.
-#[inline(always)]
-pub(super) fn typed_by_name(mut call: Call) -> Call {
-    call.matches_any_type = IN_NCCL_CALL.get();
-    call
 }
 
 /// What a [`collrsConfig_t`] asks for.

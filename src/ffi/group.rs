@@ -3,27 +3,22 @@
 use super::collrsResult_t;
 use super::formation::{self, Formation};
 use super::registry::{Comm, CommRef, Ending};
-use super::result::{self, catch, report};
+use super::result::{catch_in_callers_mode, report};
+use super::thread::{Calls, Thread};
 use crate::os::fork::ForkCount;
-use crate::{Call, Error, Group, Result, Stream};
-use std::cell::{Cell, RefCell};
+use crate::{Call, Error, Group, Result, Stream, float_mode};
+use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 
-// None has a destructor, so groups still work in `atexit` handlers and C++ static destructors.
+// Like a `Thread`, it has no destructor.
 thread_local! {
-    static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static OPENER: Cell<Option<ForkCount>> = const { Cell::new(None) };
-    static QUEUE: RefCell<ManuallyDrop<Queue>> =
-        const { RefCell::new(ManuallyDrop::new(Queue::EMPTY)) };
+    static MORE: RefCell<ManuallyDrop<More>> = const { RefCell::new(ManuallyDrop::new(More::EMPTY)) };
 }
 
-/// What has been asked for since the outermost start.
-struct Queue {
+/// What has been asked for since the outermost start, besides communication.
+struct More {
     formations: Vec<Formation>,
-    calls: Option<Group<'static>>,
     endings: Vec<(Ending, CommRef)>,
-    /// Whether the communicators so far are blocking.
-    blocking: Option<bool>,
     /// The first failure, which cancels the group.
     poison: Option<Error>,
 }
@@ -34,25 +29,23 @@ pub(super) enum Progress {
     Started,
 }
 
-impl Queue {
+impl More {
     /// cbindgen:ignore
-    const EMPTY: Self = Self {
-        formations: Vec::new(),
-        calls: None,
-        endings: Vec::new(),
-        blocking: None,
-        poison: None,
-    };
+    const EMPTY: Self = Self { formations: Vec::new(), endings: Vec::new(), poison: None };
 
-    fn admit(&mut self, blocking: bool) -> Result<()> {
-        if *self.blocking.get_or_insert(blocking) == blocking {
-            return Ok(());
-        }
-        Err(Error::argument("comm: a group cannot mix blocking and non-blocking communicators"))
+    fn change<T>(change: impl FnOnce(&mut Self) -> T) -> T {
+        Thread::current().has_more.set(true);
+        MORE.with_borrow_mut(|more| change(more))
     }
 
-    fn launch(self) -> Result<Progress> {
-        let Self { formations, calls, endings, blocking, poison } = self;
+    fn take() -> Self {
+        Thread::current().has_more.set(false);
+        ManuallyDrop::into_inner(MORE.replace(ManuallyDrop::new(Self::EMPTY)))
+    }
+
+    #[inline(never)]
+    fn launch(self, calls: Option<Group<'static>>, blocking: Option<bool>) -> Result<Progress> {
+        let (Self { formations, endings, poison }, _mode) = (self, float_mode::Guard::enter());
         let has_init = formations.iter().any(|job| job.parent().is_none());
         let mut outcome = match poison {
             Some(error) => Err(error.context("a call in the group failed")),
@@ -80,20 +73,36 @@ impl Queue {
     }
 }
 
-#[inline(always)]
 pub(super) fn is_open() -> bool {
-    DEPTH.get() > 0 && !drop_inherited()
+    is_open_on(Thread::current())
 }
 
-/// A forked child starts with no open group. True if it had its parent's.
-#[inline(never)]
-fn drop_inherited() -> bool {
-    let is_inherited = OPENER.get().is_some_and(ForkCount::is_inherited);
-    if is_inherited {
-        DEPTH.set(0);
-        QUEUE.set(ManuallyDrop::new(Queue::EMPTY));
+#[inline(always)]
+pub(super) fn is_open_on(thread: &Thread) -> bool {
+    /// A forked child starts with no open group.
+    #[cold]
+    fn forget_inherited(thread: &Thread) -> bool {
+        thread.depth.set(0);
+        thread.blocking.set(None);
+        std::mem::forget((thread.take_calls(), More::take()));
+        false
     }
-    is_inherited
+    thread.depth.get() > 0
+        && (!thread.opener.get().is_some_and(ForkCount::is_inherited) || forget_inherited(thread))
+}
+
+#[inline(always)]
+pub(super) fn admit(thread: &Thread, blocking: bool) -> Result<()> {
+    if thread.blocking.get() == Some(!blocking) {
+        return Err(mixed_blocking());
+    }
+    thread.blocking.set(Some(blocking));
+    Ok(())
+}
+
+#[cold]
+fn mixed_blocking() -> Error {
+    Error::argument("comm: a group cannot mix blocking and non-blocking communicators")
 }
 
 /// # Safety
@@ -103,55 +112,67 @@ pub(super) unsafe fn add_call(
     call: Call<'static>,
     stream: Option<Stream>,
 ) -> Result<()> {
-    QUEUE.with_borrow_mut(|queue| {
-        queue.admit(comm.blocking)?;
-        // SAFETY: promised by the caller.
-        unsafe { queue.calls.get_or_insert_with(Group::new).add_on(&comm.inner, call, stream) }
-    })
+    let thread = Thread::current();
+    admit(thread, comm.blocking)?;
+    // SAFETY: promised by the caller.
+    thread.with_calls(|calls| unsafe { calls.add_on(&comm.inner, call, stream) })
 }
 
 pub(super) fn add_formation(job: Formation) -> Result<()> {
-    QUEUE.with_borrow_mut(|queue| {
-        let outcome = queue.admit(job.is_blocking());
-        match outcome {
-            Ok(()) => queue.formations.push(job),
-            Err(_) => job.end(&outcome),
-        }
-        outcome
-    })
+    let outcome = admit(Thread::current(), job.is_blocking());
+    match outcome {
+        Ok(()) => More::change(|more| more.formations.push(job)),
+        Err(_) => job.end(&outcome),
+    }
+    outcome
 }
 
 pub(super) fn add_ending(ending: Ending, comm: CommRef) -> Result<()> {
-    QUEUE.with_borrow_mut(|queue| queue.endings.push((ending, comm)));
+    More::change(|more| more.endings.push((ending, comm)));
     Ok(())
 }
 
 /// Closes a group, and gives its calls to the caller. If they cannot run in the background, the
 /// group ends as a failed one does.
-pub(super) fn end_without_running() -> Result<Group<'static>> {
-    let Some(mut queue) = close()? else {
+pub(super) fn end_without_running() -> Result<Calls> {
+    let thread = Thread::current();
+    if !close(thread)? {
         return Err(Error::usage("only the outermost group can end asynchronously"));
-    };
-    if !queue.formations.is_empty() || !queue.endings.is_empty() {
-        let only = "a group that ends asynchronously may hold only communication";
-        queue.poison.get_or_insert(Error::usage(only));
     }
-    let calls = queue.calls.take().unwrap_or_default();
-    queue.launch().map(|_| calls)
+    let (calls, blocking) = (thread.take_calls(), thread.blocking.take());
+    if thread.has_more.get() {
+        let mut more = More::take();
+        let only = "a group that ends asynchronously may hold only communication";
+        more.poison.get_or_insert(Error::usage(only));
+        more.launch(None, blocking)?;
+    }
+    Ok(calls)
 }
 
-/// Closes a group, and if it was the outermost, gives what was queued.
-fn close() -> Result<Option<Queue>> {
-    let depth = is_open().then(|| DEPTH.get() - 1);
-    DEPTH.set(depth.ok_or_else(|| Error::usage("no group is open on this thread"))?);
-    let take = |queue: &mut ManuallyDrop<Queue>| std::mem::replace(&mut **queue, Queue::EMPTY);
-    Ok((!is_open()).then(|| QUEUE.with_borrow_mut(take)))
+/// Closes a group. True if it was the outermost.
+#[inline(always)]
+fn close(thread: &Thread) -> Result<bool> {
+    if !is_open_on(thread) {
+        return Err(Error::usage("no group is open on this thread"));
+    }
+    thread.depth.set(thread.depth.get() - 1);
+    Ok(thread.depth.get() == 0)
 }
 
-/// Like [`result::guard`], for a call whose failure also cancels the open group.
+/// Like [`guard`](super::result::guard), for a call whose failure also cancels the open group.
 #[inline(always)]
 pub(super) fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> collrsResult_t {
     guard_progress(name, || body().map(|()| Progress::Done))
+}
+
+/// Like [`guard_progress`], for communication.
+#[inline(always)]
+pub(super) fn guard_call(name: &str, body: impl FnOnce() -> Result<Progress>) -> collrsResult_t {
+    match catch_in_callers_mode(body) {
+        Ok(Progress::Done) => collrsResult_t::collrsSuccess,
+        Ok(Progress::Started) => collrsResult_t::collrsInProgress,
+        Err(error) => fail(name, error),
+    }
 }
 
 /// Like [`guard`], for a call that may go on in the background.
@@ -160,18 +181,16 @@ pub(super) fn guard_progress(
     name: &str,
     body: impl FnOnce() -> Result<Progress>,
 ) -> collrsResult_t {
-    match catch(body) {
-        Ok(Progress::Done) => collrsResult_t::collrsSuccess,
-        Ok(Progress::Started) => collrsResult_t::collrsInProgress,
-        Err(error) => fail(name, error),
-    }
+    let _mode = float_mode::Guard::enter();
+    guard_call(name, body)
 }
 
 #[cold]
 fn fail(name: &str, error: Error) -> collrsResult_t {
+    let _mode = float_mode::Guard::enter();
     let code = report(name, &error);
     if is_open() {
-        QUEUE.with_borrow_mut(|queue| _ = queue.poison.get_or_insert(error.context(name)));
+        More::change(|more| _ = more.poison.get_or_insert(error.context(name)));
     }
     code
 }
@@ -180,13 +199,12 @@ fn fail(name: &str, error: Error) -> collrsResult_t {
 /// finalizes and destroys are checked and queued, but do not run. Groups nest.
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsGroupStart() -> collrsResult_t {
-    result::guard("collrsGroupStart", || {
-        if !is_open() {
-            OPENER.set(Some(ForkCount::now()));
-        }
-        DEPTH.set(DEPTH.get() + 1);
-        Ok(())
-    })
+    let thread = Thread::current();
+    if !is_open_on(thread) && thread.opener.get().is_none_or(ForkCount::is_inherited) {
+        thread.opener.set(Some(ForkCount::now()));
+    }
+    thread.depth.set(thread.depth.get() + 1);
+    collrsResult_t::collrsSuccess
 }
 
 /// Closes a group. The outermost end runs all that was queued, together, and returns when it is
@@ -194,5 +212,22 @@ pub extern "C" fn collrsGroupStart() -> collrsResult_t {
 /// failed, this returns that error and only the finalizes and destroys run.
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsGroupEnd() -> collrsResult_t {
-    guard_progress("collrsGroupEnd", || close()?.map_or(Ok(Progress::Done), Queue::launch))
+    guard_call(
+        "collrsGroupEnd",
+        #[inline(always)]
+        || {
+            let thread = Thread::current();
+            if !close(thread)? {
+                return Ok(Progress::Done);
+            }
+            let (mut calls, blocking) = (thread.take_calls(), thread.blocking.take());
+            if thread.has_more.get() {
+                return More::take()
+                    .launch(Some(*calls).filter(|calls| !calls.is_empty()), blocking);
+            }
+            let result = calls.run_and_clear();
+            thread.put_back(calls);
+            result.map(|()| Progress::Done)
+        },
+    )
 }

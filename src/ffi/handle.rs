@@ -16,17 +16,17 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
-// A slot's state and a handle share their upper bits, the generation. Below them the state has two
-// flags and a count of uses, and the handle has the index.
+// A slot's state and a handle share their upper bits, the generation. Below them the state has a
+// flag and a count of uses, and the handle has the index.
 const USES: u64 = (1 << 22) - 1;
 /// The slot holds a value.
 const FULL: u64 = 1 << 22;
-/// New uses may begin.
-const OPEN: u64 = 1 << 23;
 const GENERATION_STEP: u64 = 1 << 24;
 const GENERATION: u64 = MARK - GENERATION_STEP;
 /// Set in every handle, and in no address, so that null and foreign pointers are refused.
 const MARK: u64 = 1 << 62;
+/// New uses may begin. An open slot and its handle so have the same upper bits.
+const OPEN: u64 = MARK;
 
 /// How long closing waits for other uses to end, so that the closer is nearly always the one who
 /// drops the value.
@@ -92,7 +92,18 @@ impl<T, const N: usize> Table<T, N> {
     /// `None` if its page has not been made.
     #[inline(always)]
     fn slot(&self, index: usize) -> Option<&Slot<T>> {
+        // Most processes have only the first page.
+        if index < FIRST_PAGE { self.slot_at(0, index) } else { self.later_slot(index) }
+    }
+
+    #[inline(never)]
+    fn later_slot(&self, index: usize) -> Option<&Slot<T>> {
         let (page, place) = locate(index);
+        self.slot_at(page, place)
+    }
+
+    #[inline(always)]
+    fn slot_at(&self, page: usize, place: usize) -> Option<&Slot<T>> {
         // Pairs with the release in `take_vacancy`.
         let start = NonNull::new(self.pages[page].load(Acquire))?;
         // SAFETY: a page has `FIRST_PAGE << page` slots, which is more than `place`, and is never freed.
@@ -135,12 +146,12 @@ impl<T, const N: usize> Table<T, N> {
         let state = slot.state.fetch_add(1, Acquire);
         // Made first: dropping it takes the count back if the handle is refused.
         let counted = Use { table: self, slot, handle };
-        let current = MARK | (state & GENERATION) | index as u64;
-        (state & OPEN != 0 && handle == current).then_some(counted)
+        (state & OPEN != 0 && (state ^ handle) < GENERATION_STEP).then_some(counted)
     }
 
     /// Drops the value of a closed slot whose state was just seen to be `idle`.
     #[cold]
+    #[inline(never)]
     fn empty(&self, slot: &Slot<T>, index: usize, idle: u64) {
         let next = ((idle & GENERATION) + GENERATION_STEP) & GENERATION;
         // Pairs with the release that ends each use. If a stale look-up is being counted, this
@@ -195,7 +206,7 @@ impl<T, const N: usize> Drop for Use<'_, T, N> {
     #[inline(always)]
     fn drop(&mut self) {
         let state = self.slot.state.fetch_sub(1, Release) - 1;
-        if state & (OPEN | FULL | USES) == FULL {
+        if state & OPEN == 0 && state & (FULL | USES) == FULL {
             self.table.empty(self.slot, self.handle as usize % MOST_HANDLES, state);
         }
     }

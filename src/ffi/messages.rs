@@ -1,12 +1,13 @@
 //! Sends and receives.
 
-use super::collectives::submit;
-use super::config::typed_by_name;
+use super::collectives::{submit, submit_call};
+use super::group::{self, Progress};
 use super::registry::Comm;
+use super::thread::Thread;
 use super::{RawDataType, collrsComm_t, collrsResult_t, collrsStream_t, datatype};
 use crate::comm::FlaggedMessage;
-use crate::engine::MessageOptions;
-use crate::{Call, Error, Result};
+use crate::engine::{MessageOptions, Transfer};
+use crate::{Call, Error, Result, Stream};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -15,6 +16,68 @@ pub const COLLRS_ANY_SOURCE: c_int = -1;
 
 /// NCCL's messages have no tag.
 const NO_TAG: i32 = 0;
+
+/// [`submit`] for a send or a receive. Only the calls that are `TAGGED` take any source. Under NCCL's
+/// names the others match on bytes alone.
+///
+/// # Safety
+/// As there.
+#[inline(always)]
+unsafe fn message<const IS_SEND: bool, const TAGGED: bool>(
+    name: &str,
+    (data, count, datatype): (*const c_void, usize, RawDataType),
+    (peer, tag, source): (c_int, c_int, *mut c_int),
+    comm: collrsComm_t,
+    stream: collrsStream_t,
+) -> collrsResult_t {
+    group::guard_call(
+        name,
+        #[inline(always)]
+        move || {
+            let (thread, comm) = (Thread::current(), Comm::ready(comm)?);
+            let (data, tag, source) =
+                if TAGGED { (data.cast(), tag, source) } else { (data.cast(), NO_TAG, null_mut()) };
+            let element = (datatype::parse(datatype)?, !TAGGED && thread.in_nccl_call.get());
+            let is_any_source = TAGGED && !IS_SEND && peer == COLLRS_ANY_SOURCE;
+            // SAFETY: promised by the caller.
+            unsafe {
+                if let Some(host) = comm.inner.on_host()
+                    && host.is_other(peer)
+                    && !is_any_source
+                {
+                    let checked = host.check_message(
+                        IS_SEND,
+                        (data, count),
+                        element,
+                        (peer, tag),
+                        Stream(stream),
+                    );
+                    let transfer = Transfer { source, ..checked? };
+                    if group::is_open_on(thread) {
+                        group::admit(thread, comm.blocking)?;
+                        thread.with_calls(
+                            #[inline(always)]
+                            |calls| calls.add_message(host, IS_SEND, transfer),
+                        );
+                    } else {
+                        host.run_message(IS_SEND, transfer)?;
+                    }
+                } else {
+                    let from = (!is_any_source).then_some(peer);
+                    let mut call = match IS_SEND {
+                        true => Call::raw_send(data, count, element.0, peer, tag),
+                        false => {
+                            Call::raw_recv(data.cast_mut(), count, element.0, from, tag, source)
+                        }
+                    };
+                    call.matches_any_type = element.1;
+                    submit_call(&comm, call, stream)?;
+                }
+            }
+            Ok(Progress::Done)
+        },
+    )
+}
 
 /// Sends `count` elements to `peer`, whose `collrsRecv` must give the same count and type. Messages
 /// to one peer keep their order. It may block until the peer receives, so put sends and receives
@@ -28,13 +91,16 @@ pub unsafe extern "C" fn collrsSend(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let describe = |_: &Comm| {
-        let dtype = datatype::parse(datatype)?;
-        // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
-        Ok(typed_by_name(unsafe { Call::raw_send(sendbuff.cast(), count, dtype, peer, NO_TAG) }))
-    };
-    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
-    unsafe { submit("collrsSend", comm, stream, describe) }
+    // SAFETY: the caller keeps the stream and all that the call points to valid until it has ended.
+    unsafe {
+        message::<true, false>(
+            "collrsSend",
+            (sendbuff, count, datatype),
+            (peer, NO_TAG, null_mut()),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// Receives the next message from `peer`, which must be `count` elements of `datatype`.
@@ -47,16 +113,16 @@ pub unsafe extern "C" fn collrsRecv(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let describe = |_: &Comm| {
-        let dtype = datatype::parse(datatype)?;
-        // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
-        let call = unsafe {
-            Call::raw_recv(recvbuff.cast(), count, dtype, Some(peer), NO_TAG, null_mut())
-        };
-        Ok(typed_by_name(call))
-    };
-    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
-    unsafe { submit("collrsRecv", comm, stream, describe) }
+    // SAFETY: the caller keeps the stream and all that the call points to valid until it has ended.
+    unsafe {
+        message::<false, false>(
+            "collrsRecv",
+            (recvbuff, count, datatype),
+            (peer, NO_TAG, null_mut()),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// `collrsSend` with a `tag` of 0 or more, which only a receive with the same tag takes. The tag of
@@ -71,13 +137,16 @@ pub unsafe extern "C" fn collrsSendTagged(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let describe = |_: &Comm| {
-        let dtype = datatype::parse(datatype)?;
-        // SAFETY: the caller keeps the buffer valid until the call, or its group, has ended.
-        Ok(unsafe { Call::raw_send(sendbuff.cast(), count, dtype, peer, tag) })
-    };
-    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
-    unsafe { submit("collrsSendTagged", comm, stream, describe) }
+    // SAFETY: the caller keeps the stream and all that the call points to valid until it has ended.
+    unsafe {
+        message::<true, true>(
+            "collrsSendTagged",
+            (sendbuff, count, datatype),
+            (peer, tag, null_mut()),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// Receives the next message with `tag` from `peer`, which may be `COLLRS_ANY_SOURCE`. Unless
@@ -93,14 +162,16 @@ pub unsafe extern "C" fn collrsRecvTagged(
     comm: collrsComm_t,
     stream: collrsStream_t,
 ) -> collrsResult_t {
-    let describe = |_: &Comm| {
-        let dtype = datatype::parse(datatype)?;
-        let peer = (peer != COLLRS_ANY_SOURCE).then_some(peer);
-        // SAFETY: the caller keeps both places valid until the call, or its group, has ended.
-        Ok(unsafe { Call::raw_recv(recvbuff.cast(), count, dtype, peer, tag, source) })
-    };
-    // SAFETY: the caller's stream is valid, and its buffers stay so until that has passed the call.
-    unsafe { submit("collrsRecvTagged", comm, stream, describe) }
+    // SAFETY: the caller keeps the stream and all that the call points to valid until it has ended.
+    unsafe {
+        message::<false, true>(
+            "collrsRecvTagged",
+            (recvbuff, count, datatype),
+            (peer, tag, source),
+            comm,
+            stream,
+        )
+    }
 }
 
 /// The receive takes any message of at most its size, and leaves the rest of its buffer alone.

@@ -69,6 +69,8 @@ mod nccl;
 mod operators;
 /// cbindgen:ignore
 mod sized;
+/// cbindgen:ignore
+mod thread;
 
 pub use {
     binding::*, blobs::*, collectives::*, comm::*, config::*, configured::*, datatype::*, group::*,

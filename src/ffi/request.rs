@@ -2,6 +2,7 @@
 
 use super::handle::{MOST_HANDLES, Table};
 use super::result::{catch, guard, report};
+use super::thread::Thread;
 use super::{collrsResult_t, group, required};
 use crate::{Error, Request, Result};
 use std::ffi::c_void;
@@ -43,13 +44,15 @@ pub unsafe extern "C" fn collrsGroupEndAsync(request: *mut collrsRequest_t) -> c
     group::guard("collrsGroupEndAsync", || {
         // SAFETY: the caller's pointer is valid if it is not null.
         let out = required(request, "request").inspect(|out| unsafe { out.write(ptr::null_mut()) });
-        let calls = group::end_without_running()?;
+        let mut calls = group::end_without_running()?;
         let out = out?;
         let slot = REQUESTS.insert(OnceLock::new()).ok_or_else(|| {
             Error::usage("this process has no room for another request; free some")
         })?;
         // SAFETY: the caller keeps the buffers valid until the request is complete.
-        match unsafe { Request::start(calls) } {
+        let started = unsafe { Request::start(&mut calls) };
+        Thread::current().put_back(calls);
+        match started {
             Ok(started) => _ = slot.set(started),
             Err(error) => {
                 slot.close();

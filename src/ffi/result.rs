@@ -80,8 +80,8 @@ pub(super) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_in_callers_mode(body)
 }
 
-/// [`catch`] for a repeated call, which would notice the cost of reading the mode. The kernels and
-/// the failure detector set it for themselves.
+/// [`catch`] for communication, which would notice the cost of reading the mode. The kernels, the cost
+/// model, the failure detector and the CUDA paths set it for themselves.
 #[inline(always)]
 pub(super) fn catch_in_callers_mode<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))

@@ -200,7 +200,9 @@ pub fn conversations() -> Vec<Vec<u8>> {
 /// posted a large send and some receives. No receive may be overrun.
 pub fn envelopes(mut input: &[u8]) -> bool {
     let (_segment, [mut peer, links]) = shared();
-    let (mut endpoints, mut messages) = (Endpoints::new(links, 2), Messages::new(1, 2, 0));
+    let counters = crate::stats::Counters::new(vec!["shm"; 2], Vec::new, false).into();
+    let (mut endpoints, mut messages) =
+        (Endpoints::new(links, 2), Messages::new(1, 2, 0, counters));
     let transfer = |data: *mut u8, bytes, peer, tag| Transfer {
         progress_flags: None,
         options: None,
@@ -213,13 +215,15 @@ pub fn envelopes(mut input: &[u8]) -> bool {
     };
     let mut buffers = [[0xa5_u8; EXPECTED + 256]; 3];
     let [first, second, late] = buffers.each_mut().map(|buffer| buffer.as_mut_ptr());
-    let receive = |messages: &mut Messages, data, peer, tag| {
-        messages.receive(transfer(data, EXPECTED, peer, tag), Ticket::Driver, None).is_ok()
+    let receive = |messages: &mut Messages, endpoints: &mut Endpoints, data, peer, tag| {
+        messages
+            .receive(&transfer(data, EXPECTED, peer, tag), Ticket::Driver, false, endpoints)
+            .is_ok()
     };
     let large = transfer(ZEROS.as_ptr().cast_mut(), ZEROS.len(), Some(0), 0);
-    messages.send(large, Ticket::Driver, None);
-    let mut valid =
-        receive(&mut messages, first, Some(0), 0) && receive(&mut messages, second, None, 1);
+    messages.send(&large, Ticket::Driver, &mut endpoints);
+    let mut valid = receive(&mut messages, &mut endpoints, first, Some(0), 0)
+        && receive(&mut messages, &mut endpoints, second, None, 1);
     while valid && input.len() > 24 {
         let header = words(input);
         let Some((payload, rest)) = input[25..].split_at_checked(input[24].into()) else { break };
@@ -231,7 +235,7 @@ pub fn envelopes(mut input: &[u8]) -> bool {
         endpoints.begin_pass();
         valid = messages.advance(&mut endpoints).is_ok();
     }
-    valid = valid && receive(&mut messages, late, Some(0), 2);
+    valid = valid && receive(&mut messages, &mut endpoints, late, Some(0), 2);
     assert!(messages.finished.len() <= 4, "more finished than was posted");
     assert!(buffers.iter().all(|buffer| buffer[EXPECTED..].iter().all(|&byte| byte == 0xa5)));
     valid && input.is_empty() && !messages.finished.is_empty()

@@ -91,6 +91,11 @@ impl Layout {
         }
     }
 
+    /// One segment, in which every block has `block` elements.
+    pub fn even(block: usize) -> Self {
+        Self { stretches: false, count: block, blocks: 1, slice: block, segments: 1 }
+    }
+
     /// Gives segments of `slice` to a plan of one round that has none. Each link still carries the
     /// same bytes in the same order, so a rank may do this alone.
     pub fn in_steps(self, plan: &Plan, slice: usize) -> Self {
@@ -105,6 +110,7 @@ impl Layout {
     }
 
     /// How far one segment takes the call, within a buffer or within each of the caller's blocks.
+    #[inline]
     pub fn advance(&self) -> usize {
         self.slice * if self.stretches { self.blocks } else { 1 }
     }

@@ -6,6 +6,10 @@ use crate::schedule::{Buffer, Operand, Step};
 use crate::stats::Message;
 
 impl Varying {
+    pub fn largest_block(&self) -> usize {
+        self.input.iter().chain(&self.output).map(|block| block.count).max().unwrap_or(0)
+    }
+
     /// The elements of the input or of the output, whichever has more.
     pub fn largest_side(&self) -> usize {
         let total = |blocks: &[Extent]| blocks.iter().map(|block| block.count).sum::<usize>();

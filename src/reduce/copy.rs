@@ -7,7 +7,7 @@ use crate::tally;
 ///
 /// # Safety
 /// `from` is readable and `to` writable for `bytes`, and they do not overlap.
-#[inline]
+#[inline(always)]
 pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, store: Store) {
     /// Covers `width..=2 * width` bytes with two moves of a constant size.
     #[inline(always)]

@@ -95,7 +95,7 @@ impl Reducer {
     /// # Safety
     /// There is at least one source. Each is readable, and `into` writable, for `count` elements of
     /// its own width, at any alignment. `into` overlaps no source, or is exactly one of its width.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fold(
         &self,
         into: *mut u8,

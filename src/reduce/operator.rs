@@ -48,7 +48,7 @@ const CUSTOM: u8 = 0x41;
 
 impl Operator {
     /// Refuses a type that this operator cannot reduce. A custom operator ignores the type.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, dtype: DataType) -> Result<()> {
         use DataType::*;
         use ReduceOp::*;

@@ -1,65 +1,63 @@
 //! One communicator's counters, shared by the thread that drives it and any that ask.
 //!
-//! Programs repeat their calls, and a repeated call moves the same messages. So the counters keep an
-//! [`Entry`] for each recent shape of call, and a repeat only bumps that entry's counter, however
-//! many peers it has. The counters have one writer, the holder of the engine, and never go back.
-//! *Settling* adds the repeats not yet seen to the sums, under the lock; a query, a reset and a
-//! switch all settle first, so none of them writes anything that the driver does.
+//! Calls of one kind move the same messages, but for their size. So the counters keep an [`Entry`] for
+//! each kind, and a call only adds its size to that entry's [`Series`], however many peers it has.
+//! *Settling* adds what is new in the series to the sums, under the lock. A query, a reset and a
+//! switch all settle first.
 
-use super::entry::{Entry, Message};
-use super::snapshot::Statistics;
+use super::entry::Entry;
+use super::series::{Cells, Series};
+use super::snapshot::{Statistic, Statistics};
 use super::sums::Sums;
 use super::timeline::Timeline;
 use crate::error::Result;
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::types::Routine;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-const SLOT_BITS: u32 = 7;
-const SLOTS: usize = 1 << SLOT_BITS;
+/// What counts once, at the sizes in its entry.
+const ONCE: Statistic = Statistic { count: 1, value: 1, max: 1 };
 
-/// Equal only for calls with equal entries. Never all zero.
-pub type Key = [u64; 3];
+/// Lists the algorithms that have statistics even before they have run.
+type Algorithms = fn() -> Vec<(Routine, &'static str)>;
 
-#[derive(Default)]
-#[repr(align(32))]
-struct Slot {
-    key: [AtomicU64; 3],
-    repeats: AtomicU64,
+/// A series, with what it counts and how much of it has been settled.
+struct Counted {
+    cells: Arc<Cells>,
+    entry: Entry,
+    settled: Statistic,
 }
 
 struct Books {
     on: bool,
     sums: Sums,
-    /// For each slot, its entry and the repeats that have been settled.
-    entries: Vec<(Entry, u64)>,
-    /// For work that has no key.
+    series: Vec<Counted>,
+    /// For work that has no series.
     spare: Entry,
     timeline: Option<Timeline>,
 }
 
 pub struct Counters {
-    slots: [Slot; SLOTS],
     tracing: bool,
+    algorithms: Algorithms,
     books: Mutex<Books>,
 }
 
-#[inline]
-fn place(key: &Key) -> usize {
-    const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-    let hash = key.iter().fold(0, |hash: u64, word| (hash ^ word).wrapping_mul(GOLDEN));
-    (hash >> (u64::BITS - SLOT_BITS)) as usize
-}
-
 impl Books {
-    fn settle(&mut self, index: usize, slot: &Slot) {
-        let (entry, settled) = &mut self.entries[index];
-        let repeats = slot.repeats.load(Relaxed);
-        let times = repeats - std::mem::replace(settled, repeats);
-        if self.on && times > 0 {
-            self.sums.add(entry, times);
+    /// If it `restarts`, the greatest size so far has no bearing on later ones.
+    fn settle(&mut self, index: usize, restarts: bool) {
+        let Counted { cells, entry, settled } = &mut self.series[index];
+        let now = cells.read();
+        if restarts {
+            cells.forget_max();
+        }
+        let (count, value) = (now.count - settled.count, now.value.wrapping_sub(settled.value));
+        *settled = now;
+        if self.on && count > 0 {
+            // A call that raced with a restart may have lost its place as the greatest.
+            let max = now.max.clamp(value.div_ceil(count), value);
+            self.sums.add(entry, Statistic { count, value, max });
         }
     }
 
@@ -69,64 +67,50 @@ impl Books {
 }
 
 impl Counters {
-    /// `transports` names the way to each rank. `algorithms` are listed
-    /// even before they have run.
-    pub fn new(
-        transports: Vec<&'static str>,
-        algorithms: impl Iterator<Item = (Routine, &'static str)>,
-        tracing: bool,
-    ) -> Self {
-        let blank = || Entry::new(Routine::SendRecv);
+    /// `transports` names the way to each rank.
+    pub fn new(transports: Vec<&'static str>, algorithms: Algorithms, tracing: bool) -> Self {
         let books = Books {
             on: true,
-            sums: Sums::new(transports, algorithms),
-            entries: (0..SLOTS).map(|_| (blank(), 0)).collect(),
-            spare: blank(),
+            sums: Sums::new(transports),
+            series: Vec::new(),
+            spare: Entry::new(Routine::SendRecv),
             timeline: tracing.then(Timeline::new),
         };
-        Self { slots: std::array::from_fn(|_| Slot::default()), tracing, books: Mutex::new(books) }
+        Self { tracing, algorithms, books: Mutex::new(books) }
     }
 
-    /// Counts work whose entry is still kept. False if it must be [recorded](Self::record).
-    #[inline]
-    pub fn repeat(&self, key: &Key) -> bool {
-        let slot = &self.slots[place(key)];
-        let differs = |word: usize| slot.key[word].load(Relaxed) ^ key[word];
-        if differs(0) | differs(1) | differs(2) != 0 {
-            return false;
-        }
-        slot.repeats.store(slot.repeats.load(Relaxed) + 1, Relaxed);
-        true
+    /// A new series, to be [described](Self::describe). A timeline sees nothing of one.
+    pub fn series(&self) -> Series {
+        let (cells, series) = (Arc::<Cells>::default(), &mut self.books.lock().series);
+        let (entry, settled) = (Entry::new(Routine::SendRecv), Statistic::default());
+        series.push(Counted { cells: cells.clone(), entry, settled });
+        Series { cells, index: series.len() - 1 }
     }
 
-    /// Counts the work that `describe` fills in, and keeps it for repeats of `key`.
-    pub fn record(&self, key: Option<Key>, routine: Routine, describe: impl FnOnce(&mut Entry)) {
-        let books = &mut *self.books.lock();
-        // A timeline needs to see every call.
-        let entry = match key.filter(|_| !self.tracing) {
-            Some(key) => {
-                let index = place(&key);
-                let slot = &self.slots[index];
-                books.settle(index, slot);
-                slot.key.iter().zip(key).for_each(|(word, value)| word.store(value, Relaxed));
-                &mut books.entries[index].0
-            }
-            None if books.on => &mut books.spare,
-            None => return,
+    /// Says what `series` counts from now on: the work that `fill` gives, for a factor of one.
+    pub fn describe(&self, series: &mut Series, routine: Routine, fill: impl FnOnce(&mut Entry)) {
+        let mut books = self.books.lock();
+        books.settle(series.index, true);
+        let entry = &mut books.series[series.index].entry;
+        entry.clear(routine);
+        fill(entry);
+    }
+
+    /// Counts the work that `fill` gives.
+    pub fn record(&self, routine: Routine, fill: impl FnOnce(&mut Entry)) {
+        let Books { on: true, sums, spare: entry, timeline, .. } = &mut *self.books.lock() else {
+            return;
         };
         entry.clear(routine);
-        describe(entry);
-        if books.on {
-            books.sums.add(entry, 1);
-            if let Some(timeline) = books.timeline.as_mut().filter(|_| routine != Routine::SendRecv)
-            {
-                timeline.progress(entry);
-            }
+        fill(entry);
+        sums.add(entry, ONCE);
+        if let Some(timeline) = timeline.as_mut().filter(|_| routine != Routine::SendRecv) {
+            timeline.progress(entry);
         }
     }
 
     /// Counts a finished send or receive, posted at [`now`](Self::now). With no `peer`, it was a
-    /// copy within this rank.
+    /// copy within this rank. Any thread may.
     pub fn message(
         &self,
         peer: Option<usize>,
@@ -134,13 +118,11 @@ impl Counters {
         bytes: u64,
         posted: Option<Instant>,
     ) {
-        let key = [bytes, peer.map_or(0, |peer| peer as u64 + 1) << 1 | u64::from(received), !0];
-        if !self.repeat(&key) {
-            self.record_message(Some(key), peer, received, bytes, posted);
-        }
+        self.record(Routine::SendRecv, |entry| entry.set_message(peer, received, bytes));
+        self.trace_message(peer, received, bytes, posted);
     }
 
-    /// As [`message`](Self::message), for one that went from device to device. Any thread may.
+    /// As [`message`](Self::message), for one that went from device to device.
     pub fn device_message(
         &self,
         peer: Option<usize>,
@@ -148,24 +130,15 @@ impl Counters {
         bytes: u64,
         posted: Option<Instant>,
     ) {
-        self.record_message(None, peer, received, bytes, posted);
+        self.record(Routine::SendRecv, |entry| {
+            entry.set_message(peer, received, bytes);
+            entry.on_device = true;
+        });
+        self.trace_message(peer, received, bytes, posted);
     }
 
-    /// Only a message between devices has no `key`.
-    fn record_message(
-        &self,
-        key: Option<Key>,
-        peer: Option<usize>,
-        received: bool,
-        bytes: u64,
-        posted: Option<Instant>,
-    ) {
-        self.record(key, Routine::SendRecv, |entry| {
-            (entry.call, entry.on_device) = (Some(bytes), key.is_none());
-            let message = peer.map(|peer| Message { peer, received, bytes });
-            entry.messages.extend(message.filter(|_| bytes > 0));
-        });
-        if let Some(posted) = posted
+    fn trace_message(&self, peer: Option<usize>, received: bool, bytes: u64, at: Option<Instant>) {
+        if let Some(posted) = at
             && let Some(timeline) = self.books.lock().timeline()
         {
             timeline.message(posted, peer, received, bytes);
@@ -206,28 +179,28 @@ impl Counters {
     pub fn add(&self, name: &str, value: u64) -> Result<()> {
         let mut books = self.books.lock();
         let on = books.on;
-        books.sums.named(name)?.add(value, u64::from(on));
+        books.sums.named(name)?.add(value, if on { ONCE } else { Statistic::default() });
         Ok(())
     }
 
-    fn settled(&self) -> MutexGuard<'_, Books> {
+    fn settled(&self, restarts: bool) -> MutexGuard<'_, Books> {
         let mut books = self.books.lock();
-        self.slots.iter().enumerate().for_each(|(index, slot)| books.settle(index, slot));
+        (0..books.series.len()).for_each(|index| books.settle(index, restarts));
         books
     }
 
     pub fn snapshot(&self) -> Statistics {
         // Naming the sums takes far longer than copying them, so the lock is let go first.
-        let sums = self.settled().sums.clone();
-        sums.into_statistics()
+        let sums = self.settled(false).sums.clone();
+        sums.into_statistics((self.algorithms)())
     }
 
     pub fn reset(&self) {
-        self.settled().sums.reset();
+        self.settled(true).sums.reset();
     }
 
     pub fn switch(&self, on: bool) {
-        let mut books = self.settled();
+        let mut books = self.settled(true);
         if let Some(timeline) = books.timeline().filter(|_| !on) {
             timeline.pause();
         }

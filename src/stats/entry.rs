@@ -26,6 +26,20 @@ impl Entry {
         Self { routine, call: None, algorithm: None, messages: Vec::new(), on_device: false }
     }
 
+    /// Makes it that of one send or receive.
+    pub fn set_message(&mut self, peer: Option<usize>, received: bool, bytes: u64) {
+        self.call = Some(bytes);
+        let message = peer.map(|peer| Message { peer, received, bytes });
+        self.messages.extend(message.filter(|_| bytes > 0));
+    }
+
+    /// Divides every size.
+    pub fn divide(&mut self, divisor: u64) {
+        let algorithm = self.algorithm.iter_mut().map(|algorithm| &mut algorithm.1);
+        let messages = self.messages.iter_mut().map(|message| &mut message.bytes);
+        self.call.iter_mut().chain(algorithm).chain(messages).for_each(|bytes| *bytes /= divisor);
+    }
+
     pub(super) fn clear(&mut self, routine: Routine) {
         (self.routine, self.call, self.algorithm, self.on_device) = (routine, None, None, false);
         self.messages.clear();

@@ -7,6 +7,7 @@ mod job;
 mod names;
 mod path;
 mod report;
+mod series;
 mod snapshot;
 mod sums;
 #[cfg(test)]
@@ -18,4 +19,5 @@ pub use entry::{Entry, Message};
 pub use file::Origin;
 pub use job::{JobStatistics, Traffic};
 pub use path::Destination;
+pub use series::Series;
 pub use snapshot::{Statistic, Statistics, Totals};

@@ -16,10 +16,10 @@ pub struct Statistic {
 }
 
 impl Statistic {
-    pub(super) fn add(&mut self, value: u64, times: u64) {
-        if times > 0 {
-            self.merge(Self { count: times, value: value.saturating_mul(times), max: value });
-        }
+    /// Adds `unit` times each of `factors`.
+    pub(super) fn add(&mut self, unit: u64, factors: Self) {
+        let [value, max] = [factors.value, factors.max].map(|factor| factor.saturating_mul(unit));
+        self.merge(Self { count: factors.count, value, max });
     }
 
     pub(super) fn merge(&mut self, other: Self) {

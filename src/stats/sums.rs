@@ -48,33 +48,28 @@ impl OfRoutine {
 }
 
 impl Sums {
-    pub fn new(
-        transports: Vec<&'static str>,
-        algorithms: impl Iterator<Item = (Routine, &'static str)>,
-    ) -> Self {
-        let mut routines = vec![OfRoutine::default(); Routine::ALL.len()];
-        for (routine, name) in algorithms {
-            routines[routine as usize].algorithm(name);
-        }
+    pub fn new(transports: Vec<&'static str>) -> Self {
+        let routines = vec![OfRoutine::default(); Routine::ALL.len()];
         let peer = |transport| OfPeer { transport, ..OfPeer::default() };
         let peers = transports.into_iter().map(peer).collect();
         Self { routines, peers, wait: Statistic::default(), named: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, entry: &Entry, times: u64) {
+    /// Adds the entry once for each of `factors`, with its sizes multiplied by that.
+    pub fn add(&mut self, entry: &Entry, factors: Statistic) {
         let routine = &mut self.routines[entry.routine as usize];
         if let Some(bytes) = entry.call {
-            routine.calls.add(bytes, times);
+            routine.calls.add(bytes, factors);
         }
         if let Some((name, bytes)) = entry.algorithm {
-            routine.algorithm(name).add(bytes, times);
+            routine.algorithm(name).add(bytes, factors);
         }
         for message in &entry.messages {
             let direction = usize::from(message.received);
-            routine.payload[direction].add(message.bytes, times);
+            routine.payload[direction].add(message.bytes, factors);
             let peer = &mut self.peers[message.peer];
             let payload = if entry.on_device { &mut peer.on_device } else { &mut peer.payload };
-            payload[direction].add(message.bytes, times);
+            payload[direction].add(message.bytes, factors);
         }
     }
 
@@ -121,7 +116,10 @@ impl Sums {
         self.wait = zero;
     }
 
-    pub fn into_statistics(self) -> Statistics {
+    pub fn into_statistics(mut self, algorithms: Vec<(Routine, &'static str)>) -> Statistics {
+        for (routine, name) in algorithms {
+            self.routines[routine as usize].algorithm(name);
+        }
         let mut all = Statistics(self.named);
         let mut put = |name: Name, statistic| all.merge_one(name.to_string(), statistic);
         put(Name::Wait, self.wait);

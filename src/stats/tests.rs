@@ -1,6 +1,7 @@
 //! The counters against a plain model, and the timeline's bound.
 
-use super::{Counters, Origin, Statistic};
+use super::{Counters, Entry, Origin, Statistic};
+use crate::types::Routine;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;
@@ -8,7 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 fn counters(tracing: bool) -> Counters {
-    Counters::new(vec!["shm", "shm", "tcp"], std::iter::empty(), tracing)
+    Counters::new(vec!["shm", "shm", "tcp"], Vec::new, tracing)
 }
 
 proptest! {
@@ -16,12 +17,17 @@ proptest! {
         cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
     })]
 
-    /// There are more shapes than slots, and the small ones repeat.
     #[test]
-    fn cached_entries_add_up_as_single_calls_do(
+    fn series_add_up_as_single_calls_do(
         steps in prop::collection::vec((0..100, 1..3usize, prop_oneof![0..3u64, 0..300u64]), 0..2000)
     ) {
         let (counters, mut on) = (counters(false), true);
+        let mut series = [1, 2].map(|peer| {
+            let mut series = counters.series();
+            let fill = |entry: &mut Entry| entry.set_message(Some(peer), false, 3);
+            counters.describe(&mut series, Routine::SendRecv, fill);
+            series
+        });
         let mut model = BTreeMap::<usize, Vec<u64>>::new();
         for (action, peer, bytes) in steps.into_iter().chain([(2, 1, 0), (2, 2, 0)]) {
             match action {
@@ -40,6 +46,14 @@ proptest! {
                     let (all, transport) = (counters.snapshot(), ["", "shm", "tcp"][peer]);
                     prop_assert_eq!(all.get(&format!("peer-{peer}-payload-send")), expected);
                     prop_assert_eq!(all.get(&format!("{transport}-payload-send")), expected);
+                }
+                3 => {
+                    let fill = |entry: &mut Entry| entry.set_message(Some(peer), false, 3);
+                    counters.describe(&mut series[peer - 1], Routine::SendRecv, fill);
+                }
+                4..50 if bytes > 0 => {
+                    series[peer - 1].add(bytes);
+                    model.entry(peer).or_default().extend(on.then_some(3 * bytes));
                 }
                 _ => {
                     counters.message(Some(peer), false, bytes, None);
@@ -73,10 +87,10 @@ fn sums_stop_at_the_largest_integer() {
 #[test]
 fn a_timeline_keeps_the_latest_events_and_the_running_call() {
     let counters = counters(true);
-    let routine = crate::types::Routine::Barrier;
+    let routine = Routine::Barrier;
     for sequence in 1..=65_540 {
         counters.begin(routine.name(), sequence);
-        counters.record(None, routine, |entry| entry.call = Some(0));
+        counters.record(routine, |entry| entry.call = Some(0));
     }
     counters.begin("gather", 65_541);
     let (communicator, id, host) = ("world".into(), "0".into(), "left".into());

@@ -218,43 +218,13 @@ impl Links {
         self.shm.reads_in_place(peer, data, len, access)
     }
 
-    pub fn takes_whole(&self, link: LinkId, len: usize) -> bool {
-        self.shm.takes_whole(link, len)
-    }
-
-    /// # Safety
-    /// As [`Transport::send`].
     #[inline(always)]
-    pub unsafe fn send_whole(
-        &mut self,
-        link: LinkId,
-        header: &Header,
-        data: *const u8,
-        len: usize,
-    ) -> Option<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.shm.send_whole(link, header, data, len) }
-    }
-
-    #[inline(always)]
-    pub fn expect(
-        &mut self,
-        link: LinkId,
-        header: &Header,
-        len: usize,
-        spins: bool,
-    ) -> Option<*const u8> {
-        self.shm.expect(link, header, len, spins)
+    pub fn expect(&self, link: LinkId, header: &Header, len: usize) -> Option<*const u8> {
+        self.shm.expect(link, header, len)
     }
 
     #[inline(always)]
     pub fn release_whole(&mut self, link: LinkId) {
         self.shm.release_whole(link);
-    }
-
-    /// [`progress`](Self::progress), after a call that has moved whole frames only.
-    #[inline(always)]
-    pub fn progress_whole(&mut self) {
-        self.shm.progress();
     }
 }

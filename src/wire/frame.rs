@@ -46,6 +46,7 @@ pub struct PlanCode(u16);
 
 impl PlanCode {
     /// `algorithm` is its code, below 31. `segments` are the numbers that size them.
+    #[inline]
     pub fn new(algorithm: u8, segments: [usize; 3]) -> Self {
         let mix = |hash: u64, part: usize| {
             (hash.rotate_left(29) ^ part as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -71,7 +72,7 @@ impl PlanCode {
 
 impl Fingerprint {
     /// `operator` is zero for a call that has none.
-    #[inline]
+    #[inline(always)]
     pub fn new(routine: Routine, count: usize, type_code: u16, operator: u8, root: usize) -> Self {
         let shape = routine.code() as u64
             | u64::from(operator) << 8
@@ -87,15 +88,20 @@ impl Fingerprint {
     }
 
     /// The type code of a call that only moves data, and counts bytes. `None` matches any type.
-    #[inline]
+    #[inline(always)]
     pub fn moved_type(dtype: Option<DataType>) -> u16 {
-        dtype.map_or(ANY_TYPE, |dtype| IN_BYTES | dtype.code() as u16)
+        if let Some(dtype) = dtype { IN_BYTES | dtype.code() as u16 } else { ANY_TYPE }
+    }
+
+    /// The routine, operator, type and root, in 48 bits.
+    #[inline]
+    pub fn shape(self) -> u64 {
+        self.0[2] & ((1 << PLAN_SHIFT) - 1)
     }
 
     #[inline]
     pub fn planned(self, plan: PlanCode) -> Self {
-        let call = self.0[2] & ((1 << PLAN_SHIFT) - 1);
-        Self([self.0[0], self.0[1], call | u64::from(plan.0) << PLAN_SHIFT])
+        Self([self.0[0], self.0[1], self.shape() | u64::from(plan.0) << PLAN_SHIFT])
     }
 
     pub fn plan(self) -> PlanCode {
@@ -140,6 +146,7 @@ impl Fingerprint {
         self.0[0] & ((1 << SEQUENCE_BITS) - 1)
     }
 
+    #[inline]
     pub fn count(self) -> u64 {
         self.0[1]
     }
@@ -249,9 +256,9 @@ impl Envelope {
         Content { bytes: self.bytes, dtype: self.dtype }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn header(&self) -> Header {
-        let dtype = self.dtype.map_or(ANY_TYPE, |dtype| dtype.code() as u16);
+        let dtype = if let Some(dtype) = self.dtype { dtype.code() as u16 } else { ANY_TYPE };
         let shape = self.parcel as u64 | u64::from(dtype) << 16 | u64::from(self.tag) << 32;
         [u64::from(self.epoch) << SEQUENCE_BITS | self.number, self.bytes as u64, shape]
     }

@@ -26,7 +26,13 @@ pub mod work {
         pub needs_frame: bool,
     }
 
-    pub type Repeat = Operation;
+    pub struct PlanKey;
+
+    impl Operation {
+        pub fn key(&self) -> PlanKey {
+            PlanKey
+        }
+    }
 
     /// A receive ends once this rank has made a send with its tag, as if the peer echoed that.
     #[derive(Clone, Copy)]
@@ -36,6 +42,7 @@ pub mod work {
         pub address: usize,
     }
 
+    #[derive(Clone, Copy)]
     pub enum Work {
         Collective(Operation),
         Chain(()),
@@ -50,6 +57,14 @@ pub mod work {
     }
 
     impl Work {
+        pub fn take(&mut self) -> Self {
+            *self
+        }
+
+        pub fn is_heavy(&self, _ranks: usize) -> bool {
+            matches!(self, Self::Collective(Operation { needs_frame: true }))
+        }
+
         pub fn is_collective(&self) -> bool {
             matches!(self, Self::Collective(_))
         }
@@ -75,22 +90,39 @@ pub mod setup {
     }
 }
 
+/// A model has one communicator with requests.
+mod unattended {
+    pub fn turn_to<T>(_shared: &T, _leaves: bool) {}
+}
+
 /// A wait sleeps at once, with no spinning or yielding.
 mod idle {
+    use super::executor::Endpoints;
     use std::time::{Duration, Instant};
 
-    #[derive(Default)]
+    pub const NAP: Duration = Duration::ZERO;
+    pub const NAPS: u32 = 1;
+
+    #[derive(Clone, Copy)]
+    pub enum Next {
+        Poll,
+        Inspect(Instant),
+        Sleep(Instant),
+    }
+
     pub struct Idle {
-        pub polls: u32,
         pub stopwatch: Stopwatch,
     }
 
-    #[derive(Default)]
-    pub struct Stopwatch(());
+    pub struct Stopwatch;
 
     impl Idle {
-        pub fn pause(&mut self, _spins: u32) -> Option<Instant> {
-            Some(Instant::now() - Duration::from_secs(1))
+        pub fn new(_: &Endpoints, _is_caller: bool) -> Self {
+            Self { stopwatch: Stopwatch }
+        }
+
+        pub fn pause(&mut self, _: &mut Endpoints) -> Next {
+            Next::Sleep(Instant::now() - Duration::from_secs(1))
         }
     }
 
@@ -103,11 +135,6 @@ mod idle {
 mod failure_detector {
     use super::shared::SharedState;
     use crate::error::Error;
-
-    #[derive(Default)]
-    pub struct FailureDetector {
-        pub spins: u32,
-    }
 
     pub fn known_failure(_: &SharedState, _: Option<()>) -> Option<Error> {
         None

@@ -1,8 +1,7 @@
 //! A communicator's queue: who drives the engine, how it changes hands, and who is woken.
 
 use crate::control::Membership;
-use crate::engine::queue::Executor;
-use crate::engine::request::Completion;
+use crate::engine::queue::{Executor, Started};
 use crate::engine::setup::Setup;
 use crate::engine::shared::Stop;
 use crate::engine::work::{Operation, Transfer, Work};
@@ -51,12 +50,12 @@ fn run(executor: &Executor, work: Work) -> Result<()> {
     unsafe { executor.run(work) }
 }
 
-fn start(executor: &Executor, works: Vec<Work>) -> Arc<Completion> {
+fn start(executor: &Executor, works: Vec<Work>) -> Started {
     // SAFETY: a model's work points to nothing.
     unsafe { Executor::start_all(vec![(executor, works)]) }.unwrap()
 }
 
-fn finish(request: &Completion) {
+fn finish(request: &Started) {
     assert_eq!(request.wait(None), Some(Ok(())));
 }
 
@@ -100,11 +99,7 @@ fn a_caller_hands_unfinished_work_to_the_progress_thread() {
 #[test]
 fn a_caller_never_takes_an_engine_that_has_work() {
     model(1, |executor| {
-        let first = beside(executor, |executor| {
-            // SAFETY: a model's work points to nothing.
-            let repeated = unsafe { executor.repeat(&QUICK) };
-            repeated.unwrap_or_else(|| run(executor, Work::Collective(QUICK))).unwrap();
-        });
+        let first = beside(executor, |executor| run(executor, Work::Collective(QUICK)).unwrap());
         let receiver = beside(executor, |executor| {
             run(executor, receive(1)).unwrap();
             executor.member().deliver_frame();

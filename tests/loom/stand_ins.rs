@@ -81,7 +81,13 @@ pub mod control {
     }
 
     #[derive(Default)]
+    pub struct RankTable {
+        pub members: [(); 2],
+    }
+
+    #[derive(Default)]
     pub struct Membership {
+        pub rank_table: RankTable,
         version: AtomicU32,
         doorbell: Doorbell,
         /// Whether the one frame that a peer sends is there.

@@ -48,15 +48,10 @@ impl Engine {
         // Messages that move must not hide a collective that does not.
         let since =
             if self.current.is_some() { *self.stalled_since.get_or_insert(since) } else { since };
+        let call = self.call();
         let is_timed =
             || self.current.is_some() || !self.messages.all_have(|options| options.untimed);
-        self.detector.inspect(
-            &self.shared,
-            self.current.as_ref().map(|current| current.call),
-            &self.endpoints,
-            since,
-            is_timed,
-        )
+        self.detector.inspect(&self.shared, call, &self.endpoints, since, is_timed)
     }
 
     /// Acts on the error of [`inspect`](Self::inspect). If independent messages are among its causes,
@@ -118,11 +113,12 @@ impl Engine {
     #[cold]
     pub(super) fn give_up(&mut self) {
         let error = self.shared.failure().cloned();
-        // First of all, because a chain may have lent memory that it owns.
+        // First of all, because a peer may be reading memory that a chain owns.
         self.endpoints.links.cancel();
         (self.failed, self.endpoints.moved, self.current) = (true, true, None);
         self.waiting.clear();
-        self.run.abandon();
+        self.stages = None;
+        self.run.abandon(&self.endpoints);
         self.messages.clear();
         if std::mem::take(&mut self.own) > 0 {
             self.own_error = error.clone();

@@ -15,7 +15,7 @@ impl Posted {
 }
 
 impl Partner {
-    fn receiving(&self) -> Option<&Posted> {
+    pub(super) fn receiving(&self) -> Option<&Posted> {
         match &self.incoming {
             Some(Incoming { target: Target::Receive(receive), .. }) => Some(receive),
             _ => None,
@@ -40,10 +40,11 @@ impl Messages {
     /// their tickets. It drops none unless all are independent.
     pub fn drop_independent(&mut self, peer: Option<usize>) -> Vec<Ticket> {
         let is_wanted = |posted: &Posted| posted.transfer.peer == peer;
-        let matched = peer.iter().flat_map(|peer| self.partners[*peer].posted());
+        let matched =
+            peer.and_then(|peer| self.partners.get(peer)).into_iter().flat_map(Partner::posted);
         let all: Vec<_> =
             matched.chain(self.unmatched.values().filter(|posted| is_wanted(posted))).collect();
-        if !all.iter().all(|posted| posted.is_independent()) {
+        if all.is_empty() || !all.iter().all(|posted| posted.is_independent()) {
             return Vec::new();
         }
         let tickets = all.iter().map(|posted| posted.ticket).collect();
@@ -54,8 +55,10 @@ impl Messages {
                 // What the peer had sent can still be received.
                 let is_stash = partner.receiving().is_none();
                 let incoming = partner.incoming.take().filter(|_| is_stash);
-                let Partner { sends, active, .. } = *partner;
-                *partner = Partner { incoming, sends, active, ..Partner::default() };
+                let Partner { sends, arrivals, active, .. } = *partner;
+                let series = std::mem::take(&mut partner.series);
+                *partner =
+                    Partner { incoming, sends, arrivals, active, series, ..Partner::default() };
             }
         }
         tickets

@@ -1,45 +1,73 @@
 //! Enters a finished operation in the statistics.
 
-use super::{PROGRAMS, Run};
+use super::Run;
 use crate::algorithms::Algorithm;
-use crate::engine::program::Shape;
-use crate::engine::work::PAYLOAD;
-use crate::plan::Varying;
-use crate::stats::Counters;
+use crate::engine::program::Program;
+use crate::plan::{Layout, Varying};
+use crate::stats::{Counters, Entry};
 
 impl Run {
-    /// Counts the operation that has just finished, which was a whole call. Out of line, so that a
-    /// profiler can show what counting costs.
-    #[inline(never)]
-    pub fn count_call(&self, counters: &Counters) {
-        if self.programs[self.current % PROGRAMS].shape.varying.is_some()
-            || !counters.repeat(&self.key)
-        {
-            self.record(counters, true);
+    /// Counts the operation that has just finished, which was a whole call. The messages of an even
+    /// one are in proportion to its blocks, so one series counts calls of every size.
+    #[inline(always)]
+    pub fn count_call(&mut self, counters: &Counters) {
+        let program = &self.cache.programs[self.program];
+        match &program.series {
+            Some(series) if program.series_count == 0 && self.is_even() => {
+                series.add(self.binding.block as u64)
+            }
+            _ => self.count_uneven(counters),
         }
+    }
+
+    #[inline(never)]
+    fn count_uneven(&mut self, counters: &Counters) {
+        let routine = self.call().routine().expect("this rank made the fingerprint");
+        if self.binding.varying.is_some() || counters.is_tracing() {
+            return counters.record(routine, |entry| entry.call = Some(self.describe(entry)));
+        }
+        let (count, scale) = match self.ticks {
+            None => (0, self.binding.block as u64),
+            Some(_) => (self.call().count() as usize, 1),
+        };
+        let program = &mut self.cache.programs[self.program];
+        let mut series = program.series.take().unwrap_or_else(|| counters.series());
+        if std::mem::replace(&mut program.series_count, count) != count {
+            counters.describe(&mut series, routine, |entry| {
+                entry.call = Some(self.describe(entry));
+                entry.divide(scale.max(1));
+            });
+        }
+        series.add(scale);
+        self.cache.programs[self.program].series = Some(series);
     }
 
     /// Counts a stage of a chain, and gives its size.
     pub fn count_stage(&self, counters: &Counters) -> u64 {
-        self.record(counters, false)
+        let routine = self.call().routine().expect("this rank made the fingerprint");
+        counters.record(routine, |entry| _ = self.describe(entry));
+        self.payload_bytes()
     }
 
-    #[cold]
-    #[inline(never)]
-    fn record(&self, counters: &Counters, whole: bool) -> u64 {
-        let Shape { plan, layout, varying, widths, .. } = &self.programs[self.current].shape;
-        let (varying, payload) = (varying.as_deref(), self.key[2] & PAYLOAD != 0);
-        let count_of = |varying: &Varying| varying.largest_side() as u64;
-        let bytes =
-            varying.map_or(self.call.count(), count_of) * widths[0] as u64 * u64::from(payload);
-        let routine = self.call.routine().expect("this rank made the fingerprint");
-        counters.record((whole && varying.is_none()).then_some(self.key), routine, |entry| {
-            entry.call = whole.then_some(bytes);
-            if payload {
-                entry.algorithm = Some((plan.algorithm.unwrap_or(Algorithm::Direct).name(), bytes));
-                layout.messages(plan, varying, *widths, &mut entry.messages);
-            }
-        });
+    fn payload_bytes(&self) -> u64 {
+        let Program { key, widths, .. } = &self.cache.programs[self.program];
+        let varying = self.binding.varying.as_deref();
+        let count = varying.map_or(self.call().count() as usize, Varying::largest_side);
+        (count * widths[0]) as u64 * u64::from(key.has_payload())
+    }
+
+    /// Fills in the algorithm and the messages, and gives the size.
+    fn describe(&self, entry: &mut Entry) -> u64 {
+        let Program { key, plan, widths, .. } = &self.cache.programs[self.program];
+        let bytes = self.payload_bytes();
+        if key.has_payload() {
+            let layout = match self.ticks {
+                None => Layout::even(self.binding.block),
+                Some(_) => self.binding.layout,
+            };
+            entry.algorithm = Some((plan.algorithm.unwrap_or(Algorithm::Direct).name(), bytes));
+            layout.messages(plan, self.binding.varying.as_deref(), *widths, &mut entry.messages);
+        }
         bytes
     }
 }

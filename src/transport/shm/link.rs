@@ -243,16 +243,10 @@ impl ShmLink {
             .then(|| (region.at(start).cast_const(), length))
     }
 
-    /// The bytes of the front frame, of which none are consumed, if it comes within so many `looks`
-    /// and has this header and length.
+    /// The bytes of the front frame, if none are consumed and it has this header and length.
     #[inline(always)]
-    pub fn expect(&self, header: &Header, len: usize, looks: u32) -> Option<*const u8> {
-        let look = || self.reader.front(self.rings().1);
-        let look_again = |_| {
-            std::hint::spin_loop();
-            look()
-        };
-        let cell = look().or_else(|| (1..looks).find_map(look_again))?;
+    pub fn expect(&self, header: &Header, len: usize) -> Option<*const u8> {
+        let cell = self.reader.front(self.rings().1).filter(|_| self.offset == 0)?;
         let (base, length) = self.locate(cell)?;
         if length >= SMALLEST_STREAMED {
             self.reader.echo(self.rings().1);

@@ -128,13 +128,6 @@ impl Shm {
         result
     }
 
-    /// Whether the link sends `len` bytes as one frame.
-    pub fn takes_whole(&self, id: LinkId, len: usize) -> bool {
-        let share = self.shares[id.lane() as usize];
-        let slots = self.segment.slots().filter(|_| self.reaches(id));
-        slots.is_some_and(|slots| frame_bytes(len, share, &slots.region, false) == len)
-    }
-
     /// Has the rings that were written cleared for the slot's next communicator.
     pub(super) fn note_used_rings(&self) {
         let Some(slots) = self.segment.slots() else { return };

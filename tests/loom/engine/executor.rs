@@ -1,10 +1,9 @@
 //! Takes, orders and ends work in the same steps as the library's engine.
 
-use super::failure_detector::FailureDetector;
-use super::order::Order;
+use super::order::{Batch, Order};
 use super::request::Ticket;
 use super::shared::SharedState;
-use super::work::{Operation, Repeat, Work};
+use super::work::{Operation, PlanKey, Work};
 use crate::error::{Error, Result};
 use crate::primitives::futex::FOR_EVER;
 use std::collections::VecDeque;
@@ -30,11 +29,12 @@ impl Links {
 pub struct Endpoints {
     pub links: Links,
     pub waits: Vec<Wait>,
+    pub spins: u32,
     moved: bool,
 }
 
 impl Endpoints {
-    pub fn linger(&self) {}
+    pub fn spin(&self) {}
 }
 
 #[derive(Default)]
@@ -48,7 +48,6 @@ struct Running {
 pub struct Engine {
     pub shared: Arc<SharedState>,
     pub endpoints: Endpoints,
-    pub detector: FailureDetector,
     pub seen: u32,
     pub own: usize,
     own_error: Option<Error>,
@@ -58,8 +57,8 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(shared: Arc<SharedState>) -> Self {
-        let (endpoints, detector, order, running) = Default::default();
-        Self { shared, endpoints, detector, seen: 0, own: 0, own_error: None, order, running }
+        let (endpoints, order, running) = Default::default();
+        Self { shared, endpoints, seen: 0, own: 0, own_error: None, order, running }
     }
 
     /// No peer fails, and no sleep has a deadline to hide a lost wake-up.
@@ -75,25 +74,23 @@ impl Engine {
         self.own == 0 && self.order.is_idle()
     }
 
-    pub fn submit(&mut self, work: Work) {
+    pub fn submit(&mut self, works: &mut [Work], _spins: bool) {
+        assert!(self.is_idle(), "a caller took an engine that has work");
         self.attend();
-        self.own += 1;
-        self.accept(work, Ticket::Driver);
+        self.own += works.len();
+        works.iter().for_each(|work| self.accept(*work, Ticket::Driver));
     }
 
-    pub fn submit_first(&mut self, operation: &mut Operation) {
-        assert!(self.is_idle(), "a caller took an engine that has work");
-        self.submit(Work::Collective(*operation));
+    pub fn submit_one(&mut self, operation: &mut Operation, _: PlanKey) {
+        self.submit(&mut [Work::Collective(*operation)], true);
     }
 
-    pub fn fits_fast_path(&self, _: &Repeat) -> bool {
-        self.shared.member.version() == self.seen && self.shared.failure().is_none()
-    }
-
-    pub fn fast_path(&mut self, operation: &Repeat) {
-        assert!(self.is_idle(), "a caller took an engine that has work");
-        self.own = 1;
-        self.accept(Work::Collective(*operation), Ticket::Driver);
+    pub fn enqueue(&mut self, batch: Batch) {
+        self.attend();
+        self.order.add(batch, 2);
+        if self.shared.failure().is_some() {
+            self.give_up();
+        }
     }
 
     pub fn take_result(&mut self) -> Result<()> {
