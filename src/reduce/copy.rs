@@ -1,5 +1,7 @@
 //! Copies, at the best width for their size.
 
+use super::vector::{Portable, Vector};
+use super::zip::LINE;
 use super::{Level, Store};
 use crate::tally;
 
@@ -35,6 +37,91 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, store: Store) {
             2.. => both_ends(to, from, bytes, 2),
             1 => to.copy_from_nonoverlapping(from, 1),
             0 => {}
+        }
+    }
+}
+
+/// Where a copy writes, and where it reads.
+pub type Ends = (*mut u8, *const u8);
+
+/// Makes two copies of `bytes` each, a line of one and then a line of the other. A copy that waits
+/// for memory leaves the core idle, and the other runs in that time. The second uses cached stores.
+///
+/// # Safety
+/// As for [`copy`], for both; and neither writes what the other touches.
+pub unsafe fn copy_two(first: Ends, second: Ends, bytes: usize, store: Store) {
+    // SAFETY: the caller's promise, and the processor has the instructions.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            #[target_feature(enable = "avx2")]
+            unsafe fn with_avx2(first: Ends, second: Ends, bytes: usize, store: Store) {
+                // SAFETY: the caller's promise.
+                unsafe { interleave::<super::x86::Avx2>(first, second, bytes, store) }
+            }
+            return with_avx2(first, second, bytes, store);
+        }
+        interleave::<Portable>(first, second, bytes, store)
+    }
+}
+
+#[inline(always)]
+unsafe fn interleave<V: Vector>(first: Ends, second: Ends, bytes: usize, store: Store) {
+    let heads = [first, second].map(|(to, _)| (to.addr().wrapping_neg() % LINE).min(bytes));
+    let body = (bytes - heads[0].max(heads[1])) / LINE * LINE;
+    // SAFETY: the caller's promise. Each body starts at a line of its destination, and a fence follows.
+    unsafe {
+        for ((to, from), head) in [first, second].into_iter().zip(heads) {
+            tally::moved(to.add(head), body);
+            copy(to, from, head, Store::Cached);
+            copy(to.add(head + body), from.add(head + body), bytes - head - body, Store::Cached);
+        }
+        let (a_to, a_from) = (first.0.add(heads[0]), first.1.add(heads[0]));
+        let (b_to, b_from) = (second.0.add(heads[1]), second.1.add(heads[1]));
+        macro_rules! lines {
+            ($write:ident) => {
+                for line in (0..body).step_by(LINE) {
+                    for at in (0..LINE / V::BYTES).map(|part| line + part * V::BYTES) {
+                        V::load(a_from.add(at), V::BYTES).$write(a_to.add(at), V::BYTES);
+                    }
+                    for at in (0..LINE / V::BYTES).map(|part| line + part * V::BYTES) {
+                        V::load(b_from.add(at), V::BYTES).store(b_to.add(at), V::BYTES);
+                    }
+                }
+            };
+        }
+        match store {
+            Store::Cached => lines!(store),
+            Store::Streaming => lines!(stream),
+        }
+        store.fence();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_copies_at_once_write_their_own_bytes_and_no_others() {
+        let source = Vec::from_iter((0..2000).map(|index| (index * 7 % 251) as u8 + 1));
+        for (bytes, shift) in (0..700).step_by(13).flat_map(|n| (0..70).map(move |at| (n, at))) {
+            let (mut output, mut expected) = (vec![0; 2000], vec![0; 2000]);
+            let places = [(shift, 3), (1000 + shift * 5 % 64, 900 + shift)];
+            let base = output.as_mut_ptr();
+            let [first, second] = places.map(|(to, from)| {
+                expected[to..][..bytes].copy_from_slice(&source[from..][..bytes]);
+                (base.wrapping_add(to), source[from..].as_ptr())
+            });
+            // SAFETY: the ranges are in bounds, and apart.
+            unsafe {
+                match shift % 3 {
+                    0 => interleave::<Portable>(first, second, bytes, Store::Streaming),
+                    1 => copy_two(first, second, bytes, Store::Streaming),
+                    _ => copy_two(first, second, bytes, Store::Cached),
+                }
+            }
+            assert!(output == expected, "{bytes} bytes at {shift}");
         }
     }
 }

@@ -22,7 +22,7 @@ mod vector;
 mod x86;
 mod zip;
 
-pub use copy::copy;
+pub use copy::{Ends, copy, copy_two};
 pub use level::Level;
 pub use operands::{Source, Store};
 pub use operator::{CustomOp, Operator};

@@ -16,7 +16,8 @@ use crate::os::sync::Mutex;
 use crate::wire::{Lane, Name};
 use rustix::fd::OwnedFd;
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 pub const CELLS: usize = 32;
@@ -24,11 +25,13 @@ pub const CELLS: usize = 32;
 pub const PAGE: usize = 4096;
 /// A read fault maps the whole aligned stretch of this size, and Linux has no larger base page.
 const ALIGNMENT: usize = 64 << 10;
-const LARGEST_BLOCK: usize = 128 << 10;
+pub const LARGEST_BLOCK: usize = 128 << 10;
 /// Address space for slots and backlogs: so much for a rank, within so much for all.
 const ROOMY_REGION: usize = 256 << 20;
 const ROOMY_ARENA: usize = 8 << 30;
 const FEWEST_SLOTS: usize = 8;
+/// Up to so many ranks, an init touches the memory of the first calls. That is 72 KiB for a peer.
+const MOST_PREPARED: usize = 8;
 /// How many slots that wait for their peers are looked at when one is taken or left.
 const LOOKS: usize = 2;
 
@@ -121,7 +124,7 @@ struct Retired {
 
 /// Hands out the pieces of a range, the most recently used first.
 struct FreeList {
-    fresh: std::ops::Range<usize>,
+    fresh: Range<usize>,
     returned: Vec<usize>,
 }
 
@@ -153,6 +156,14 @@ impl Owner {
     }
 }
 
+/// What a rank and a peer have mapped of each other's heaps. A new communicator starts from this.
+#[derive(Default)]
+pub struct Heaps {
+    /// Our slabs that it has read, a bit each.
+    pub has_read: AtomicU32,
+    pub slabs: Mutex<Vec<Option<Arc<Mapping>>>>,
+}
+
 /// One rank's part of an arena, and its view of the rest.
 pub struct Region {
     pub id: u64,
@@ -164,6 +175,8 @@ pub struct Region {
     slots: Mutex<(FreeList, VecDeque<Retired>)>,
     blocks: Mutex<FreeList>,
     token: OnceLock<Option<(Mapping, u64)>>,
+    /// For each region's rank.
+    pub heaps: Box<[Heaps]>,
     /// For each region's rank and lane, and last for frames with several readers.
     stagings: Box<[Mutex<Staging<CELLS>>]>,
 }
@@ -192,12 +205,35 @@ impl Region {
             token: OnceLock::new(),
             slots: Mutex::new((list(start..start + geometry.slots), VecDeque::new())),
             blocks: Mutex::new(list(start + geometry.slots..end)),
+            heaps: (0..geometry.ranks).map(|_| Heaps::default()).collect(),
             stagings: (0..=2 * geometry.ranks).map(|_| Mutex::default()).collect(),
         });
+        if geometry.ranks <= MOST_PREPARED {
+            region.prepare(index);
+        }
         let mut regions = REGIONS.get().lock();
         regions.retain(|other| other.strong_count() > 0);
         regions.push(Arc::downgrade(&region));
         Ok(region)
+    }
+
+    /// Takes the page faults of the first small calls.
+    fn prepare(&self, own: usize) {
+        let touch = |range: Range<usize>| {
+            // SAFETY: the range is in the arena, and holds no frame. It is written as an atomic, with
+            // its own value, as a peer may be at the first slot.
+            let word = |offset| unsafe { &*self.at(offset).cast::<AtomicU32>() };
+            for offset in range.step_by(PAGE) {
+                let _ = word(offset).compare_exchange(0, 0, Relaxed, Relaxed);
+            }
+        };
+        let start = self.geometry.start(own);
+        touch(start..start + self.geometry.slot);
+        let peers = (0..self.geometry.ranks).filter(|index| *index != own);
+        let lanes = |index| [Lane::Collective, Lane::Message].map(|lane| Some((index, lane)));
+        for reader in peers.flat_map(lanes).chain((self.geometry.ranks > 2).then_some(None)) {
+            self.staging(self.staging_for(reader)).lock().prepare(self).for_each(touch);
+        }
     }
 
     /// The region that `owner` has in the newest arena of its processes. All of them find the same,

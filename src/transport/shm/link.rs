@@ -2,7 +2,7 @@
 
 mod zero_copy_reads;
 
-use super::arena::{CELLS, Region};
+use super::arena::{CELLS, LARGEST_BLOCK, Region};
 use super::doorbell;
 use super::ring::{Cell, INLINE_BYTES, Reader, Ring, Writer};
 use super::segment::Slots;
@@ -68,8 +68,8 @@ pub struct ShmLink {
     sender: Sender,
     store: StoreChoice,
     peer_rank: u32,
-    /// The zero-copy read that is out: its frame's number, its first term and its length.
-    offered: Option<(u32, u64, usize)>,
+    /// The zero-copy read that is out: its frame's number, its terms and its length.
+    offered: Option<(u32, [u64; 4], usize)>,
 }
 
 impl ShmLink {
@@ -239,7 +239,7 @@ impl ShmLink {
         }
         let ((place, length), region) = (unpack(descriptor), self.region());
         let start = cell.body[0].load(Relaxed) as usize;
-        (place == STAGED && length <= region.size().saturating_sub(start))
+        (place == STAGED && length <= region.size().saturating_sub(start).min(LARGEST_BLOCK))
             .then(|| (region.at(start).cast_const(), length))
     }
 

@@ -17,8 +17,9 @@ pub enum Neighbour {
 pub struct Peer {
     /// `None` if there are none.
     pub neighbour: Option<Neighbour>,
-    /// Our slabs that it has been offered, a bit each, and its slabs that we have mapped.
+    /// Our slabs that it has been offered, a bit each.
     pub offered: u32,
+    /// Its slabs that we have mapped, as far as this communicator has needed them.
     pub slabs: Vec<Option<Arc<Mapping>>>,
     /// Frames to stage before a slab is tried again, and how many tries in a row have failed.
     pub shunned: u32,

@@ -3,7 +3,7 @@
 //! Each rank reserves a slot and tells the others where it is. If all are in one arena, that is all
 //! there is to do. Otherwise the first rank makes an arena, and passes it to the others.
 
-use super::arena::{CELLS, Geometry, Owner, PAGE, Region, Slot, SlotHead, UsedRing};
+use super::arena::{CELLS, Geometry, Heaps, Owner, PAGE, Region, Slot, SlotHead, UsedRing};
 use super::ring::Ring;
 use super::status_block::StatusBlock;
 use crate::error::Result;
@@ -246,8 +246,15 @@ impl Slots {
 
     /// The number of this rank's staging for local rank `to`.
     pub fn staging_for(&self, to: usize, lane: Lane) -> usize {
-        let index = self.region.index_of(self.slots[to].offset).expect("checked at the join");
-        self.region.staging_for(Some((index, lane)))
+        self.region.staging_for(Some((self.region_of(to), lane)))
+    }
+
+    pub fn heaps(&self, peer: usize) -> &Heaps {
+        &self.region.heaps[self.region_of(peer)]
+    }
+
+    fn region_of(&self, local_rank: usize) -> usize {
+        self.region.index_of(self.slots[local_rank].offset).expect("checked at the join")
     }
 
     /// Has the ring from this rank to another cleared before the slot is used again.

@@ -10,6 +10,7 @@
 
 use super::ring::Ring;
 use std::collections::VecDeque;
+use std::ops::Range;
 
 const LINE: usize = 64;
 /// A reader's processor fetches past the end of a frame, and the writer would have to take those
@@ -19,7 +20,8 @@ const UNSPACED: usize = 16 << 10;
 /// The circle starts at this size. It grows fourfold, to a size that has passed through it so often.
 const FIRST_BYTES: usize = 32 << 10;
 const LAPS: usize = 32;
-/// Smaller frames gain nothing by a larger circle, and nor do those that bypass the caches.
+/// Smaller frames, and those that bypass the caches, gain only by asking the reader less often. They
+/// take the circle one step.
 const SMALLEST_COUNTED: usize = 2048;
 /// Blocks that a backlog has added go back when this many have been filled without one.
 const CALM_BLOCKS: u32 = 4096;
@@ -150,7 +152,7 @@ impl<const N: usize> Staging<N> {
             }
         }
         let used = std::mem::take(&mut self.used);
-        if sender.is_cached && len >= SMALLEST_COUNTED {
+        if steps == 0 || sender.is_cached && len >= SMALLEST_COUNTED {
             self.traffic = self.traffic.saturating_add(used);
         }
         self.limit = (wanted / self.blocks.len()).max(len).min(whole);
@@ -185,6 +187,13 @@ impl<const N: usize> Staging<N> {
             Some(peer) if !may_grow => Err(Room::HeldBy(peer as usize)),
             _ => self.add(source, true).then(|| self.calm = 0).ok_or(Room::Exhausted),
         }
+    }
+
+    /// Gives a new staging its first blocks, and says which parts of them the first frames use.
+    pub fn prepare(&mut self, source: &impl Blocks) -> impl Iterator<Item = Range<usize>> {
+        while self.blocks.len() < 2 && self.add(source, false) {}
+        let len = source.block_bytes().min(FIRST_BYTES / 2);
+        self.blocks.iter().map(move |block| block.offset..block.offset + len)
     }
 
     fn add(&mut self, source: &impl Blocks, needed: bool) -> bool {

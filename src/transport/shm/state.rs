@@ -16,7 +16,7 @@ pub struct Shm {
     /// A link is made when it is first used.
     pub(super) links: Vec<Option<Box<ShmLink>>>,
     /// `None` for this rank itself, and for those that share no memory with it.
-    local_ranks: Vec<Option<usize>>,
+    pub(super) local_ranks: Vec<Option<usize>>,
     /// The staging that a link may fill, by lane.
     shares: [usize; 2],
     /// Whether the peers that this rank sends to are sending as well. It only sizes frames.

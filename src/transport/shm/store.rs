@@ -12,7 +12,7 @@ use crate::os;
 use crate::reduce::Store;
 
 /// Smaller frames always use cached stores, and take no timing.
-pub const SMALLEST_STREAMED: usize = 512;
+pub const SMALLEST_STREAMED: usize = 896;
 /// A sample costs both ends a cache miss. One is taken for this many bytes, a frame counting as
 /// some more than it has. A new link takes its first ones sooner.
 const SAMPLE_EVERY: usize = 128 << 10;

@@ -3,6 +3,7 @@
 //! A link has one zero-copy read out at a time. The reader answers with the number of bytes that it
 //! took, and whatever it could not reach is staged. So no failure to map or read is ever an error.
 
+use super::arena::Heaps;
 use super::link::ShmLink;
 use super::peers::{Neighbour, Peer};
 use super::state::Shm;
@@ -12,6 +13,7 @@ use crate::os::memory::{self, Mapping};
 use crate::transport::{AccessMethod, Broken, Frame, LinkId};
 use crate::wire::Header;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Less is one frame, and staging is done before a reader's answer could be back.
 pub const SMALLEST_ZERO_COPY_READ: usize = (8 << 10) + 1;
@@ -40,12 +42,25 @@ impl Shm {
 
     /// Takes the mapping of a slab that `peer` has offered.
     pub fn adopt(&mut self, peer: usize, slab: usize, mapping: Arc<Mapping>) {
-        if let Some(Peer { slabs, .. }) = self.peers.each.get_mut(peer)
-            && slab < MOST_SLABS
-        {
+        if let Some(heaps) = self.heaps(peer).filter(|_| slab < MOST_SLABS) {
+            let slabs = &mut *heaps.slabs.lock();
             slabs.resize(slabs.len().max(slab + 1), None);
             slabs[slab].get_or_insert(mapping);
         }
+    }
+
+    fn heaps(&self, peer: usize) -> Option<&Heaps> {
+        Some(self.segment.slots()?.heaps((*self.local_ranks.get(peer)?)?))
+    }
+
+    /// Where a slab of `peer` is mapped, and its size.
+    fn slab(&mut self, peer: usize, slab: usize) -> Option<(*const u8, usize)> {
+        if !matches!(self.peers.each[peer].slabs.get(slab), Some(Some(_))) {
+            let slabs = self.heaps(peer)?.slabs.lock().clone();
+            self.peers.each[peer].slabs = slabs;
+        }
+        let mapping = self.peers.each[peer].slabs.get(slab)?.as_ref()?;
+        Some((mapping.base().cast_const(), mapping.size()))
     }
 
     /// The status block of the rank that decides for this host what is read in place, and whether it is this
@@ -96,8 +111,14 @@ impl Shm {
     ) -> Option<Option<usize>> {
         let link = self.link(id);
         if link.awaits_reader() {
-            let Some((way, offered, taken)) = link.settle() else { return Some(None) };
-            self.peers.each[id.peer()].learn(way, taken == offered);
+            let Some(([way, _, slab, _], offered, taken)) = link.settle() else {
+                return Some(None);
+            };
+            let peer = &mut self.peers.each[id.peer()];
+            peer.learn(way, taken == offered);
+            if let Some(heaps) = self.heaps(id.peer()).filter(|_| way == BY_SLAB && taken > 0) {
+                heaps.has_read.fetch_or(1 << slab, Relaxed);
+            }
             return (taken > 0).then_some(Some(taken));
         }
         if link.has_cell() {
@@ -117,24 +138,25 @@ impl Shm {
         if access == AccessMethod::Nothing || len < SMALLEST_ZERO_COPY_READ {
             return None;
         }
-        let account = &mut self.peers.each[peer];
+        let has_read = self.heaps(peer)?.has_read.load(Relaxed);
+        let known = &mut self.peers.each[peer];
         let address = data.expose_provenance() as u64;
-        let Neighbour::Process(pid) = account.neighbour? else {
+        let Neighbour::Process(pid) = known.neighbour? else {
             return Some([BY_ADDRESS, address, 0, 0]);
         };
         if let Some(heap::Allocation { slab, offset }) = heap::find(data, len) {
-            if account.offered & 1 << slab == 0 {
-                account.offered |= 1 << slab;
+            if (known.offered | has_read) & 1 << slab == 0 {
+                known.offered |= 1 << slab;
                 self.control.offer_slab(peer, slab);
-                (account.shunned, account.failures) = (4, 0);
+                (known.shunned, known.failures) = (4, 0);
             }
-            let ready = account.shunned == 0;
-            account.shunned = account.shunned.saturating_sub(1);
+            let ready = known.shunned == 0;
+            known.shunned = known.shunned.saturating_sub(1);
             return ready.then_some([BY_SLAB, offset as u64, slab as u64, 0]);
         }
         if access != AccessMethod::Anything
             || pid.is_none()
-            || account.cannot_pull
+            || known.cannot_pull
             || len < SMALLEST_PULL
         {
             return None;
@@ -155,16 +177,15 @@ impl Shm {
             return Ok(None);
         };
         let [way, start, slab, _] = zero_copy_read.terms.map(|word| word as usize);
-        let account = &self.peers.each[id.peer()];
-        let base = match (way as u64, account.neighbour) {
+        let base = match (way as u64, self.peers.each[id.peer()].neighbour) {
             (BY_ADDRESS, Some(Neighbour::Thread)) => {
                 self.with_link(id, ShmLink::pin).then(|| std::ptr::with_exposed_provenance(start))
             }
-            (BY_SLAB, _) => match account.slabs.get(slab).and_then(Option::as_ref) {
-                Some(slab) if zero_copy_read.len > slab.size().saturating_sub(start) => {
+            (BY_SLAB, _) => match self.slab(id.peer(), slab) {
+                Some((_, size)) if zero_copy_read.len > size.saturating_sub(start) => {
                     return Err(Broken);
                 }
-                slab => slab.map(|slab| slab.base().wrapping_add(start).cast_const()),
+                slab => slab.map(|(base, _)| base.wrapping_add(start)),
             },
             (BY_PULL, Some(Neighbour::Process(Some(_)))) if copying => Some(std::ptr::null()),
             (BY_ADDRESS | BY_PULL, _) => None,

@@ -17,18 +17,18 @@ pub struct ZeroCopyRead {
 impl ShmLink {
     /// Follows [`has_cell`](Self::has_cell).
     pub fn offer(&mut self, header: &Header, len: usize, terms: &[u64; 4]) {
-        self.offered = Some((self.post(IN_PLACE, len, header, terms), terms[0], len));
+        self.offered = Some((self.post(IN_PLACE, len, header, terms), *terms, len));
     }
 
     pub fn awaits_reader(&self) -> bool {
         self.offered.is_some()
     }
 
-    /// Once the reader is done: the zero-copy read's first term, its length, and how much was taken.
-    pub fn settle(&mut self) -> Option<(u64, usize, usize)> {
-        let (_, way, len) = self.offered.filter(|(number, ..)| self.has_consumed(*number))?;
+    /// Once the reader is done: the zero-copy read's terms, its length, and how much was taken.
+    pub fn settle(&mut self) -> Option<([u64; 4], usize, usize)> {
+        let (_, terms, len) = self.offered.filter(|(number, ..)| self.has_consumed(*number))?;
         self.offered = None;
-        Some((way, len, len.min(self.rings().0.receipt().taken.load(Relaxed) as usize)))
+        Some((terms, len, len.min(self.rings().0.receipt().taken.load(Relaxed) as usize)))
     }
 
     /// Follows a revoke. A pin lasts for one pass of its holder, which does not wait meanwhile.
