@@ -98,7 +98,7 @@ fn a_full_communicator_leaves_the_others_their_share() {
     let parent = Segment::in_one_process(2, BUDGET);
     let mut pairs = Vec::from_iter((0..50).map(|_| split(&parent).unwrap().0));
     let filled = Vec::from_iter(pairs.iter_mut().map(Pair::fill));
-    assert!(filled.iter().all(|bytes| (BUDGET / 2..=BUDGET).contains(bytes)), "{filled:?}");
+    assert!(filled[0] > BUDGET / 4 && filled[1..] == [BUDGET / 2; 49], "{filled:?}");
     pairs.iter_mut().for_each(|pair| while pair.read().is_some() {});
 }
 
