@@ -71,6 +71,7 @@ static void hold_many(struct ranks *ranks, collrsComm_t (*make)(struct ranks *))
 }
 
 static void hold_splits(struct ranks *ranks) { hold_many(ranks, by_split); }
+static void hold_inits(struct ranks *ranks) { hold_many(ranks, by_id); }
 
 static void under_256_descriptors(void (*body)(struct ranks *)) {
   CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256}) == 0);
@@ -78,6 +79,7 @@ static void under_256_descriptors(void (*body)(struct ranks *)) {
 }
 
 PLAIN_TEST(sharing_by_1000_splits) { under_256_descriptors(hold_splits); }
+PLAIN_TEST(sharing_by_1000_inits) { under_256_descriptors(hold_inits); }
 
 static void come_and_go(struct ranks *ranks) {
   long resident = 0;

@@ -274,6 +274,9 @@ impl ShmLink {
         }
         self.offset += bytes;
         if self.offset == self.length {
+            if self.length >= SMALLEST_STREAMED {
+                self.reader.echo(self.rings().1);
+            }
             self.pop();
         }
         true
@@ -281,9 +284,7 @@ impl ShmLink {
 
     #[inline(always)]
     pub fn pop(&mut self) {
-        if std::mem::take(&mut self.offset) >= SMALLEST_STREAMED {
-            self.reader.echo(self.rings().1);
-        }
+        self.offset = 0;
         self.reader.pop(self.rings().1);
         self.pending |= doorbell::ROOM;
     }
