@@ -106,13 +106,41 @@ impl Tasks {
         self.list.push(task);
     }
 
+    /// Hands the links the first local copy that follows an unfinished send, and gives its index.
+    #[inline(always)]
+    fn start_side_copy<const EVEN: bool>(&self, turn: &mut Turn) -> Option<usize> {
+        let (Turn { program, binding, .. }, first) = (&*turn, self.first_unfinished);
+        let mut tasks = self.list.iter().enumerate().skip(first).filter(|it| !it.1.is_finished);
+        tasks.next().filter(|(_, task)| program.steps[task.step].kind.is_send())?;
+        let (index, task, from) = tasks.find_map(|(index, task)| {
+            let Kind::Copy(from) = &program.steps[task.step].kind else { return None };
+            Some((index, task, binding.address::<EVEN>(program, from, task.piece)))
+        })?;
+        if from == task.data || !task.trails.is_empty() || task.store != Store::Cached {
+            return None;
+        }
+        let ends = (task.data.wrapping_add(task.done), from.wrapping_add(task.done).cast_const());
+        // SAFETY: it is the rest of the task's own copy, which trails no send. The pass ends the side
+        // copy, or else fails, and an engine that gives up cancels its links.
+        unsafe { turn.endpoints.links.start_side_copy(ends, task.bytes - task.done) };
+        Some(index)
+    }
+
     /// Gives every task a turn. True if none is left.
     #[inline(never)]
     pub fn advance<const EVEN: bool>(&mut self, turn: &mut Turn) -> Checked<bool> {
-        let mut all_finished = true;
+        let (mut all_finished, side_copy) = (true, self.start_side_copy::<EVEN>(turn));
         for index in self.first_unfinished..self.list.len() {
             let (earlier, [task, ..]) = self.list.split_at_mut(index) else { break };
-            if !task.is_finished {
+            let done = task.done;
+            if side_copy == Some(index) {
+                task.done = task.bytes - turn.endpoints.links.end_side_copy();
+            }
+            if task.done > done {
+                // The sends have had this task's turn.
+                task.is_finished = task.done == task.bytes;
+                all_finished &= task.is_finished;
+            } else if !task.is_finished {
                 let is_reading = |send: &&Task| !send.is_finished && send.data == task.data;
                 let sends = earlier[task.trails.clone()].iter().filter(is_reading);
                 task.turn::<EVEN>(

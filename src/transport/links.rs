@@ -7,7 +7,7 @@ use super::interface::{AccessMethod, Broken, Frame, LinkId, LinkState, Transport
 use super::setup::Delivery;
 use super::shm::{Shm, StatusBlock};
 use crate::cost::Capabilities;
-use crate::reduce::Store;
+use crate::reduce::{Ends, Store};
 use crate::wire::Header;
 
 pub struct Links {
@@ -167,6 +167,19 @@ impl Links {
     #[inline(always)]
     pub fn set_exchanging(&mut self, exchanging: bool) {
         self.shm.exchanging = exchanging;
+    }
+
+    /// # Safety
+    /// As [`Shm::start_side_copy`].
+    #[inline]
+    pub unsafe fn start_side_copy(&mut self, ends: Ends, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.shm.start_side_copy(ends, len) }
+    }
+
+    #[inline]
+    pub fn end_side_copy(&mut self) -> usize {
+        self.shm.end_side_copy()
     }
 
     #[inline]

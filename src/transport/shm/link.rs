@@ -3,6 +3,7 @@
 mod zero_copy_reads;
 
 use super::arena::{CELLS, LARGEST_BLOCK, Region};
+use super::copies::SideCopy;
 use super::doorbell;
 use super::ring::{Cell, INLINE_BYTES, Reader, Ring, Writer};
 use super::segment::Slots;
@@ -19,6 +20,8 @@ const PLACE_SHIFT: u32 = 30;
 const INLINE: u32 = 0;
 const STAGED: u32 = 1;
 const IN_PLACE: u32 = 2;
+/// Staged past the caches.
+const STREAMED: u32 = 3;
 
 /// What a link can have pending besides a reason to wake its peer: the end of a pin.
 const UNPIN: u32 = 1 << 31;
@@ -129,7 +132,7 @@ impl ShmLink {
     }
 
     /// # Safety
-    /// `data` is readable for `len` bytes.
+    /// `data` is readable for `len` bytes, and the side copy is valid.
     #[inline(always)]
     pub unsafe fn send(
         &mut self,
@@ -137,13 +140,14 @@ impl ShmLink {
         data: *const u8,
         len: usize,
         busy: bool,
+        side_copy: &mut SideCopy,
     ) -> Option<usize> {
         if !self.has_cell() {
             return None;
         }
         if len > INLINE_BYTES {
             // SAFETY: the caller's promise.
-            return unsafe { self.stage(header, data, len, busy, true) };
+            return unsafe { self.stage(header, data, len, busy, side_copy) };
         }
         // SAFETY: the caller's promise.
         Some(unsafe { self.send_inline(header, data, len) })
@@ -162,19 +166,19 @@ impl ShmLink {
         len
     }
 
-    /// Sends a frame through the staging. If other communicators hold all of that, a message that
-    /// `may_shrink` still moves, a cell at a time. Follows [`has_cell`](Self::has_cell).
+    /// Sends a frame through the staging. If other communicators hold all of that, the message
+    /// still moves, a cell at a time. Follows [`has_cell`](Self::has_cell).
     ///
     /// # Safety
-    /// `data` is readable for `len` bytes.
+    /// As for [`send`](Self::send).
     #[inline(never)]
-    pub unsafe fn stage(
+    unsafe fn stage(
         &mut self,
         header: &Header,
         data: *const u8,
         len: usize,
         busy: bool,
-        may_shrink: bool,
+        side_copy: &mut SideCopy,
     ) -> Option<usize> {
         let region = self.region();
         let len = frame_bytes(len, self.sender.share, region, busy);
@@ -184,13 +188,13 @@ impl ShmLink {
         match room {
             Room::At(offset) => {
                 // SAFETY: the caller's promise; the room is in the arena, and ours until posted.
-                unsafe { reduce::copy(region.at(offset), data, len, store) };
-                self.point_to(header, offset, len);
+                unsafe { side_copy.fill((region.at(offset), data), len, store) };
+                self.point_to(header, offset, len, store);
                 Some(len)
             }
             // SAFETY: the caller's promise.
-            Room::Exhausted if may_shrink => Some(unsafe { self.send_inline(header, data, len) }),
-            _ => None,
+            Room::Exhausted => Some(unsafe { self.send_inline(header, data, len) }),
+            Room::HeldBy(_) => None,
         }
     }
 
@@ -214,8 +218,9 @@ impl ShmLink {
 
     /// Sends bytes that are staged. Follows [`has_cell`](Self::has_cell).
     #[inline(always)]
-    pub fn point_to(&mut self, header: &Header, offset: usize, len: usize) {
-        self.post(STAGED, len, header, &[offset as u64, 0, 0, 0]);
+    pub fn point_to(&mut self, header: &Header, offset: usize, len: usize, store: Store) {
+        let place = if store == Store::Streaming { STREAMED } else { STAGED };
+        self.post(place, len, header, &[offset as u64, 0, 0, 0]);
     }
 
     pub fn has_consumed(&mut self, number: u32) -> bool {
@@ -223,6 +228,12 @@ impl ShmLink {
             self.writer.refresh(self.rings().0);
             self.writer.is_consumed(number)
         }
+    }
+
+    /// Whether the front frame was written past the caches.
+    pub fn is_streamed(&self) -> bool {
+        let front = self.reader.front(self.rings().1);
+        front.is_some_and(|cell| unpack(cell.descriptor.load(Relaxed)).0 == STREAMED)
     }
 
     #[inline(always)]
@@ -239,8 +250,9 @@ impl ShmLink {
         }
         let ((place, length), region) = (unpack(descriptor), self.region());
         let start = cell.body[0].load(Relaxed) as usize;
-        (place == STAGED && length <= region.size().saturating_sub(start).min(LARGEST_BLOCK))
-            .then(|| (region.at(start).cast_const(), length))
+        (matches!(place, STAGED | STREAMED)
+            && length <= region.size().saturating_sub(start).min(LARGEST_BLOCK))
+        .then(|| (region.at(start).cast_const(), length))
     }
 
     /// The bytes of the front frame, if none are consumed and it has this header and length.

@@ -1,6 +1,7 @@
 //! Links through memory that ranks share.
 
 mod arena;
+mod copies;
 pub mod doorbell;
 mod generation;
 mod link;

@@ -1,13 +1,14 @@
 //! One rank's links in shared memory.
 
 use super::arena::share;
+use super::copies::SideCopy;
 use super::link::{ShmLink, frame_bytes};
 use super::peers::{Neighbour, Peers};
 use super::ring::INLINE_BYTES;
 use super::segment::Segment;
 use super::staging::{Room, Sender};
 use crate::config::ZeroCopy;
-use crate::reduce::{self, Store};
+use crate::reduce::{Ends, Store};
 use crate::transport::{ControlPlane, LinkId, Setup};
 use crate::wire::{Header, Lane};
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub struct Shm {
     shares: [usize; 2],
     /// Whether the peers that this rank sends to are sending as well. It only sizes frames.
     pub exchanging: bool,
+    pub(super) side_copy: SideCopy,
     /// The links whose peers may need waking.
     pub(super) to_wake: Vec<LinkId>,
     pub(super) peers: Peers,
@@ -52,6 +54,7 @@ impl Shm {
             links: (0..2 * local_ranks.len()).map(|_| None).collect(),
             shares: [Lane::Collective, Lane::Message].map(|lane| share(budget, ranks, lane)),
             exchanging: false,
+            side_copy: SideCopy::NONE,
             to_wake: Vec::new(),
             peers: Peers::new(local_ranks.len()),
             local_ranks,
@@ -138,6 +141,22 @@ impl Shm {
         }
     }
 
+    /// Has the next sends copy up to `len` more bytes, in the time that they wait for memory.
+    ///
+    /// # Safety
+    /// The ends are valid for that copy until [`end_side_copy`](Self::end_side_copy) or a cancel. No
+    /// send reads what it writes.
+    #[inline]
+    pub unsafe fn start_side_copy(&mut self, ends: Ends, len: usize) {
+        self.side_copy = SideCopy { ends, left: len };
+    }
+
+    /// Says how many of its bytes are left.
+    #[inline]
+    pub fn end_side_copy(&mut self) -> usize {
+        std::mem::take(&mut self.side_copy.left)
+    }
+
     /// Whether `len` bytes are better written once, by [`send_to_all`](Self::send_to_all).
     #[inline]
     pub fn is_worth_sharing(len: usize) -> bool {
@@ -173,8 +192,10 @@ impl Shm {
         match room {
             Room::At(offset) => {
                 // SAFETY: the caller's promise; the room is in the arena, and ours until posted.
-                unsafe { reduce::copy(region.at(offset), data, len, store) };
-                ids.for_each(|id| self.with_link(id, |link| link.point_to(header, offset, len)));
+                unsafe { self.side_copy.fill((region.at(offset), data), len, store) };
+                ids.for_each(|id| {
+                    self.with_link(id, |link| link.point_to(header, offset, len, store))
+                });
                 Ok(len)
             }
             Room::HeldBy(peer) => Err(LinkId::new(peer, Lane::Collective)),

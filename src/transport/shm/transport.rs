@@ -1,5 +1,6 @@
 //! Shared memory as a [`Transport`].
 
+use super::copies::{SMALLEST_HALVED, read_in_halves};
 use super::doorbell;
 use super::state::Shm;
 use crate::cost::Capabilities;
@@ -33,10 +34,13 @@ impl Transport for Shm {
         len: usize,
     ) -> Option<usize> {
         let exchanging = self.exchanging;
-        let link = self.link(id);
+        if self.links[id.0].is_none() {
+            self.link(id);
+        }
+        let link = self.links[id.0].as_mut()?;
         let was_listed = link.is_pending();
-        // SAFETY: the caller's promise.
-        let sent = unsafe { link.send(header, data, len, exchanging) }?;
+        // SAFETY: the caller's promise, and that made for the side copy.
+        let sent = unsafe { link.send(header, data, len, exchanging, &mut self.side_copy) }?;
         if !was_listed {
             self.to_wake.push(id);
         }
@@ -86,7 +90,13 @@ impl Transport for Shm {
             return unsafe { self.pull(id, into, len) };
         }
         // SAFETY: the caller's promise; the frame's bytes stay until they are released.
-        unsafe { reduce::copy(into, frame.data, len, store) };
+        unsafe {
+            if len >= SMALLEST_HALVED && store == Store::Cached && self.link(id).is_streamed() {
+                read_in_halves((into, frame.data), len);
+            } else {
+                reduce::copy(into, frame.data, len, store);
+            }
+        }
         if self.release(id, len) { len } else { 0 }
     }
 
@@ -108,6 +118,7 @@ impl Transport for Shm {
         // Two threads that revoke at once must not wait for each other's pins.
         self.progress();
         self.revoke();
+        self.end_side_copy();
     }
 }
 

@@ -196,7 +196,9 @@ fn changed_lost_and_repeated_bytes_are_an_error_and_never_data() {
         let hits = Arc::new(AtomicUsize::new(0));
         let counted = hits.clone();
         hosts.relay = Some(Arc::new(move |passed, bytes| {
-            if (passed..passed + bytes.len()).contains(&offset) && (offset > 100 || bytes.len() > 200) {
+            if (passed..passed + bytes.len()).contains(&offset)
+                && (offset > 100 || bytes.len() > 200)
+            {
                 counted.fetch_add(1, SeqCst);
                 fault(bytes, offset - passed);
             }
