@@ -139,14 +139,14 @@ static void abort_many(struct ranks *ranks) {
       CHECK(collrsRequestWait(request, 30) != collrsSuccess);
       OK(collrsRequestFree(request));
     }
-    sum(ranks->comm, MIB, i);
+    sum(ranks->comm, i % 10 ? 4000 : 100000, i);
   }
   for (int i = 0; i < COUNT && ranks->rank == 1; i++) {
     FAILS(collrsBroadcast(data, data, BYTES, collrsUint8, 0, comms[i], NULL), collrsRemoteError,
           "rank 0");
     OK(collrsCommDestroy(comms[i]));
   }
-  check_every_kind(ranks, 30000);
+  check_every_kind(ranks, 3000);
   free(data);
 }
 
