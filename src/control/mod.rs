@@ -5,6 +5,8 @@
 
 mod driver;
 pub mod protocol;
+#[cfg(test)]
+mod simulator;
 
 pub use driver::{
     Attempts, Deadline, Events, GrowthId, Membership, RankState, RankTable, Rendezvous,

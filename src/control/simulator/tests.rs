@@ -1,0 +1,198 @@
+//! `SIMULATOR_SEEDS=A..B` chooses the seeds, and `SIMULATOR_TRACE=1` prints every message.
+
+use super::random::Random;
+use super::scenario::{Fault, Kind, Operation, Scenario, Trigger};
+use super::world::{Bug, Load, World};
+use crate::control::protocol::Output;
+use crate::wire::{Gossip, Message, Notice, Stance, Step, Word};
+use std::time::Duration;
+
+fn simulate(seed: u64, bug: Bug) -> World {
+    let mut random = Random(seed);
+    World::run(Scenario::new(&mut random), random, bug)
+}
+
+#[test]
+fn every_schedule_keeps_the_invariants() {
+    let seeds = std::env::var("SIMULATOR_SEEDS").unwrap_or("0..2000".into());
+    let [first, end] =
+        <[&str; 2]>::from(seeds.split_once("..").unwrap()).map(|it| it.parse().unwrap());
+    let (mut failures, mut faults, mut recoveries) = (Vec::new(), 0, 0);
+    for seed in first..end {
+        let run = std::panic::catch_unwind(|| {
+            let world = simulate(seed, Some);
+            let calls = world.shared.calls.borrow();
+            let recovered =
+                calls.iter().filter(|call| call.name == "recover" && call.outcome.is_ok());
+            if end == first + 1 {
+                println!("{:?}", world.shared.scenario);
+                for call in &*calls {
+                    println!(
+                        "{:?} program {} {} {:x?}: {:x?}",
+                        call.times[1] - world.start,
+                        call.program,
+                        call.name,
+                        call.occasion,
+                        call.outcome
+                    );
+                }
+            }
+            (
+                world.check().map_err(|why| format!("{:?}: {why}", world.shared.scenario.kind)),
+                world.struck.len(),
+                recovered.count(),
+            )
+        });
+        let (verdict, struck, recovered) = run.unwrap_or((Err("a panic".into()), 0, 0));
+        failures.extend(verdict.err().map(|why| format!("seed {seed}: {why}")));
+        (faults, recoveries) = (faults + struck, recoveries + recovered);
+    }
+    println!(
+        "{} schedules, {faults} faults, {recoveries} ranks recovered, {} failed",
+        end - first,
+        failures.len()
+    );
+    assert!(failures.is_empty(), "{}", failures[..failures.len().min(40)].join("\n"));
+}
+
+#[test]
+fn a_seed_replays_its_run_exactly() {
+    let traces = || Vec::from_iter((0..100).map(|seed| simulate(seed, Some).trace));
+    let mut first = traces();
+    assert_eq!(first, std::thread::spawn(traces).join().unwrap());
+    first.sort_unstable();
+    first.dedup();
+    assert_eq!(first.len(), 100);
+}
+
+/// Drops the messages that match.
+macro_rules! mute {
+    ($message:pat) => {
+        |output| Some(output).filter(|output| !matches!(output, Output::Send(_, $message)))
+    };
+}
+
+#[test]
+fn planted_bugs_are_caught() {
+    let forgets_what_it_accepted: Bug = |mut output| {
+        if let Output::Send(
+            _,
+            Message::Rank { word: Word::Agree(_, Stance::Reply { tally, .. }), .. },
+        ) = &mut output
+        {
+            tally.accepted = None;
+        }
+        Some(output)
+    };
+    let takes_every_end_for_certain: Bug = |mut output| {
+        if let Output::Send(_, Message::Gossip { gossip: Gossip::Left(is_certain), .. }) =
+            &mut output
+        {
+            *is_certain = true;
+        }
+        Some(output)
+    };
+    let bugs: [(&str, Bug, &str); 6] = [
+        ("peers: a connection is never retired", mute!(Message::Retire), "leaks"),
+        (
+            "bootstrap: the last table is not passed down",
+            mute!(Message::Bootstrap { step: Step::Down { round: 2, .. }, .. }),
+            "harmless",
+        ),
+        (
+            "overlay: a failure is not passed on",
+            mute!(Message::Gossip { gossip: Gossip::Notice(_, Notice::Failed(..)), .. }),
+            "late",
+        ),
+        ("overlay: a successor's ranks leave the count", takes_every_end_for_certain, "disagree"),
+        ("agreement: an accepted proposal is forgotten", forgets_what_it_accepted, "disagree"),
+        (
+            "group: a rank never says that it has left",
+            mute!(Message::Rank { word: Word::Gone(_), .. }),
+            "never ends",
+        ),
+    ];
+    let mut missed = Vec::new();
+    for (name, bug, symptom) in bugs {
+        let shows = |seed: &u64| {
+            std::panic::catch_unwind(|| simulate(*seed, bug).check())
+                .unwrap_or(Err("disagree".into()))
+                .is_err_and(|why| why.contains(symptom))
+        };
+        let seed = (0..2000).find(shows);
+        println!("{name}: seed {seed:?}");
+        missed.extend(seed.is_none().then_some(name));
+    }
+    assert_eq!(missed, [""; 0]);
+}
+
+#[test]
+fn a_minute_of_silence_costs_only_the_wait_and_is_warned_of() {
+    let outage = Fault::Cut(vec![(0, 1), (1, 0)], Some(Duration::from_secs(60)));
+    let scenario = Scenario {
+        program: vec![Operation::Barrier, Operation::Recover, Operation::Barrier],
+        faults: vec![(Trigger::InAgreement, 3, outage)],
+        host_timeout: Duration::from_secs(180),
+        ..Scenario::plain(4, 2)
+    };
+    let world = World::run(scenario, Random(1), Some);
+    world.check().unwrap();
+    let end = world.shared.calls.borrow().last().unwrap().times[1] - world.start;
+    assert!((60..62).contains(&end.as_secs()), "{end:?}");
+    assert_eq!(world.warnings.len(), 4, "{:?}", world.warnings);
+    for (time, text) in &world.warnings {
+        assert!((9..12).contains(&time.as_secs()), "{time:?}");
+        assert!(
+            text.starts_with("host node00000 (ranks 0, 1) ")
+                || text.starts_with("host node00001 (ranks 2, 3) "),
+            "{text}"
+        );
+    }
+}
+
+/// Forms a job of 8 ranks a host, kills one, and recovers. Gives the most of any process.
+fn busiest(ranks: usize) -> Load {
+    let scenario = Scenario {
+        kind: Kind::Crashes,
+        program: vec![Operation::Barrier; 2],
+        faults: vec![(Trigger::AfterInit, 0, Fault::Kill)],
+        ..Scenario::plain(ranks, 8)
+    };
+    let world = World::run(scenario, Random(1), Some);
+    world.check().unwrap();
+    let recovered =
+        world.shared.calls.borrow().iter().filter(|call| call.name == "recover").count();
+    assert_eq!(
+        (recovered, world.programs.iter().filter(|it| it.1 == Some(Ok(()))).count()),
+        (ranks - 1, ranks - 1)
+    );
+    let most = |measure: fn(&Load) -> usize| {
+        world.nodes.iter().map(|node| measure(&node.load)).max().unwrap()
+    };
+    let load = Load {
+        connections: most(|it| it.connections),
+        messages: most(|it| it.messages),
+        bytes: most(|it| it.bytes),
+    };
+    let mut messages = Vec::from_iter(world.nodes.iter().map(|node| node.load.messages));
+    messages.sort_unstable();
+    println!(
+        "{ranks} ranks: the most is {load:?}; the second most messages {}, the median {}",
+        messages[ranks - 2],
+        messages[ranks / 2]
+    );
+    assert!(load.connections <= 64);
+    assert!(load.messages < 10 * ranks && load.bytes < 4000 * ranks);
+    load
+}
+
+#[test]
+fn a_thousand_ranks_form_and_recover() {
+    busiest(1024);
+}
+
+#[test]
+#[ignore = "takes a minute; make test-scale runs it"]
+fn sixteen_thousand_ranks_form_and_recover() {
+    busiest(16384);
+}
