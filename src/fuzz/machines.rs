@@ -158,11 +158,7 @@ impl Process {
     fn leave(mut self) {
         let protocol = &mut self.protocol;
         protocol.ranks().into_iter().for_each(|id| protocol.leave(id));
-        protocol
-            .clients
-            .remove(&1)
-            .into_iter()
-            .for_each(|client| client.close(&mut protocol.peers));
+        protocol.close_client(1);
         protocol.cancel(JOB, crate::Error::usage("cancelled"));
         protocol.fail_everything(&crate::Error::usage("failed"));
         (1..=self.last).for_each(|id| protocol.peers.closed(id, Loss::Closed));

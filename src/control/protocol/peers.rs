@@ -148,9 +148,9 @@ pub struct Peers {
     pub alarm: Option<Instant>,
     peers: BTreeMap<Name, Peer>,
     connections: BTreeMap<ConnectionId, Connection>,
-    /// The peers to dial, each not before its time.
+    /// The peers to dial, each not before its time, and those that are being dialed.
     queue: VecDeque<(Instant, Name)>,
-    dials: usize,
+    dials: Vec<Name>,
     last_dial: Instant,
     is_exiting: bool,
     needs_tidying: bool,
@@ -169,7 +169,7 @@ impl Peers {
             peers: BTreeMap::new(),
             connections: BTreeMap::new(),
             queue: VecDeque::new(),
-            dials: 0,
+            dials: Vec::new(),
             last_dial: now,
             is_exiting: false,
             needs_tidying: false,
@@ -191,7 +191,8 @@ impl Peers {
     }
 
     pub fn connected(&self) -> Vec<Name> {
-        self.peers.keys().copied().filter(|name| self.is_connected(name)).collect()
+        let newest = self.connections.iter().filter(|(id, it)| self.open(&it.peer) == Some(**id));
+        newest.map(|(_, connection)| connection.peer).collect()
     }
 
     fn learn(&mut self, Target { address, is_near, .. }: Target) -> &mut Peer {
@@ -261,9 +262,9 @@ impl Peers {
         let jobs = peer.holders.iter().chain(peer.backlog.iter().map(|entry| &entry.0));
         let (mut jobs, is_wanted) = (jobs.clone().map(|owner| owner.job), jobs.count() > 0);
         if peer.dialing.take_if(|dial| !jobs.any(|job| job == dial.0)).is_some() {
-            self.dials -= 1;
+            self.dials.retain(|dialed| *dialed != name);
             self.outputs.push_back(Output::CancelDial(name));
-            self.queue.push_back((self.now, name));
+            self.queue.push_front((self.now, name));
             self.needs_tidying = true;
         }
         if !is_wanted {
@@ -277,7 +278,13 @@ impl Peers {
     fn want(&mut self, name: Name, at: Instant) {
         let is_idle = self.peers.get(&name).is_some_and(|peer| peer.dialing.is_none());
         if is_idle && !self.is_connected(&name) {
-            self.queue.push_back((at, name));
+            // Those that are held do not wait their turn.
+            let is_held = !self.peers[&name].holders.is_empty();
+            if is_held {
+                self.queue.push_front((at, name))
+            } else {
+                self.queue.push_back((at, name))
+            }
             self.needs_tidying = true;
         }
     }
@@ -341,7 +348,8 @@ impl Peers {
         let peer = self.peers.entry(name).or_default();
         peer.connections.push(id);
         if dialed {
-            self.dials -= usize::from(peer.dialing.take().is_some());
+            peer.dialing = None;
+            self.dials.retain(|dialed| *dialed != name);
             self.push(id, Message::Ready);
             self.confirm(id, name);
         }
@@ -452,7 +460,7 @@ impl Peers {
         let Some(peer) = self.peers.get_mut(&name) else { return };
         let Some((job, started)) = peer.dialing.take() else { return };
         let (was_lost, mut again) = (peer.is_lost, self.now);
-        self.dials -= 1;
+        self.dials.retain(|dialed| *dialed != name);
         self.needs_tidying = true;
         match failure {
             _ if self.is_connected(&name) => {}
@@ -485,13 +493,13 @@ impl Peers {
     }
 
     fn spares(&self) -> usize {
-        let spare = self.peers.values().filter(|peer| peer.holders.is_empty());
-        spare.map(|peer| peer.connections.len() + usize::from(peer.dialing.is_some())).sum()
+        let names = self.connections.values().map(|connection| &connection.peer).chain(&self.dials);
+        names.filter(|name| self.peers[*name].holders.is_empty()).count()
     }
 
     /// Whether another connection is welcome beside `pending` ones that are being authenticated.
     pub fn has_room(&self, pending: usize) -> bool {
-        self.connections.len() + self.dials + pending < MOST_SPARES
+        self.connections.len() + self.dials.len() + pending < MOST_SPARES
             || self.spares() + pending < MOST_SPARES
     }
 
@@ -512,27 +520,39 @@ impl Peers {
             if index < excess || due <= self.now { self.retire(id) } else { self.set_alarm(due) }
         }
 
-        let mut has_room = self.has_room(0) || self.now >= self.last_dial + CROWDED_PACE;
-        for (at, name) in std::mem::take(&mut self.queue) {
-            let is_connected = self.is_connected(&name);
-            let Some(peer) = self.peers.get_mut(&name) else { continue };
-            let owner = peer.backlog.first().map(|entry| &entry.0).or(peer.holders.first());
-            let Some(&Owner { job, .. }) =
-                owner.filter(|_| !is_connected && peer.dialing.is_none())
-            else {
+        self.start_dials();
+    }
+
+    fn start_dials(&mut self) {
+        let mut later = Vec::new();
+        while let Some((at, name)) = self.queue.pop_front() {
+            let Some(peer) = self.peers.get(&name).filter(|peer| peer.dialing.is_none()) else {
                 continue;
             };
-            if at > self.now || !(has_room || !peer.holders.is_empty()) {
-                self.queue.push_back((at, name));
-                self.set_alarm(if at > self.now { at } else { self.last_dial + CROWDED_PACE });
+            let owner = peer.backlog.first().map(|entry| &entry.0).or(peer.holders.first());
+            let Some(&Owner { job, .. }) = owner.filter(|_| !self.is_connected(&name)) else {
                 continue;
+            };
+            let turn = self.last_dial + CROWDED_PACE;
+            if at > self.now {
+                later.push((at, name));
+                self.set_alarm(at);
+            } else if peer.holders.is_empty() && self.now < turn && !self.has_room(0) {
+                self.set_alarm(turn);
+                later.push((at, name));
+                break;
+            } else {
+                self.outputs.push_back(Output::Dial {
+                    address: peer.address.clone(),
+                    is_near: peer.is_near,
+                    job,
+                });
+                self.peers.entry(name).or_default().dialing = Some((job, self.now));
+                self.dials.push(name);
+                self.last_dial = self.now;
             }
-            peer.dialing = Some((job, self.now));
-            let (address, is_near) = (peer.address.clone(), peer.is_near);
-            self.outputs.push_back(Output::Dial { address, is_near, job });
-            (self.dials, self.last_dial) = (self.dials + 1, self.now);
-            has_room = self.has_room(0);
         }
+        later.into_iter().rev().for_each(|entry| self.queue.push_front(entry));
     }
 
     #[cfg(any(test, fuzzing))]
@@ -540,6 +560,6 @@ impl Peers {
         self.peers.is_empty()
             && self.connections.is_empty()
             && self.silent.is_empty()
-            && self.dials == 0
+            && self.dials.is_empty()
     }
 }

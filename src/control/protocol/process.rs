@@ -10,7 +10,7 @@ use super::table::{Ranks, Table, list, widen};
 use super::view::{Scope, View};
 use crate::error::{Error, Fault};
 use crate::wire::{Departure, End, Gossip, Message, Name, Notice, Step, Word};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 const WARN_AFTER: Duration = Duration::from_secs(10);
 /// While a host is silent, its time is checked this often.
 const SILENCE_CHECK: Duration = Duration::from_millis(250);
+const MOST_FINISHED: usize = 256;
 
 /// A job whose first bootstrap this process is waiting to host.
 #[derive(Clone, Copy)]
@@ -36,6 +37,8 @@ pub struct Protocol {
     overlays: BTreeMap<u64, Overlay>,
     groups: BTreeMap<GroupId, (View, Group)>,
     last_token: u64,
+    /// The latest servers and clients that succeeded. A child may have missed their last word.
+    finished: VecDeque<(Name, u64)>,
     /// The silent hosts that have been warned of.
     warned: BTreeSet<String>,
     /// The overlays that may have news for their communicators.
@@ -55,6 +58,7 @@ impl Protocol {
             overlays: BTreeMap::new(),
             groups: BTreeMap::new(),
             last_token: 0,
+            finished: VecDeque::new(),
             warned: BTreeSet::new(),
             touched: Vec::new(),
             shortages: 0,
@@ -95,7 +99,22 @@ impl Protocol {
         if self.servers.get(&job).is_some_and(|(server, _)| server.is_over()) {
             self.servers.remove(&job);
         }
+        self.finished.retain(|finished| *finished != (job, 0));
         self.admissions.insert(job, admission);
+    }
+
+    fn note_finished(&mut self, job: Name, token: u64) {
+        self.finished.truncate(MOST_FINISHED - 1);
+        self.finished.push_front((job, token));
+    }
+
+    pub fn close_client(&mut self, token: u64) {
+        if let Some(client) = self.clients.remove(&token) {
+            if client.failure.is_none() {
+                self.note_finished(client.root.job, token);
+            }
+            client.close(&mut self.peers);
+        }
     }
 
     /// Fails the ranks of a job that is being admitted, those that have yet to come too.
@@ -286,7 +305,19 @@ impl Protocol {
                         _ => return peers.reply(from, answer(BootstrapServer::refusal(None))),
                     }
                 }
+                if let Step::Up { round, is_last: true, .. } = step
+                    && self.finished.contains(&(job, to))
+                {
+                    let (parts, tree) = Default::default();
+                    return peers.reply(from, answer(Step::Down { round, parts, tree }));
+                }
                 match (self.servers.get_mut(&job), self.clients.get_mut(&to)) {
+                    (Some((server, _)), _) if to == 0 && !server.is_over() => {
+                        server.hear(peers, (from, token), step);
+                        if server.has_succeeded() {
+                            self.note_finished(job, to);
+                        }
+                    }
                     (Some((server, _)), _) if to == 0 => server.hear(peers, (from, token), step),
                     (_, Some(client)) if client.root.job == job => {
                         client.hear(peers, (from, token), step)

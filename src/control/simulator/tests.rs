@@ -154,7 +154,7 @@ fn a_minute_of_silence_costs_only_the_wait_and_is_warned_of() {
 fn busiest(ranks: usize) -> Load {
     let scenario = Scenario {
         kind: Kind::Crashes,
-        program: vec![Operation::Barrier; 2],
+        program: vec![Operation::Barrier; 3],
         faults: vec![(Trigger::AfterInit, 0, Fault::Kill)],
         ..Scenario::plain(ranks, 8)
     };

@@ -54,6 +54,10 @@ impl BootstrapServer {
         self.is_over
     }
 
+    pub fn has_succeeded(&self) -> bool {
+        self.is_over && self.failure.is_none()
+    }
+
     pub fn admits(&self) -> bool {
         !self.is_over && self.children.round == 0
     }

@@ -117,12 +117,7 @@ impl<'a, E: Environment> Rounds<'a, E> {
         if let Err(error) = &child {
             self.client(|client, peers| client.fail(peers, blame(error, self.rank)));
         }
-        env.with(|it| {
-            it.clients
-                .remove(&self.token)
-                .into_iter()
-                .for_each(|client| client.close(&mut it.peers))
-        });
+        env.with(|protocol| protocol.close_client(self.token));
         child
     }
 
