@@ -66,7 +66,7 @@ pub struct Overlay {
     /// How many ranks of each communicator this process has.
     pub contexts: BTreeMap<u64, usize>,
     /// Whether every process is known to have opened this overlay.
-    is_established: bool,
+    pub is_established: bool,
     place: u32,
     /// The neighbours, and whether it is this process that dials each.
     neighbours: BTreeMap<u32, bool>,

@@ -2,7 +2,7 @@
 
 use super::process::{Call, Host, Rank, Thread, barrier, index_of, name_of};
 use super::random::mix;
-use super::scenario::Operation;
+use super::scenario::{Kind, Operation};
 use crate::control::protocol::calls::{self, Attempts, Environment, Timer};
 use crate::control::protocol::detector::{Cause, Detector, Peers, Situation, Verdict, Work};
 use crate::control::protocol::{Admission, GroupId, Protocol, Root, StatusBlocks, Table};
@@ -39,8 +39,15 @@ impl Work for Waiter<'_> {
         &self.waits
     }
 
-    fn state(&self, _: &Wait) -> LinkState {
-        LinkState::Idle
+    /// What a rank sent as it entered the barrier arrives once the network lets it.
+    fn state(&self, wait: &Wait) -> LinkState {
+        let entered = |rank: usize| self.host.0.statuses[rank][0].load(Relaxed);
+        let has_sent = entered(wait.link.peer()) >= entered(self.id.rank as usize);
+        if has_sent && self.thread.shared.scenario.kind == Kind::Harmless {
+            LinkState::Open
+        } else {
+            LinkState::Idle
+        }
     }
 
     fn is_through_with(&self, _: usize) -> bool {

@@ -134,6 +134,12 @@ impl Scenario {
             scenario.program = vec![Barrier; 2];
             return scenario;
         }
+        // The sides recover while the network is split, and those that lack a quorum try again after.
+        if kind == Anything && random.one_in(3) {
+            let cut = Fault::Cut(partition(random, hosts), Some(random.millis(9000..14_000)));
+            scenario.faults.push((Trigger::AfterInit, 0, cut));
+            scenario.retries = 2;
+        }
         let operations = [
             Split { keeps_parent: false },
             Split { keeps_parent: true },

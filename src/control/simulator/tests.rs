@@ -2,9 +2,9 @@
 
 use super::random::Random;
 use super::scenario::{Fault, Kind, Operation, Scenario, Trigger};
-use super::world::{Bug, Load, World};
+use super::world::{Bug, Load, NO_BUG, World};
 use crate::control::protocol::Output;
-use crate::wire::{Gossip, Message, Notice, Stance, Step, Word};
+use crate::wire::{Gossip, Message, Stance, Step, Word};
 use std::time::Duration;
 
 fn simulate(seed: u64, bug: Bug) -> World {
@@ -20,7 +20,7 @@ fn every_schedule_keeps_the_invariants() {
     let (mut failures, mut faults, mut recoveries) = (Vec::new(), 0, 0);
     for seed in first..end {
         let run = std::panic::catch_unwind(|| {
-            let world = simulate(seed, Some);
+            let world = simulate(seed, NO_BUG);
             let calls = world.shared.calls.borrow();
             let recovered =
                 calls.iter().filter(|call| call.name == "recover" && call.outcome.is_ok());
@@ -57,7 +57,7 @@ fn every_schedule_keeps_the_invariants() {
 
 #[test]
 fn a_seed_replays_its_run_exactly() {
-    let traces = || Vec::from_iter((0..100).map(|seed| simulate(seed, Some).trace));
+    let traces = || Vec::from_iter((0..100).map(|seed| simulate(seed, NO_BUG).trace));
     let mut first = traces();
     assert_eq!(first, std::thread::spawn(traces).join().unwrap());
     first.sort_unstable();
@@ -68,62 +68,56 @@ fn a_seed_replays_its_run_exactly() {
 /// Drops the messages that match.
 macro_rules! mute {
     ($message:pat) => {
-        |output| Some(output).filter(|output| !matches!(output, Output::Send(_, $message)))
+        |_, outputs| outputs.retain(|output| !matches!(output, Output::Send(_, $message)))
     };
 }
 
 #[test]
 fn planted_bugs_are_caught() {
-    let forgets_what_it_accepted: Bug = |mut output| {
-        if let Output::Send(
-            _,
-            Message::Rank { word: Word::Agree(_, Stance::Reply { tally, .. }), .. },
-        ) = &mut output
-        {
-            tally.accepted = None;
+    let loses_votes: Bug = |_, outputs| {
+        for output in outputs {
+            if let Output::Send(_, Message::Rank { word: Word::Agree(topic, stance), .. }) = output
+                && let Stance::Reply { tally, .. } = stance
+                && topic.step == 0
+            {
+                tally.votes = tally.votes.iter().filter(|vote| vote.0 != 2).collect();
+            }
         }
-        Some(output)
     };
-    let takes_every_end_for_certain: Bug = |mut output| {
-        if let Output::Send(_, Message::Gossip { gossip: Gossip::Left(is_certain), .. }) =
-            &mut output
-        {
-            *is_certain = true;
+    let counts_no_rank_that_ended: Bug = |protocol, _| {
+        for id in protocol.ranks() {
+            protocol.with(id, |_, scope| {
+                scope.view.ended.values_mut().for_each(|end| end.is_certain = true)
+            });
         }
-        Some(output)
     };
     let bugs: [(&str, Bug, &str); 6] = [
-        ("peers: a connection is never retired", mute!(Message::Retire), "leaks"),
+        ("peers: no connection is retired", mute!(Message::Retire), "leaks"),
         (
-            "bootstrap: the last table is not passed down",
+            "bootstrap: a table is not passed down",
             mute!(Message::Bootstrap { step: Step::Down { round: 2, .. }, .. }),
             "harmless",
         ),
         (
-            "overlay: a failure is not passed on",
-            mute!(Message::Gossip { gossip: Gossip::Notice(_, Notice::Failed(..)), .. }),
-            "late",
+            "overlay: a cut is not passed on",
+            mute!(Message::Gossip { gossip: Gossip::Cut(..), .. }),
+            "never ends",
         ),
-        ("overlay: a successor's ranks leave the count", takes_every_end_for_certain, "disagree"),
-        ("agreement: an accepted proposal is forgotten", forgets_what_it_accepted, "disagree"),
         (
             "group: a rank never says that it has left",
             mute!(Message::Rank { word: Word::Gone(_), .. }),
             "never ends",
         ),
+        ("agreement: a wave loses a vote", loses_votes, "disagree"),
+        ("quorum: a successor's ranks leave the count", counts_no_rank_that_ended, "disagree"),
     ];
-    let mut missed = Vec::new();
-    for (name, bug, symptom) in bugs {
-        let shows = |seed: &u64| {
-            std::panic::catch_unwind(|| simulate(*seed, bug).check())
-                .unwrap_or(Err("disagree".into()))
-                .is_err_and(|why| why.contains(symptom))
-        };
-        let seed = (0..2000).find(shows);
+    let is_missed = |(name, bug, symptom): &(&str, Bug, &str)| {
+        let seed = (0..2000)
+            .find(|seed| simulate(*seed, *bug).check().is_err_and(|why| why.contains(symptom)));
         println!("{name}: seed {seed:?}");
-        missed.extend(seed.is_none().then_some(name));
-    }
-    assert_eq!(missed, [""; 0]);
+        seed.is_none()
+    };
+    assert_eq!(Vec::from_iter(bugs.into_iter().filter(is_missed).map(|bug| bug.0)), [""; 0]);
 }
 
 #[test]
@@ -135,7 +129,7 @@ fn a_minute_of_silence_costs_only_the_wait_and_is_warned_of() {
         host_timeout: Duration::from_secs(180),
         ..Scenario::plain(4, 2)
     };
-    let world = World::run(scenario, Random(1), Some);
+    let world = World::run(scenario, Random(1), NO_BUG);
     world.check().unwrap();
     let end = world.shared.calls.borrow().last().unwrap().times[1] - world.start;
     assert!((60..62).contains(&end.as_secs()), "{end:?}");
@@ -158,7 +152,7 @@ fn busiest(ranks: usize) -> Load {
         faults: vec![(Trigger::AfterInit, 0, Fault::Kill)],
         ..Scenario::plain(ranks, 8)
     };
-    let world = World::run(scenario, Random(1), Some);
+    let world = World::run(scenario, Random(1), NO_BUG);
     world.check().unwrap();
     let recovered =
         world.shared.calls.borrow().iter().filter(|call| call.name == "recover").count();

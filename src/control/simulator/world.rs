@@ -5,7 +5,7 @@ use super::process::{Process, Shared, Thread, index_of, name_of};
 use super::program;
 use super::random::{Random, mix};
 use super::scenario::{Fault, Scenario, Trigger};
-use crate::control::protocol::{ANSWER_LIMIT, CROWDED_PACE, Failure, Loss, Output, Root};
+use crate::control::protocol::{ANSWER_LIMIT, CROWDED_PACE, Failure, Loss, Output, Protocol, Root};
 use crate::error::Result;
 use crate::wire::{Label, Message, Name, Word};
 use std::collections::VecDeque;
@@ -21,8 +21,9 @@ const TIME_LIMIT: Duration = Duration::from_secs(300);
 /// Whether to print every message and fault.
 static IS_TRACED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("SIMULATOR_TRACE").is_some());
 
-/// Changes or drops what a process's state machines put out, as a bug in one of them would.
-pub type Bug = fn(Output) -> Option<Output>;
+/// Changes a process's state machines, or what they have just put out, as a bug in them would.
+pub type Bug = fn(&mut Protocol, &mut Vec<Output>);
+pub const NO_BUG: Bug = |_, _| {};
 
 type Task = Pin<Box<dyn Future<Output = Result<()>>>>;
 
@@ -350,7 +351,9 @@ impl World {
 
     fn flush(&mut self, index: usize) {
         let now = self.now();
-        for output in self.nodes[index].process.outbox.take().into_iter().filter_map(self.bug) {
+        let mut outputs = self.nodes[index].process.outbox.take();
+        (self.bug)(&mut self.nodes[index].process.protocol.borrow_mut(), &mut outputs);
+        for output in outputs {
             let node = &mut self.nodes[index];
             match output {
                 _ if node.ended.is_some() => return,

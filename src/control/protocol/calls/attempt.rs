@@ -62,6 +62,17 @@ impl<E: Environment> Attempt<'_, E> {
         value: Parts,
         timer: &mut Timer,
     ) -> Result<Result<Parts>> {
+        self.agree_unless(rule, value, timer, |_| false).await
+    }
+
+    /// The same, but it succeeds with no parts as soon as `is_settled`.
+    async fn agree_unless(
+        &self,
+        rule: Rule,
+        value: Parts,
+        timer: &mut Timer,
+        is_settled: impl Fn(&mut Protocol) -> bool,
+    ) -> Result<Result<Parts>> {
         let step = match rule {
             Rule::Survivors => 0,
             Rule::Gather => 1,
@@ -75,6 +86,9 @@ impl<E: Environment> Attempt<'_, E> {
             })
         });
         let ready = |protocol: &mut Protocol| {
+            if is_settled(protocol) {
+                return Some(Ok(Ok(Parts::default())));
+            }
             let (_, group) = protocol.group(parent)?;
             let veto = || group.withdrawn.get(&self.number).filter(|_| step > 0).cloned();
             let end = (group.agreements.get(&topic).and_then(Agreement::outcome))
@@ -124,8 +138,18 @@ impl<E: Environment> Attempt<'_, E> {
         })
     }
 
-    pub async fn commit(&self, needs_quorum: bool, purpose: &'static str) -> Result<Result<()>> {
+    /// The commit of a recovery, which names its child, needs a quorum. A rank that misses the decision
+    /// may find too few others still in the parent, so any of them that is using the child shows it.
+    pub async fn commit(
+        &self,
+        recovered: Option<GroupId>,
+        purpose: &'static str,
+    ) -> Result<Result<()>> {
         let (vote, mut timer) = (Parts::one(self.parent.rank, &()), Timer::new(self.env, purpose));
-        Ok(self.agree(Rule::Commit { needs_quorum }, vote, &mut timer).await?.map(drop))
+        let is_used = |protocol: &mut Protocol| {
+            recovered.is_some_and(|id| protocol.with(id, |_, scope| scope.overlay.is_established))
+        };
+        let rule = Rule::Commit { needs_quorum: recovered.is_some() };
+        Ok(self.agree_unless(rule, vote, &mut timer, is_used).await?.map(drop))
     }
 }

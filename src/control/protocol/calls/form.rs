@@ -112,7 +112,7 @@ pub fn number(parent: GroupId, occasion: &impl serde::Serialize) -> u64 {
 }
 
 /// A child that this rank has, and that the ranks have yet to commit to.
-pub struct Child<R>(R, Option<GroupId>);
+pub struct Child<R>(R, pub Option<GroupId>);
 
 impl<R> Child<R> {
     pub fn solitary(env: &impl Environment<Rank = R>) -> Result<Self> {
@@ -175,7 +175,7 @@ pub async fn commit<E: Environment>(
     purpose: &'static str,
 ) -> Result<E::Rank> {
     let child = child.inspect_err(|error| attempt.withdraw(error))?;
-    attempt.commit(false, purpose).await??;
+    attempt.commit(None, purpose).await??;
     Ok(child.establish(attempt.env))
 }
 

@@ -203,7 +203,7 @@ impl<R> Attempts<R> {
             None => form::child(&attempt, &attempt.ranks, "recovery").await,
         };
         let child = match child.inspect_err(|error| attempt.withdraw(error)) {
-            Ok(child) => match attempt.commit(true, "recovery").await {
+            Ok(child) => match attempt.commit(child.1, "recovery").await {
                 Ok(decision) => decision.map(|()| child.establish(env)),
                 Err(error) => {
                     self.uncommitted = Some((child, survivors));
