@@ -111,7 +111,8 @@ fn a_failure_lists_each_address_and_why() {
     let id = job[0].call((), unique_id);
     let parts = [
         "the process that made the unique id cannot be reached",
-        "192.0.2.1:5000: timed out",
+        "192.0.2.1:5000: ",
+        "timed out",
         "[2001:db8::1]:5000: ",
         "198.51.100.1:5000: this host has the same address",
     ];

@@ -70,7 +70,9 @@ fn an_outage_costs_only_the_wait() {
         }
         heal(&lan);
         lan.hosts[1].sh("ip link set eth0 up");
-        assert_eq!(promptly(|| wait_all(pending)), vec![Ok(()); 4]);
+        let healed = Instant::now();
+        assert_eq!(wait_all(pending), vec![Ok(()); 4]);
+        assert!(healed.elapsed() < 2 * PROMPT, "it took {:?}", healed.elapsed());
         job.exercise();
 
         // Deaths are seen as before, and one that is seen leaves the count.

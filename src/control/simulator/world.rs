@@ -159,7 +159,10 @@ impl World {
     fn start_newcomers(&mut self) {
         for (root, rank, step) in self.shared.newcomers.take() {
             self.network(|network| {
-                let host = network.hosts[network.random.pick(0..network.hosts.len())];
+                // A grow is tried until it works, so its newcomer must be able to come.
+                let any = network.random.pick(0..network.hosts.len());
+                let host = network.hosts
+                    [if network.is_whole() { any } else { index_of(root.address.name) }];
                 network.hosts.push(host);
             });
             self.add_node();
