@@ -87,23 +87,23 @@ impl Blobs {
     }
 }
 
-/// Bytes that the caller lends until its call has finished.
+/// Bytes of the caller, which stay valid until its call has finished.
 #[derive(Clone, Copy)]
-pub(crate) struct Lent {
+pub(crate) struct Bytes {
     pub start: *const u8,
     pub len: usize,
 }
 
 // SAFETY: it stands for a `&[u8]`.
-unsafe impl Send for Lent {}
+unsafe impl Send for Bytes {}
 
-impl From<&[u8]> for Lent {
+impl From<&[u8]> for Bytes {
     fn from(bytes: &[u8]) -> Self {
         Self { start: bytes.as_ptr(), len: bytes.len() }
     }
 }
 
-impl Lent {
+impl Bytes {
     pub(super) fn check(self, call: &str, name: impl std::fmt::Display) -> Result<()> {
         let Self { start, len } = self;
         if isize::try_from(len).is_err() || start.addr().checked_add(len).is_none() {

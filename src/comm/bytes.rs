@@ -1,6 +1,6 @@
 //! The broadcast and the allgather of bytes: first the lengths, then the payload.
 
-use super::blobs::{Blobs, Lent, Sink};
+use super::blobs::{Blobs, Bytes, Sink};
 use super::call::{Call, Prepare, Site, index};
 use super::check::{rank_below, refuse};
 use super::survey::{Survey, check_length, preliminary};
@@ -28,7 +28,7 @@ pub(super) fn deliver(sink: &mut Option<Sink>, result: &mut Blobs) -> Result<Opt
 }
 
 struct BroadcastCall {
-    data: Lent,
+    data: Bytes,
     root: i64,
     sink: Option<Sink>,
     /// Whether the root does without its sink, as that holds `data`.
@@ -37,7 +37,7 @@ struct BroadcastCall {
 
 struct Broadcast {
     stage: Stage,
-    data: Lent,
+    data: Bytes,
     root: usize,
     survey: Survey,
     /// `None` on a root that wants no copy.
@@ -52,7 +52,7 @@ impl Prepare for BroadcastCall {
         let (data, sink) = match self.sink {
             sink if site.rank == root => (self.data, sink.filter(|_| !self.in_place)),
             None => return Err(refuse(call, format_args!("result is NULL, and not on the root"))),
-            sink => (Lent { start: std::ptr::null(), len: 0 }, sink),
+            sink => (Bytes { start: std::ptr::null(), len: 0 }, sink),
         };
         data.check(call, "sendbuff")?;
         let (stage, survey) = (Stage::Lengths, Survey::new(site, data.len, 0));
@@ -96,7 +96,7 @@ impl Chain for Broadcast {
 
 struct AllGather {
     stage: Stage,
-    data: Lent,
+    data: Bytes,
     rank: usize,
     /// Each rank's length and limit.
     table: Vec<[u64; 2]>,
@@ -177,10 +177,10 @@ impl Chain for AllGather {
 impl<'a> Call<'a> {
     /// Every rank's `data` is replaced by the root's, whatever its length.
     pub fn broadcast_bytes(data: &'a mut Vec<u8>, root: usize) -> Self {
-        let lent = Lent { start: data.as_mut_ptr(), len: data.len() };
+        let bytes = Bytes { start: data.as_mut_ptr(), len: data.len() };
         // SAFETY: the call borrows the vector.
         let sink = Some(unsafe { Sink::replacing(data, Blobs::into_bytes) });
-        Self::boxed(BroadcastCall { data: lent, root: index(root), sink, in_place: true })
+        Self::boxed(BroadcastCall { data: bytes, root: index(root), sink, in_place: true })
     }
 
     /// Blob `i` of every rank's `output` is rank `i`'s `input`. The lengths may differ.
@@ -191,13 +191,13 @@ impl<'a> Call<'a> {
 
     /// # Safety
     /// On the root, `data` is valid until the call has finished.
-    pub(crate) unsafe fn raw_broadcast_bytes(data: Lent, root: i32, sink: Option<Sink>) -> Self {
+    pub(crate) unsafe fn raw_broadcast_bytes(data: Bytes, root: i32, sink: Option<Sink>) -> Self {
         Self::boxed(BroadcastCall { data, root: root.into(), sink, in_place: false })
     }
 
     /// # Safety
     /// `data` is valid until the call has finished.
-    pub(crate) unsafe fn raw_all_gather_bytes(data: Lent, sink: Sink) -> Self {
+    pub(crate) unsafe fn raw_all_gather_bytes(data: Bytes, sink: Sink) -> Self {
         let (stage, sink, result) = (Stage::Lengths, Some(sink), Blobs::new());
         Self::boxed(AllGather { stage, data, rank: 0, table: Vec::new(), sink, result })
     }

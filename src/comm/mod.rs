@@ -31,7 +31,7 @@ mod tuned;
 mod varying;
 
 pub use blobs::Blobs;
-pub(crate) use blobs::{Lent, Sink};
+pub(crate) use blobs::{Bytes, Sink};
 pub use buffer::HostBuffer;
 pub(crate) use call::Size;
 pub use call::{Call, Reduction, Stream};

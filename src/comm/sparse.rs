@@ -4,7 +4,7 @@
 //! is between neighbours: how many messages, their lengths, and then the messages, in *waves* that
 //! bound the work of one operation. Only lists that disagree cost a message to every rank.
 
-use super::blobs::{Blobs, Lent, Sink, zeroed};
+use super::blobs::{Blobs, Bytes, Sink, zeroed};
 use super::bytes::{deliver, fingerprint};
 use super::call::{Call, Prepare, Site, index};
 use super::check::{rank_below, refuse};
@@ -25,7 +25,7 @@ const WAVE: usize = 32;
 struct SparseCall {
     /// Each destination, with how many of the messages are for it.
     destinations: Vec<(i64, usize)>,
-    messages: Vec<Lent>,
+    messages: Vec<Bytes>,
     sources: Vec<i64>,
     sink: Sink,
 }
@@ -58,7 +58,7 @@ struct Sparse {
     stage: Stage,
     site: Site,
     survey: Survey,
-    messages: Vec<Lent>,
+    messages: Vec<Bytes>,
     outgoing: Neighbours,
     incoming: Neighbours,
     /// By rank: whether it is a destination here; then, whether this rank is one there.
@@ -207,7 +207,7 @@ impl Sparse {
         }
         // The messages lie anywhere, so the input is all of memory.
         let sent = self.outgoing.wave(|number| {
-            let Lent { start, len } = self.messages[number];
+            let Bytes { start, len } = self.messages[number];
             Extent { offset: start.expose_provenance(), count: len }
         });
         let received = self.incoming.wave(|number| self.result.extent(number));
@@ -309,7 +309,7 @@ impl<'a> Call<'a> {
                     .iter()
                     .map(|(rank, messages)| (index(*rank), messages.len()))
                     .collect(),
-                messages.map(|message| Lent::from(*message)).collect(),
+                messages.map(|message| Bytes::from(*message)).collect(),
                 sources.iter().copied().map(index).collect(),
                 Sink::replacing(output, |blobs| blobs),
             )
@@ -320,7 +320,7 @@ impl<'a> Call<'a> {
     /// The messages, as many as the destinations count, are valid until the call has finished.
     pub(crate) unsafe fn raw_sparse_all_to_all(
         destinations: Vec<(i64, usize)>,
-        messages: Vec<Lent>,
+        messages: Vec<Bytes>,
         sources: Vec<i64>,
         sink: Sink,
     ) -> Self {

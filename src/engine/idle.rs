@@ -25,17 +25,31 @@ const LONG_WAIT: Duration = Duration::from_millis(50);
 const SWITCH_TIME: Duration = Duration::from_micros(3);
 /// A thread that is off its core for longer has a busy neighbour.
 const SLICE_TIME: Duration = Duration::from_micros(1000);
+/// Each such absence adds to a score: much, or on a crowded host little, as the ranks' own work causes
+/// some there. A quick yield takes one off. At the limit, the thread backs off.
+const PENALTIES: [u32; 2] = [20, 3];
+const SCORE_LIMIT: u32 = 32;
 /// For how long it then yields no more, at first and at most. Each new try costs a time slice.
-const BACK_OFF: [Duration; 2] = [Duration::from_millis(16), Duration::from_millis(1024)];
+const BACK_OFF: [Duration; 2] = [Duration::from_millis(32), Duration::from_millis(512)];
+/// Meanwhile it spins in one of so many waits, and goes on doing so while that ends them.
+const SPIN_EVERY: u32 = 16;
 
 /// While requests come, the progress thread looks this often for work that their callers have left.
 /// After so many looks it waits to be told again, or takes over work that has always been there.
 pub const NAP: Duration = Duration::from_millis(1);
 pub const NAPS: u32 = 16;
 
+/// What a thread knows of busy neighbours.
+#[derive(Clone, Copy)]
+struct Contention {
+    score: u32,
+    /// Until when it sleeps at once, and for how long that was set.
+    back_off: Option<(Instant, Duration)>,
+    sleeps: u32,
+}
+
 thread_local! {
-    /// Until when this thread sleeps at once, and for how long that was set.
-    static CONTENDED: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
+    static CONTENTION: Cell<Contention> = const { Cell::new(Contention { score: 0, back_off: None, sleeps: 0 }) };
     static LONG_WAITS: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -84,18 +98,23 @@ impl Idle {
     }
 
     pub fn pause(&mut self, endpoints: &mut Endpoints) -> Next {
-        let now = Instant::now();
+        let (now, mut contention) = (Instant::now(), CONTENTION.get());
         let (waited, absence) = (now - self.since, now - std::mem::replace(&mut self.last, now));
+        let is_contended = contention.back_off.is_some_and(|(until, _)| now < until);
+        if is_contended {
+            contention.sleeps = (contention.sleeps + 1) % SPIN_EVERY;
+            endpoints.spins = if contention.sleeps == 0 { endpoints.most_spins } else { 0 };
+            CONTENTION.set(contention);
+        }
         let has_yielded = endpoints.spins > 0 || self.yields >= YIELDS;
-        let is_contended = CONTENDED.get().is_some_and(|(until, _)| now < until);
         if is_contended || (waited >= self.stays_awake && has_yielded) {
-            // Time asleep says nothing of the neighbours.
+            // Time asleep says nothing of the neighbours, so the rest of this wait sleeps too.
             (self.stays_awake, self.yields) = (Duration::ZERO, YIELDS);
             return Next::Sleep(self.since);
         }
-        if absence > SLICE_TIME {
-            note_contention(now, endpoints);
-        } else if waited >= self.next_look && endpoints.spins > 0 {
+        if endpoints.spins > 0 && absence > SLICE_TIME {
+            contention.note(absence, now, endpoints);
+        } else if endpoints.most_spins > 0 && waited >= self.next_look {
             self.next_look = waited + 2 * YIELD_TIME;
             return Next::Inspect(self.since);
         } else if endpoints.spins > 0 && waited < self.next_yield {
@@ -107,22 +126,29 @@ impl Idle {
             (self.yields, self.next_yield) =
                 (self.yields + 1, 2 * waited + Duration::from_micros(100));
             endpoints.spins = if absence > SWITCH_TIME { 0 } else { endpoints.most_spins };
-            if absence > SLICE_TIME {
-                note_contention(self.last, endpoints);
-            }
+            contention.note(absence, self.last, endpoints);
         }
         Next::Poll
     }
 }
 
-/// A neighbour that is met again soon after the last back-off makes the next one longer.
-fn note_contention(now: Instant, endpoints: &mut Endpoints) {
-    let length = match CONTENDED.get() {
-        Some((until, length)) if now < until + BACK_OFF[0] => (4 * length).min(BACK_OFF[1]),
-        _ => BACK_OFF[0],
-    };
-    CONTENDED.set(Some((now + length, length)));
-    endpoints.spins = endpoints.most_spins;
+impl Contention {
+    /// Takes in how long the thread has just been off its core. A neighbour that is met again soon
+    /// after a back-off makes the next one longer.
+    fn note(mut self, absence: Duration, now: Instant, endpoints: &Endpoints) {
+        self.score = match absence > SLICE_TIME {
+            true => self.score + PENALTIES[usize::from(endpoints.most_spins == 0)],
+            false => self.score.saturating_sub(1),
+        };
+        if self.score >= SCORE_LIMIT {
+            let length = match self.back_off {
+                Some((until, length)) if now < until + length => (4 * length).min(BACK_OFF[1]),
+                _ => BACK_OFF[0],
+            };
+            (self.back_off, self.score) = (Some((now + length, length)), SCORE_LIMIT - 1);
+        }
+        CONTENTION.set(self);
+    }
 }
 
 impl Drop for Idle {

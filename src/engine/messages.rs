@@ -9,15 +9,17 @@
 
 mod independent;
 
+use super::autotuner::Autotuner;
 use super::endpoints::{Checked, Endpoints, Mismatch, Wait, garbled};
 use super::matching::MatchQueue;
 use super::request::Ticket;
-use super::work::Transfer;
+use super::work::{PlanKey, Transfer};
+use crate::os;
 use crate::reduce::{self, Store};
 use crate::stats::{Counters, Series};
 use crate::transport::{AccessMethod, LinkId, SMALLEST_ZERO_COPY_READ};
 use crate::types::Routine;
-use crate::wire::{Envelope, Lane, Parcel};
+use crate::wire::{Envelope, FrameKind, Lane};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
@@ -41,6 +43,7 @@ struct Outgoing {
     /// The send whose bytes this carries.
     send: Option<Posted>,
     sent: usize,
+    access: AccessMethod,
 }
 
 enum Target {
@@ -75,6 +78,10 @@ struct Partner {
     sends: u64,
     arrivals: u64,
     active: bool,
+    /// By the logarithm of their size, whether large messages from it are faster read in place.
+    autotuners: Vec<(u32, Autotuner)>,
+    /// The autotuner for which the next body is timed, and the time of its grant.
+    timing: Option<(usize, u64)>,
     /// Count sends and receives, and then the empty ones of each.
     series: [Option<Series>; 4],
 }
@@ -102,8 +109,8 @@ unsafe impl Send for Messages {}
 
 impl Transfer {
     #[inline(always)]
-    fn envelope(&self, parcel: Parcel, epoch: u16, number: u64) -> Envelope {
-        Envelope { parcel, epoch, number, tag: self.tag, dtype: self.dtype, bytes: self.bytes }
+    fn envelope(&self, kind: FrameKind, epoch: u16, number: u64) -> Envelope {
+        Envelope { kind, epoch, number, tag: self.tag, dtype: self.dtype, bytes: self.bytes }
     }
 
     #[inline(always)]
@@ -167,6 +174,29 @@ impl Partner {
         series.add(bytes);
     }
 
+    /// Chooses how a large message comes. It is timed if no other is ahead of it.
+    fn grant(&mut self, Posted { transfer, .. }: &Posted) -> FrameKind {
+        if transfer.progress_flags.is_some() || transfer.bytes == 0 {
+            return FrameKind::Grant;
+        }
+        let size = transfer.bytes.ilog2();
+        let index = self.autotuners.iter().position(|known| known.0 == size).unwrap_or_else(|| {
+            self.autotuners.push((size, Autotuner::new(PlanKey::default(), transfer.bytes)));
+            self.autotuners.len() - 1
+        });
+        if self.granted.is_empty() && self.timing.is_none() && self.incoming.is_none() {
+            self.timing = Some((index, os::ticks()));
+        }
+        if self.autotuners[index].1.is_unusual() { FrameKind::GrantRead } else { FrameKind::Grant }
+    }
+
+    fn note_body(&mut self, bytes: usize) {
+        if let Some((index, granted)) = self.timing.take() {
+            let time = os::ticks().wrapping_sub(granted).saturating_mul(1 << 20);
+            self.autotuners[index].1.record(time / bytes.max(1) as u64);
+        }
+    }
+
     fn must_read(&self) -> bool {
         let receiving = matches!(self.incoming, Some(Incoming { target: Target::Receive(_), .. }));
         receiving || self.wanted > 0 || !self.announced.is_empty() || !self.granted.is_empty()
@@ -176,7 +206,7 @@ impl Partner {
 /// The send or receive that was waiting, if `theirs` is about the same message.
 fn answered(waiting: Option<(Envelope, Posted)>, theirs: &Envelope) -> Option<Posted> {
     let (ours, posted) = waiting?;
-    (Envelope { parcel: theirs.parcel, ..ours } == *theirs).then_some(posted)
+    (Envelope { kind: theirs.kind, ..ours } == *theirs).then_some(posted)
 }
 
 impl Messages {
@@ -242,7 +272,8 @@ impl Messages {
             && partner.outbox.is_empty()
             && transfer.is_small()
         {
-            let header = transfer.envelope(Parcel::Eager, self.epoch, partner.sends + 1).header();
+            let header =
+                transfer.envelope(FrameKind::Eager, self.epoch, partner.sends + 1).header();
             // SAFETY: the send's buffer has `bytes` bytes.
             match unsafe {
                 endpoints.links.send(LinkId::new(peer, Lane::Message), &header, data, bytes)
@@ -269,14 +300,15 @@ impl Messages {
     #[inline(never)]
     fn keep_send(&mut self, peer: usize, transfer: &Transfer, ticket: Ticket, sent: usize) {
         let mut send = Some(self.post(transfer, ticket));
-        let parcel = if transfer.bytes <= LARGEST_EAGER { Parcel::Eager } else { Parcel::Announce };
-        let envelope = transfer.envelope(parcel, self.epoch, self.partners[peer].sends + 1);
+        let kind =
+            if transfer.bytes <= LARGEST_EAGER { FrameKind::Eager } else { FrameKind::Announce };
+        let envelope = transfer.envelope(kind, self.epoch, self.partners[peer].sends + 1);
         let partner = self.activate(peer);
         partner.sends += 1;
-        if let Some(send) = send.take_if(|_| parcel == Parcel::Announce) {
+        if let Some(send) = send.take_if(|_| kind == FrameKind::Announce) {
             partner.announced.push(envelope.number, None, (envelope, send));
         }
-        partner.outbox.push_back(Outgoing { envelope, send, sent });
+        partner.outbox.push_back(Outgoing { envelope, send, sent, access: AccessMethod::Nothing });
     }
 
     /// Posts a receive. True if it is finished already. If it `spins`, its message has a moment to come.
@@ -298,7 +330,7 @@ impl Messages {
             && transfer.is_small()
             && let link = LinkId::new(peer, Lane::Message)
             && let header =
-                transfer.envelope(Parcel::Eager, self.epoch, partner.arrivals + 1).header()
+                transfer.envelope(FrameKind::Eager, self.epoch, partner.arrivals + 1).header()
             && let Some(from) = endpoints.expect(link, &header, bytes, spins)
         {
             // SAFETY: the receive has not finished, and its buffer and the frame have `bytes` bytes.
@@ -343,11 +375,16 @@ impl Messages {
         Early { peer, envelope, bytes }: Early,
     ) -> Checked<()> {
         receive.accept(peer, &envelope)?;
-        if envelope.parcel == Parcel::Announce {
+        if envelope.kind == FrameKind::Announce {
             let partner = self.activate(peer);
+            let grant = Envelope { kind: partner.grant(&receive), ..envelope };
             partner.granted.push_back((envelope, receive));
-            let envelope = Envelope { parcel: Parcel::Grant, ..envelope };
-            partner.outbox.push_back(Outgoing { envelope, send: None, sent: 0 });
+            partner.outbox.push_back(Outgoing {
+                envelope: grant,
+                send: None,
+                sent: 0,
+                access: AccessMethod::Nothing,
+            });
         } else {
             // SAFETY: the receive's buffer has as many bytes as the message.
             unsafe {
@@ -427,15 +464,14 @@ impl Messages {
             }
         };
         endpoints.links.set_exchanging(is_exchange);
-        let access =
-            if endpoints.always_zero_copy { AccessMethod::Anything } else { AccessMethod::Mapped };
+        let access = if endpoints.always_zero_copy { AccessMethod::Anything } else { front.access };
         let (header, rest) = (front.envelope.header(), data.wrapping_add(front.sent));
         // SAFETY: the send's buffer has `bytes` bytes, until it is finished or its zero-copy reads
         // are revoked.
         let sent = unsafe {
             // Only a body has a receiver that is known to be reading.
-            match front.envelope.parcel {
-                Parcel::Body => {
+            match front.envelope.kind {
+                FrameKind::Body => {
                     endpoints.links.send_zero_copy(link, &header, rest, ready - front.sent, access)
                 }
                 _ => endpoints.links.send(link, &header, rest, ready - front.sent),
@@ -500,13 +536,23 @@ impl Messages {
             return Ok(moved);
         }
         match incoming.target {
-            Target::Receive(receive) => self.finish(&receive, peer, true),
-            Target::Stash(_) if envelope.parcel == Parcel::Grant => {
+            Target::Receive(receive) => {
+                if envelope.kind == FrameKind::Body {
+                    self.partners[peer].note_body(bytes);
+                }
+                self.finish(&receive, peer, true);
+            }
+            Target::Stash(_)
+                if matches!(envelope.kind, FrameKind::Grant | FrameKind::GrantRead) =>
+            {
                 let partner = &mut self.partners[peer];
                 let send = answered(partner.announced.take(envelope.number, None), &envelope)
                     .ok_or_else(|| garbled(link))?;
-                let envelope = Envelope { parcel: Parcel::Body, ..envelope };
-                partner.outbox.push_back(Outgoing { envelope, send: Some(send), sent: 0 });
+                let reads =
+                    envelope.kind == FrameKind::GrantRead && send.transfer.progress_flags.is_none();
+                let access = if reads { AccessMethod::Anything } else { AccessMethod::Mapped };
+                let envelope = Envelope { kind: FrameKind::Body, ..envelope };
+                partner.outbox.push_back(Outgoing { envelope, send: Some(send), sent: 0, access });
             }
             Target::Stash(bytes) => self.arrived(Early { peer, envelope, bytes })?,
         }
@@ -516,16 +562,18 @@ impl Messages {
     /// Where the bytes of a new frame go.
     fn target(&mut self, link: LinkId, envelope: &Envelope) -> Checked<Target> {
         let peer = link.peer();
-        if let Parcel::Eager | Parcel::Announce = envelope.parcel {
+        if let FrameKind::Eager | FrameKind::Announce = envelope.kind {
             self.partners[peer].arrivals = envelope.number;
         }
-        match envelope.parcel {
-            Parcel::Announce | Parcel::Grant => Ok(Target::Stash(Vec::new())),
-            Parcel::Body => answered(self.partners[peer].granted.pop_front(), envelope)
+        match envelope.kind {
+            FrameKind::Announce | FrameKind::Grant | FrameKind::GrantRead => {
+                Ok(Target::Stash(Vec::new()))
+            }
+            FrameKind::Body => answered(self.partners[peer].granted.pop_front(), envelope)
                 .map(Target::Receive)
                 .ok_or_else(|| garbled(link)),
-            Parcel::Eager if envelope.bytes > LARGEST_EAGER => Err(garbled(link)),
-            Parcel::Eager => match self.take_receive(peer, envelope) {
+            FrameKind::Eager if envelope.bytes > LARGEST_EAGER => Err(garbled(link)),
+            FrameKind::Eager => match self.take_receive(peer, envelope) {
                 Some(mut receive) => {
                     receive.accept(peer, envelope).map(|()| Target::Receive(receive))
                 }

@@ -99,7 +99,9 @@ impl Program {
         for round in &plan.rounds {
             let mut counterparts = vec![None; round.len()];
             for (index, action) in round.iter().enumerate() {
-                if let Some(send) = action.trails {
+                // A copy of what the send reads either goes elsewhere, or writes nothing.
+                let is_harmless = |send: &usize| matches!(action.step, schedule::Step::Copy { from, .. } if from == Operand::Local(round[*send].span()));
+                if let Some(send) = action.trails.filter(|send| !is_harmless(send)) {
                     counterparts[send] = Some(action.span());
                     counterparts[index] = Some(round[send].span());
                 }

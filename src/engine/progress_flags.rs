@@ -20,7 +20,7 @@ pub trait ProgressFlags: Sync {
     fn written(&self, position: usize);
 }
 
-/// Progress flags that are lent to the executor, as the buffers are.
+/// Progress flags that the executor may use until the work ends, as it may the buffers.
 #[derive(Clone, Copy)]
 pub struct ProgressRef(NonNull<dyn ProgressFlags>);
 

@@ -5,7 +5,7 @@ use super::handle::{MOST_HANDLES, Table, Use};
 use super::registry::Comm;
 use super::result::guard;
 use super::{array, collrsComm_t, collrsResult_t, collrsStream_t, required};
-use crate::comm::{Lent, Sink};
+use crate::comm::{Bytes, Sink};
 use crate::{Blobs, Call, Error, Result};
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn collrsBroadcastBytes(
     // SAFETY: the caller keeps `result` valid until the call, or its group, has ended.
     let sink = unsafe { sink(result) };
     let describe = |_: &Comm| {
-        let data = Lent { start: sendbuff.cast(), len: bytes };
+        let data = Bytes { start: sendbuff.cast(), len: bytes };
         // SAFETY: so too the buffer.
         Ok(unsafe { Call::raw_broadcast_bytes(data, root, sink.ok()) })
     };
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn collrsAllGatherBytes(
     // SAFETY: the caller keeps `result` valid until the call, or its group, has ended.
     let sink = unsafe { sink(result) };
     let describe = |_: &Comm| {
-        let data = Lent { start: sendbuff.cast(), len: bytes };
+        let data = Bytes { start: sendbuff.cast(), len: bytes };
         // SAFETY: so too the buffer.
         Ok(unsafe { Call::raw_all_gather_bytes(data, sink?) })
     };
@@ -125,7 +125,7 @@ pub unsafe extern "C" fn collrsSparseAlltoAll(
             let messages = messages.zip(array(lengths, total, "lengths")?);
             Ok(Call::raw_sparse_all_to_all(
                 destinations.iter().zip(counts).map(|(&to, &count)| (to.into(), count)).collect(),
-                messages.map(|(start, &len)| Lent { start: start.cast(), len }).collect(),
+                messages.map(|(start, &len)| Bytes { start: start.cast(), len }).collect(),
                 array(sources, nsources, "sources")?.iter().map(|&from| from.into()).collect(),
                 sink?,
             ))

@@ -6,7 +6,7 @@ use crate::reduce::Store;
 use crate::transport::shm::{Segment, Shm};
 use crate::transport::{Frame, LinkId, Links, testing};
 use crate::types::{DataType, Routine};
-use crate::wire::{Envelope, Fingerprint, Header, Lane, Parcel};
+use crate::wire::{Envelope, Fingerprint, FrameKind, Header, Lane};
 use std::io::Write;
 use std::sync::Arc;
 
@@ -186,11 +186,11 @@ pub fn status_block(input: &[u8]) -> bool {
 const EXPECTED: usize = 40;
 
 pub fn conversations() -> Vec<Vec<u8>> {
-    let frame = |(parcel, number, tag, bytes, len): (Parcel, u64, u32, usize, u8)| {
-        let envelope = Envelope { parcel, epoch: 0, number, tag, dtype: Some(DataType::U8), bytes };
+    let frame = |(kind, number, tag, bytes, len): (FrameKind, u64, u32, usize, u8)| {
+        let envelope = Envelope { kind, epoch: 0, number, tag, dtype: Some(DataType::U8), bytes };
         [bytes_of(&envelope.header()), vec![len], vec![1; len.into()]].concat()
     };
-    use Parcel::{Announce, Body, Eager, Grant};
+    use FrameKind::{Announce, Body, Eager, Grant};
     let small = [(Eager, 1, 2, 40, 40), (Eager, 2, 0, 40, 15), (Eager, 2, 0, 40, 25)];
     let large = [(Announce, 1, 1, 40, 0), (Grant, 1, 0, ZEROS.len(), 0), (Body, 1, 1, 40, 40)];
     vec![small.map(frame).concat(), large.map(frame).concat()]

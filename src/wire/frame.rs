@@ -203,7 +203,7 @@ fn type_name(code: u16) -> String {
 
 /// What a frame on the message lane is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Parcel {
+pub enum FrameKind {
     /// A small message, sent without asking.
     Eager,
     /// Says that a large message waits.
@@ -212,6 +212,8 @@ pub enum Parcel {
     Grant,
     /// The bytes of a granted message.
     Body,
+    /// A grant that offers to read the message in place, wherever it lies.
+    GrantRead,
 }
 
 /// What a send and its receive must agree on.
@@ -241,7 +243,7 @@ impl std::fmt::Display for Content {
 /// The header of a frame on the message lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
-    pub parcel: Parcel,
+    pub kind: FrameKind,
     pub epoch: u16,
     /// The message's number among those from its sender to its receiver.
     pub number: u64,
@@ -259,15 +261,21 @@ impl Envelope {
     #[inline(always)]
     pub fn header(&self) -> Header {
         let dtype = if let Some(dtype) = self.dtype { dtype.code() as u16 } else { ANY_TYPE };
-        let shape = self.parcel as u64 | u64::from(dtype) << 16 | u64::from(self.tag) << 32;
+        let shape = self.kind as u64 | u64::from(dtype) << 16 | u64::from(self.tag) << 32;
         [u64::from(self.epoch) << SEQUENCE_BITS | self.number, self.bytes as u64, shape]
     }
 
     #[inline]
     pub fn parse(header: &Header) -> Option<Self> {
-        const PARCELS: [Parcel; 4] = [Parcel::Eager, Parcel::Announce, Parcel::Grant, Parcel::Body];
+        const KINDS: [FrameKind; 5] = [
+            FrameKind::Eager,
+            FrameKind::Announce,
+            FrameKind::Grant,
+            FrameKind::Body,
+            FrameKind::GrantRead,
+        ];
         Some(Self {
-            parcel: *PARCELS.get(usize::from(header[2] as u16))?,
+            kind: *KINDS.get(usize::from(header[2] as u16))?,
             epoch: (header[0] >> SEQUENCE_BITS) as u16,
             number: Fingerprint(*header).sequence(),
             tag: (header[2] >> 32) as u32,

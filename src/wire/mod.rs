@@ -8,7 +8,7 @@ mod message;
 mod parts;
 
 pub use control::{Address, Departure, Gpu, Member, Report};
-pub use frame::{Content, Envelope, Fingerprint, Header, Lane, Parcel, PlanCode};
+pub use frame::{Content, Envelope, Fingerprint, FrameKind, Header, Lane, PlanCode};
 pub use handshake::{Key, Purpose};
 pub use id::{BootstrapId, ID_BYTES, Maker};
 pub use message::{Attachment, Ballot, Client, Cut, CutState, End, Gossip, Intent, Label, Message};
