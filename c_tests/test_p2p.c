@@ -40,6 +40,19 @@ static void chain(struct ranks *ranks) {
 
 TEST(p2p_chain_without_groups) { run_ranks(PROCESSES, 3, chain); }
 
+/* Enough for the receiver to try both ways of getting a large message. */
+static void rally(struct ranks *ranks) {
+  for (size_t turn = 0; turn < 160; turn++) {
+    size_t bytes = 100000 + 101 * turn;
+    if (turn % 2 == (size_t)ranks->rank)
+      send_message(ranks, 1 - ranks->rank, bytes);
+    else
+      receive_message(ranks, 1 - ranks->rank, bytes);
+  }
+}
+
+TEST(p2p_large_messages_are_the_same_staged_or_read_in_place) { run_ranks(PROCESSES, 2, rally); }
+
 /* In one group, each rank sends every size to every rank, itself too, before any receive. */
 static void everyone_to_everyone(struct ranks *ranks) {
   size_t total = ranks->held * ranks->size * LENGTH(SIZES);

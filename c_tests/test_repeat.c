@@ -1,4 +1,4 @@
-/* A small call like an earlier one takes a shorter path, which must behave as the long one does. */
+/* Calls share what is kept of earlier ones, whatever their sizes and buffers. */
 #include "calls.h"
 
 #include <stdlib.h>
@@ -25,6 +25,20 @@ TEST(repeat_gives_the_same_bits_by_every_algorithm) {
     run_ranks(PROCESSES, 3 + i % 3, repeats);
   }
 }
+
+/* Sizes on both sides of each power of two, and more kinds of call than a rank keeps programs for. */
+static void changes(struct ranks *ranks) {
+  static const collrsDataType_t TYPES[] = {collrsUint8, collrsBfloat16, collrsInt32, collrsFloat64};
+  for (int lap = 0; lap < 2; lap++)
+    for (size_t type = 0; type < LENGTH(TYPES); type++)
+      for (enum kind kind = 0; kind < KIND_COUNT; kind++)
+        for (size_t bit = 0; bit < 11; bit++)
+          for (size_t count = 1 << bit; count <= (1u << bit) + 1; count++)
+            check_call(ranks, (struct call){kind, TYPES[type], count % 2 ? collrsMax : collrsSum,
+                                            count, count % ranks->size, (bit + lap) % 2});
+}
+
+PLAIN_TEST(repeat_with_changing_sizes_and_kinds) { run_ranks(PROCESSES, 3, changes); }
 
 static collrsResult_t sum(void *in, void *out, size_t count, struct ranks *ranks) {
   return collrsAllReduce(in, out, count, collrsInt32, collrsSum, ranks->comm, NULL);

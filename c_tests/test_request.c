@@ -390,3 +390,35 @@ static void refusals(struct ranks *ranks) {
 }
 
 TEST(request_refusals) { run_ranks(PROCESSES, 1, refusals); }
+
+/* A large send needs a second step from its rank, which is away, or waiting on another communicator. */
+static void left_alone(struct ranks *ranks) {
+  static char data[200000];
+  collrsComm_t other;
+  OK(collrsCommSplit(ranks->comm, 0, ranks->rank, &other, NULL));
+  for (int turn = 1; turn <= 6; turn++) {
+    collrsRequest_t request = NULL;
+    if (ranks->rank == 0) {
+      memset(data, turn, sizeof data);
+      OK(collrsGroupStart());
+      OK(collrsSend(data, sizeof data, collrsUint8, 1, ranks->comm, NULL));
+      OK(collrsGroupEndAsync(&request));
+    }
+    meet();
+    if (ranks->rank == 1) {
+      OK(collrsRecv(data, sizeof data, collrsUint8, 0, ranks->comm, NULL));
+      CHECK(data[0] == turn && data[sizeof data - 1] == turn);
+    }
+    if (turn % 2)
+      meet();
+    else
+      OK(collrsBarrier(other, NULL));
+    if (request) OK(collrsRequestWait(request, -1));
+    OK(collrsRequestFree(request));
+    /* The progress thread goes to sleep for good. */
+    if (turn == 4) sleep_ms(50);
+  }
+  OK(collrsCommDestroy(other));
+}
+
+TEST(request_that_is_left_alone_goes_on) { run_ranks(PROCESSES, 2, left_alone); }

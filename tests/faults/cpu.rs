@@ -65,6 +65,34 @@ fn twelve_ranks_share_one_core() {
     });
 }
 
+/// A rank that yielded at every wait would lose a time slice, of a millisecond or more, to each.
+#[test]
+fn ranks_keep_going_beside_a_busy_thread() {
+    let job = Job::spawn(Layout::Shm, 2, &[]);
+    job.init(Way::Id);
+    let quartile = |core| {
+        let mut cores = rustix::thread::CpuSet::new();
+        cores.set(core);
+        rustix::thread::sched_setaffinity(None, &cores).unwrap();
+        let is_over = std::sync::atomic::AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            scope.spawn(|| while !is_over.load(std::sync::atomic::Ordering::Relaxed) {});
+            let time = |_| {
+                let start = Instant::now();
+                (0..10).try_for_each(|_| comm().barrier()).map(|()| start.elapsed() / 10)
+            };
+            let times = (0..100).map(time).collect::<Result<Vec<_>, _>>();
+            is_over.store(true, std::sync::atomic::Ordering::Relaxed);
+            let mut times = times.unwrap();
+            times.sort();
+            times[times.len() / 4]
+        })
+    };
+    for time in job.each(rustix::thread::sched_getcpu(), quartile) {
+        assert!(time < Duration::from_micros(500), "a call took {time:?}");
+    }
+}
+
 /// A control group below this process's own.
 struct Quota(PathBuf);
 
