@@ -1,11 +1,12 @@
 /* The collectives whose blocks differ in size, against the reference. */
-#include "calls.h"
+#include "stats.h"
 
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_RANKS = 8, GUARD = 0xa5 };
+enum { MOST_RANKS = 12, GUARD = 0xa5 };
 static const enum kind KINDS[] = {ALL_GATHER, REDUCE_SCATTER, GATHER, SCATTER, ALL_TO_ALL};
 
 /* A buffer's blocks: back to back, or in reverse order with gaps. */
@@ -125,7 +126,7 @@ static void every_shape(struct ranks *ranks) {
 }
 
 TEST(varying_shapes) {
-  static const int SIZES[] = {1, 2, 3, 5, MOST_RANKS};
+  static const int SIZES[] = {1, 2, 3, 5, 8};
   for (size_t i = 0; i < LENGTH(SIZES); i++) run_ranks(PROCESSES, SIZES[i], every_shape);
 }
 
@@ -159,6 +160,69 @@ static void every_type(struct ranks *ranks) {
 TEST(varying_types) {
   run_ranks(PROCESSES, 1, every_type);
   run_ranks(PROCESSES, 5, every_type);
+}
+
+static const struct forced {
+  enum kind kind;
+  const char *collective, *algorithm;
+} *forced, FORCED[] = {
+    {ALL_GATHER, "allgather", "flat"},
+    {ALL_GATHER, "allgather", "bruck"},
+    {ALL_GATHER, "allgather", "ring"},
+    {ALL_GATHER, "allgather", "hierarchical"},
+    {REDUCE_SCATTER, "reducescatter", "flat"},
+    {REDUCE_SCATTER, "reducescatter", "halving"},
+    {REDUCE_SCATTER, "reducescatter", "binomial"},
+    {REDUCE_SCATTER, "reducescatter", "ring"},
+    {REDUCE_SCATTER, "reducescatter", "hierarchical"},
+    {ALL_TO_ALL, "alltoall", "pairwise"},
+};
+
+static void force(const struct forced *choice) {
+  char text[64];
+  forced = choice;
+  snprintf(text, sizeof text, "%s:%s", choice->collective, choice->algorithm);
+  setenv("COLLRS_ALGO", text, 1);
+}
+
+/* The larger calls take several segments, and their short blocks end before the last. */
+static void by_one_algorithm(struct ranks *ranks) {
+  static const size_t MOST[] = {0, 1, 20, 1500};
+  /* A ring keeps the bits of integers alone. */
+  bool ring = !strcmp(forced->algorithm, "ring");
+  for (unsigned seed = 0; seed < 16; seed++) {
+    collrsDataType_t type = ring ? collrsInt64 : seed % 3 ? collrsFloat32 : collrsBfloat16;
+    collrsRedOp_t op = seed % 5 ? collrsSum : collrsAvg;
+    check_varying(ranks, (struct call){forced->kind, type, op, MOST[seed / 4], 0, seed / 2 % 2}, seed);
+  }
+  CHECK(statistic(ranks->comm, "%sv-calls-%s", forced->collective, forced->algorithm).count == 16);
+  check_varying(ranks, (struct call){forced->kind, collrsFloat32, PRE_MUL_SUM, 900, 0, false}, 1);
+}
+
+TEST(varying_by_every_algorithm) {
+  setenv("COLLRS_CHUNK_SIZE", "1K", 1);
+  for (size_t i = 0; i < LENGTH(FORCED); i++) {
+    force(&FORCED[i]);
+    for (int size = 2; size <= 8; size += 3) run_ranks(PROCESSES, size, by_one_algorithm);
+  }
+}
+
+/* Small blocks are not worth a connection to every peer. */
+static void on_many_connections(struct ranks *ranks) {
+  for (size_t k = 0; k < 2; k++) {
+    check_varying(ranks, (struct call){KINDS[k], collrsFloat32, collrsSum, 20, 0, false}, 1);
+    const char *name = k ? "reducescatterv" : "allgatherv";
+    CHECK(statistic(ranks->comm, "%s-calls", name).count == 1);
+    /* An algorithm has a statistic once it has been used. */
+    collrsStatistic_t found;
+    const char *direct = k ? "reducescatterv-calls-direct" : "allgatherv-calls-direct";
+    REFUSED(collrsCommGetStatistic(ranks->comm, direct, &found), "no statistic is called");
+  }
+}
+
+TEST(varying_follows_the_cost_model) {
+  setenv("COLLRS_TRANSPORT", "tcp", 1);
+  run_ranks(PROCESSES, MOST_RANKS, on_many_connections);
 }
 
 #define SIZES(...) ((size_t[]){__VA_ARGS__})
@@ -223,4 +287,31 @@ TEST(varying_counts_disagree) {
     sent_count = COUNTS[i];
     run_ranks(PROCESSES, 2, counts_disagree);
   }
+}
+
+/* Rank 0 has other counts for ranks 2 and 3 than the rest have. Their total is the same, unless
+ * `sent_count` makes one so large that rank 0 takes other segments. */
+static void tables_disagree(struct ranks *ranks) {
+  static int a[300000], b[300000];
+  size_t *counts = ranks->rank == 0 ? SIZES(5, 5, 3, sent_count) : SIZES(5, 5, 2, 3);
+  size_t own = counts[ranks->rank];
+  collrsComm_t comm = ranks->comm;
+  collrsResult_t result =
+      forced->kind == ALL_GATHER
+          ? collrsAllGatherV(a, own, b, counts, NULL, collrsInt32, comm, NULL)
+          : collrsReduceScatterV(a, counts, NULL, b, own, collrsInt32, collrsSum, comm, NULL);
+  if (result == collrsSuccess) result = await_error(comm);
+  FAILS(result, collrsInvalidUsage, "v #1");
+  const char *error = collrsGetLastError(NULL);
+  if (!strstr(error, "count") || strstr(error, "bug")) FAIL("%s: %s", forced->algorithm, error);
+  meet();
+}
+
+TEST(varying_tables_disagree) {
+  for (size_t i = 0; FORCED[i].kind != ALL_TO_ALL; i++)
+    for (int large = 0; large < 2; large++) {
+      force(&FORCED[i]);
+      sent_count = large ? 200000 : 2;
+      run_ranks(PROCESSES, 4, tables_disagree);
+    }
 }

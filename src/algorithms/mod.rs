@@ -22,6 +22,7 @@ mod scatter_allgather;
 pub mod sparse;
 pub mod tree;
 mod two_shot;
+pub mod varying;
 mod write_once;
 
 pub use forced::{Forced, find};
@@ -167,8 +168,7 @@ pub fn build(collective: Collective, algorithm: Algorithm, place: Place) -> Sche
     builder.finish()
 }
 
-/// The algorithm for calls whose blocks differ in size by rank or by pair: one round, spans of one
-/// block, no scratch and no forwarding.
+/// One round, spans of one block, no scratch and no forwarding: it suits blocks of any sizes.
 pub fn direct(collective: Collective) -> Algorithm {
     implementations(collective)[0].0
 }

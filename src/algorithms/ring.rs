@@ -18,11 +18,15 @@ pub fn reduce_scatter(b: &mut Builder) {
 }
 
 /// Blocks may differ in size, so each has its own accumulator.
+pub fn reduce_scatter_varying(b: &mut Builder, into: Span) {
+    b.reserve(b.place.size - 2);
+    fold_blocks(b, into, |b, _, input| b.accumulator(input));
+}
+
 pub fn allreduce(b: &mut Builder) {
     let own = Span::output(b.place.rank);
     b.cut(b.place.size);
-    b.reserve(b.place.size - 2);
-    fold_blocks(b, own, |b, _, input| b.accumulator(input));
+    reduce_scatter_varying(b, own);
     share_blocks(b, own);
 }
 

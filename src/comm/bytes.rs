@@ -132,11 +132,8 @@ impl AllGather {
         if equal {
             return Ok(Operation { count: self.data.len, ..operation });
         }
-        let blocks = Varying {
-            input: vec![Extent { offset: 0, count: self.data.len }],
-            output: (0..self.result.len()).map(|rank| self.result.extent(rank)).collect(),
-            schedule: None,
-        };
+        let output = (0..self.result.len()).map(|rank| self.result.extent(rank)).collect();
+        let blocks = Varying::new(vec![Extent { offset: 0, count: self.data.len }], output, None);
         Ok(Operation { varying: Some(Box::new(blocks)), ..operation })
     }
 }

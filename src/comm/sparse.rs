@@ -162,7 +162,7 @@ impl Prepare for SparseCall {
 impl Sparse {
     fn blocks(&self, (to, input): Blocks, (from, output): Blocks) -> Option<Box<Varying>> {
         let schedule = Some(exchange(self.site.rank, &to, &from));
-        Some(Box::new(Varying { input, output, schedule }))
+        Some(Box::new(Varying::new(input, output, schedule)))
     }
 
     fn counts(&mut self) -> Operation {

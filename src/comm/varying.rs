@@ -171,11 +171,8 @@ impl Prepare for Uneven {
         let mut operation =
             Operation { routine, input, output, dtype, op, root, ..Operation::bytes(collective) };
         let width = operation.element_size();
-        let blocks = Varying {
-            input: self.extents(false, site, root, width)?,
-            output: self.extents(true, site, root, width)?,
-            schedule: None,
-        };
+        let extents = |writes| self.extents(writes, site, root, width);
+        let blocks = Varying::new(extents(false)?, extents(true)?, None);
         let own = |extents: &[Extent], per_rank: bool| {
             extents.get(if per_rank { site.rank } else { 0 }).map(|block| block.count)
         };

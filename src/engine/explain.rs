@@ -6,7 +6,9 @@ use crate::algorithms::Algorithm;
 use crate::control::detector::{Absence, MOST_NAMED};
 use crate::control::list;
 use crate::error::{Error, ErrorKind, Fault};
+use crate::plan::SEVERAL_COUNTS;
 use crate::reduce::Operator;
+use crate::types::Routine;
 use crate::wire::{Departure, Fingerprint};
 use std::time::Duration;
 
@@ -89,7 +91,10 @@ pub fn call_mismatch(
             shared,
             peer,
             "has gone past this call without its part",
-            &format!("passed count {}", ours.elements()),
+            &match ours.count() as usize & SEVERAL_COUNTS {
+                0 => format!("passed count {}", ours.elements()),
+                _ => "passed counts for it".into(),
+            },
         ),
         Some(theirs) if theirs.routine() != ours.routine() => disagree(
             shared,
@@ -97,6 +102,9 @@ pub fn call_mismatch(
             &format!("called {}", theirs.routine_name()),
             &format!("called {}", ours.routine_name()),
         ),
+        Some(theirs) if differs_in_several_counts(theirs, ours) => {
+            disagree(shared, peer, "passed one list of counts", "passed another")
+        }
         Some(theirs)
             if theirs.plan() != ours.plan() && theirs.planned(ours.plan()).matches(ours) =>
         {
@@ -128,6 +136,15 @@ pub fn call_mismatch(
         .map(|rank| history(shared, rank, ours.sequence()))
         .concat();
     during(shared, Some(ours), error).append(&history)
+}
+
+/// Whether two calls with varying sizes differ in what all their counts decide together: the plan, or
+/// the hash that a message of several blocks shows.
+fn differs_in_several_counts(theirs: Fingerprint, ours: Fingerprint) -> bool {
+    let is_hashed = (theirs.count() | ours.count()) as usize & SEVERAL_COUNTS != 0;
+    matches!(ours.routine(), Some(Routine::AllGatherV | Routine::ReduceScatterV))
+        && theirs.with_count(ours.count() as usize).planned(ours.plan()).matches(ours)
+        && (is_hashed || theirs.plan() != ours.plan())
 }
 
 /// A line with the calls of `rank` that led up to number `until`, if they are known.

@@ -205,11 +205,12 @@ impl Operation {
     /// The stages of a chain share their call's fingerprint, so the key is the operation's own.
     #[inline(always)]
     pub fn key(&self) -> PlanKey {
-        let size = ((self.count * self.element_size()).wrapping_mul(2).wrapping_sub(1) | 1).ilog2();
-        let varying = self.varying.as_ref().map_or(0, |varying| match varying.schedule {
-            None => PlanKey::VARYING,
-            Some(_) => PlanKey::OWN_SCHEDULE,
-        });
+        let (count, varying) = match self.varying.as_deref() {
+            None => (self.count, 0),
+            Some(Varying { schedule: Some(_), .. }) => (0, PlanKey::OWN_SCHEDULE),
+            Some(varying) => (varying.largest_known_block(self.collective), PlanKey::VARYING),
+        };
+        let size = ((count * self.element_size()).wrapping_mul(2).wrapping_sub(1) | 1).ilog2();
         let flags = varying | (PlanKey::PAYLOAD * u64::from(self.payload));
         let kind = u64::from(size) << 10 | (self.collective as u64) << 6 | flags;
         PlanKey(self.fingerprint().shape() << 16 | kind)

@@ -3,9 +3,10 @@
 //! An allreduce, broadcast or reduce is cut into stretches, and each stretch into blocks. The other
 //! collectives have their blocks fixed by the caller, and a segment is a slice of each.
 
-use super::Plan;
+use super::lower::Plan;
+use super::varying::{Extent, Varying};
 use crate::cost::Machine;
-use crate::schedule::{Buffer, Schedule, Span};
+use crate::schedule::{Buffer, Span};
 use crate::types::Collective;
 
 /// The settings that size a segment. They are equal on all ranks.
@@ -13,21 +14,6 @@ use crate::types::Collective;
 pub struct Limits {
     pub scratch_bytes: usize,
     pub depth: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Extent {
-    pub offset: usize,
-    pub count: usize,
-}
-
-/// The blocks of a call whose ranks pass different counts.
-#[derive(Clone, Debug, Default)]
-pub struct Varying {
-    pub input: Vec<Extent>,
-    pub output: Vec<Extent>,
-    /// What to run over these blocks, if not the collective's direct algorithm.
-    pub schedule: Option<Schedule>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -96,6 +82,11 @@ impl Layout {
         Self { stretches: false, count: block, blocks: 1, slice: block, segments: 1 }
     }
 
+    /// The same call in one segment. Its plan must need no scratch.
+    pub fn uncut(self) -> Self {
+        Self { slice: self.count, segments: 1, ..self }
+    }
+
     /// Gives segments of `slice` to a plan of one round that has none. Each link still carries the
     /// same bytes in the same order, so a rank may do this alone.
     pub fn in_steps(self, plan: &Plan, slice: usize) -> Self {
@@ -151,8 +142,10 @@ impl Layout {
         }
         let extent = match varying {
             None => Extent { offset: like * self.count, count: self.count },
-            Some(varying) if span.buffer == Buffer::Output => varying.output[like],
-            Some(varying) => varying.input[like],
+            Some(varying) => match varying.packed(plan, span, before, self.slice) {
+                Some([offset, count, declared]) => return single(offset, count, declared),
+                None => varying.extent(span.buffer, like),
+            },
         };
         let count = extent.count.saturating_sub(before).min(self.slice);
         let (offset, stride) = if own {

@@ -5,9 +5,11 @@ mod choice_tests;
 mod layout;
 mod lower;
 mod traffic;
+mod varying;
 
-pub use layout::{Cut, Extent, Layout, Limits, Varying};
+pub use layout::{Cut, Layout, Limits};
 pub use lower::{Action, Plan};
+pub use varying::{Extent, SEVERAL_COUNTS, Varying};
 
 use crate::algorithms::{self, Algorithm, Forced};
 use crate::cost::{self, Machine, Query};
@@ -35,8 +37,8 @@ pub struct Planner {
 #[derive(Default)]
 struct Cache {
     choices: HashMap<Query, Algorithm>,
-    /// By collective, algorithm, root and pre-multiplication.
-    plans: HashMap<(Collective, Algorithm, usize, bool), Arc<Plan>>,
+    /// By collective, algorithm, root, pre-multiplication, and whether the blocks vary.
+    plans: HashMap<(Collective, Algorithm, usize, [bool; 2]), Arc<Plan>>,
     steps: usize,
 }
 
@@ -81,6 +83,34 @@ impl Planner {
         root: usize,
         premultiplied: bool,
     ) -> Arc<Plan> {
+        self.cached(collective, algorithm, root, [premultiplied, false])
+    }
+
+    /// The plan of a call whose blocks vary. If every rank knows the largest, `choose` gives the choice
+    /// for a call in which all are that large, which takes no less time.
+    pub fn find_varying(
+        &self,
+        collective: Collective,
+        choose: impl FnOnce() -> Algorithm,
+        root: usize,
+        premultiplied: bool,
+    ) -> Arc<Plan> {
+        let chosen = algorithms::varying::all_know_the_sizes(collective)
+            .then(choose)
+            .or(self.forced.get(collective));
+        let allowed =
+            chosen.filter(|&chosen| algorithms::varying::allows(collective, chosen, premultiplied));
+        let algorithm = allowed.unwrap_or(algorithms::direct(collective));
+        self.cached(collective, algorithm, root, [premultiplied, true])
+    }
+
+    fn cached(
+        &self,
+        collective: Collective,
+        algorithm: Algorithm,
+        root: usize,
+        form @ [premultiplied, varies]: [bool; 2],
+    ) -> Arc<Plan> {
         let Cache { plans, steps, .. } = &mut *self.cache.lock();
         if *steps > MOST_STEPS {
             plans.clear();
@@ -88,11 +118,9 @@ impl Planner {
         }
         let build = || {
             let (rank, topology) = (self.rank, &self.machine.topology);
-            let schedule = algorithms::build(
-                collective,
-                algorithm,
-                Place { rank, size: topology.size(), root, topology },
-            );
+            let build = if varies { algorithms::varying::build } else { algorithms::build };
+            let schedule =
+                build(collective, algorithm, Place { rank, size: topology.size(), root, topology });
             let schedule = if premultiplied { schedule.premultiplied() } else { schedule };
             *steps += schedule.rounds.iter().map(|round| 1 + round.len()).sum::<usize>();
             Arc::new(Plan {
@@ -100,6 +128,6 @@ impl Planner {
                 ..Plan::lower(schedule, Some(collective), rank)
             })
         };
-        plans.entry((collective, algorithm, root, premultiplied)).or_insert_with(build).clone()
+        plans.entry((collective, algorithm, root, form)).or_insert_with(build).clone()
     }
 }

@@ -1,21 +1,8 @@
 //! The messages that one rank sends and receives when it runs a plan.
 
-use super::layout::Extent;
 use super::{Layout, Plan, Varying};
 use crate::schedule::{Buffer, Operand, Step};
 use crate::stats::Message;
-
-impl Varying {
-    pub fn largest_block(&self) -> usize {
-        self.input.iter().chain(&self.output).map(|block| block.count).max().unwrap_or(0)
-    }
-
-    /// The elements of the input or of the output, whichever has more.
-    pub fn largest_side(&self) -> usize {
-        let total = |blocks: &[Extent]| blocks.iter().map(|block| block.count).sum::<usize>();
-        total(&self.input).max(total(&self.output))
-    }
-}
 
 impl Layout {
     /// Lists the messages that are not empty, each with the bytes of all its segments. `widths` are

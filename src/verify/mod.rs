@@ -5,6 +5,7 @@
 mod deadlock;
 mod ranks;
 mod rules;
+mod sizes;
 mod values;
 
 mod rejects;

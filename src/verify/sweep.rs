@@ -1,8 +1,8 @@
 //! Puts every algorithm through the checker.
 
-use super::{Ranks, hosts, interleaved};
-use crate::algorithms::{self, Algorithm};
-use crate::schedule::{Step, Topology};
+use super::{Ranks, hosts, interleaved, sizes};
+use crate::algorithms::{Algorithm, varying};
+use crate::schedule::{Place, Topology};
 use crate::types::Collective;
 
 /// Runs of ranks on a few hosts, of lengths that depend on `size` alone.
@@ -100,16 +100,43 @@ sweeps! {
 }
 
 #[test]
-fn direct_schedules_suit_blocks_of_any_size() {
+fn varying_schedules_suit_blocks_of_any_size() {
     use Collective::*;
+    let mut checked = 0;
     for collective in [AllGather, ReduceScatter, AllToAll, Gather, Scatter] {
-        for topology in [1, 2, 7].into_iter().flat_map(layouts) {
-            let root = if collective.is_rooted() { topology.size() / 2 } else { 0 };
-            let job = Ranks::new(collective, algorithms::direct(collective), &topology, root);
-            for schedule in job.schedules {
-                assert_eq!((schedule.rounds.len(), schedule.scratch_bound), (1, 0));
-                assert!(schedule.rounds[0].iter().map(Step::span).all(|span| span.len == 1));
+        for topology in &Vec::from_iter((1..=13).chain([16, 33]).flat_map(layouts)) {
+            let (size, rooted) = (topology.size(), collective.is_rooted());
+            let root = if rooted { size / 2 } else { 0 };
+            for algorithm in
+                Algorithm::of(collective).filter(|&it| varying::allows(collective, it, false))
+            {
+                let build = |rank| {
+                    varying::build(collective, algorithm, Place { rank, size, root, topology })
+                };
+                let schedules = (0..size).map(build).collect();
+                let job = Ranks { schedules, ..Ranks::new(collective, algorithm, topology, root) };
+                let scales = collective.reduces() && varying::allows(collective, algorithm, true);
+                for job in scales.then(|| job.clone().premultiplied()).iter().chain([&job]) {
+                    let verdict = job.check().and_then(|()| job.check_pipelined(3, 2));
+                    if let Err(why) = verdict.and_then(|()| sizes::check(job)) {
+                        panic!("{collective}:{algorithm}, {:?}: {why}", topology.hosts());
+                    }
+                }
+                checked += usize::from(size == 33);
             }
         }
+    }
+    assert_eq!(checked, 6 * (5 + 6 + 2 + 1 + 1));
+}
+
+#[test]
+fn schedules_for_even_blocks_are_refused_for_varying_ones() {
+    for (collective, algorithm, fault) in [
+        (Collective::AllGather, Algorithm::Bruck, "may lie apart"),
+        (Collective::ReduceScatter, Algorithm::Ring, "other sizes"),
+        (Collective::Gather, Algorithm::Binomial, "size it is not given"),
+    ] {
+        let why = sizes::check(&Ranks::new(collective, algorithm, &Topology::single_host(5), 0));
+        assert!(why.as_ref().is_err_and(|why| why.contains(fault)), "{algorithm}: {why:?}");
     }
 }

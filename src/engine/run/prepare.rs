@@ -2,7 +2,8 @@
 //! its memory peers read in place.
 
 use super::{Run, Ticks, Timing};
-use crate::algorithms::{self, Algorithm};
+use crate::algorithms::Algorithm;
+use crate::algorithms::varying::all_know_the_sizes;
 use crate::cost::Query;
 use crate::engine::autotuner::Autotuner;
 use crate::engine::endpoints::Endpoints;
@@ -70,17 +71,17 @@ impl Run {
                 (reducer.partial_size(), reducer.premultiplies(), reducer.order_free())
             });
         let (widening, any_order) = (partial / element, order_free || !self.deterministic);
-        let query = Query { collective, bytes: count * element, widening, any_order };
+        let block =
+            operation.varying.as_ref().map_or(count, |it| it.largest_known_block(collective));
+        let query = Query { collective, bytes: block * element, widening, any_order };
+        let choose = || match operation.op {
+            Some(Operator::Custom(_)) => self.planner.choose_in_order(&query),
+            _ => self.planner.choose(&query),
+        };
         let plan = match operation.varying.as_mut().map(|varying| varying.schedule.take()) {
             Some(Some(schedule)) => Arc::new(Plan::lower(schedule, None, self.rank)),
-            varying => {
-                let algorithm = match (varying, &operation.op) {
-                    (Some(_), _) => algorithms::direct(collective),
-                    (_, Some(Operator::Custom(_))) => self.planner.choose_in_order(&query),
-                    _ => self.planner.choose(&query),
-                };
-                self.planner.find(collective, algorithm, root, premultiplied)
-            }
+            Some(None) => self.planner.find_varying(collective, choose, root, premultiplied),
+            None => self.planner.find(collective, choose(), root, premultiplied),
         };
         // What holds for the largest call with this key holds for the others.
         let largest = if count == 0 { 0 } else { query.rounded().bytes / element };
@@ -121,14 +122,19 @@ impl Run {
         endpoints: &Endpoints,
     ) -> Result<()> {
         self.is_set_up = true;
-        let varying = operation.varying.take();
+        let mut varying = operation.varying.take();
         let program = &self.cache.programs[self.program];
         let (plan, [element, partial], depth) = (&*program.plan, program.widths, self.limits.depth);
         let count = varying.as_ref().map_or(operation.count, |varying| varying.largest_block());
         let mut layout = self.layout(plan, operation, count, partial);
-        // Ranks with different counts each size their own segments, and so does one behind progress
-        // flags.
-        let is_cut = varying.is_none() && layout.segments > 1;
+        match &mut varying {
+            // Ranks that know different counts would cut the call differently.
+            Some(_) if !all_know_the_sizes(operation.collective) => layout = layout.uncut(),
+            Some(varying) if plan.scratch_bound > 0 => varying.pack(plan, layout.slice),
+            _ => {}
+        }
+        // A rank behind progress flags goes on to size segments of its own.
+        let is_cut = layout.segments > 1;
         let segments = if is_cut { [layout.slice, layout.segments, depth] } else { [0; 3] };
         self.binding.call = call.planned(plan_code(plan, segments).at_stage(stage));
         if progress_flags.is_some() {
