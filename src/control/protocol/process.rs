@@ -346,10 +346,10 @@ impl Protocol {
             Message::Rank { overlay, context, from: rank, to, word } => {
                 let id = GroupId { overlay, context, rank: to };
                 match self.groups.get(&id) {
-                    Some((View { ranks, .. }, _)) => {
-                        if rank < ranks.size() && ranks.member(rank).address.name == from {
-                            self.with(id, |group, scope| group.hear(scope, rank, word));
-                        }
+                    Some((View { ranks, .. }, _))
+                        if rank < ranks.size() && ranks.member(rank).address.name == from =>
+                    {
+                        self.with(id, |group, scope| group.hear(scope, rank, word));
                     }
                     None if matches!(word, Word::Probe(_) | Word::Agree(..)) => {
                         let is_certain = self
@@ -362,7 +362,7 @@ impl Protocol {
                             Message::Rank { overlay, context, from: to, to: rank, word },
                         );
                     }
-                    None => {}
+                    _ => {}
                 }
             }
             Message::File { label, file } => peers.outputs.push_back(Output::File(label, file)),

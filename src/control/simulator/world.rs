@@ -252,7 +252,7 @@ impl World {
         let ((one, other), now) = (self.network(|network| network.path(end)), self.now());
         self.nodes[index].ends.push(end);
         self.nodes[index].process.with(now, |protocol| {
-            protocol.peers.opened(end, name_of(peer), end % 2 == 0, one == other)
+            protocol.peers.opened(end, name_of(peer), end.is_multiple_of(2), one == other)
         });
     }
 
