@@ -197,11 +197,44 @@ static void do_without_the_device_api(struct ranks *ranks) {
 /* Threads would overwrite one another's last error. */
 TEST(nccl_device_api_is_absent) { run_ranks(PROCESSES, 3, do_without_the_device_api); }
 
-TEST(nccl_encryption_and_simulation_are_refused) {
+static void set_key(const char *key) {
+  ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+  config.mode = NCCL_ENCRYPTION_MODE_PSK, config.psk = key;
+  OK(pncclSetEncryption(&config));
+}
+
+/* Rank 1 comes with another key, with none, and at last with the job's. */
+static void join_with_keys(int rank, int size) {
+  const char *key = "0123456789abcdef0123456789abcdef";
+  setenv("COLLRS_HOSTID", rank ? "b" : "a", 1);
+  set_key(rank ? "another key, and just as long as that" : key);
+  collrsUniqueId id = share_id(rank);
+  collrsComm_t comm;
+  if (rank) {
+    FAILS(collrsCommInitRank(&comm, size, id, rank), ncclInvalidUsage, "from ncclSetEncryption");
+    OK(ncclSetEncryption(NULL));
+    FAILS(collrsCommInitRank(&comm, size, id, rank), ncclInvalidUsage, "its key differs");
+    set_key(key);
+  }
+  OK(collrsCommInitRank(&comm, size, id, rank));
+  int sum = rank + 1;
+  OK(collrsAllReduce(&sum, &sum, 1, collrsInt32, collrsSum, comm, NULL));
+  CHECK(sum == 3);
+  OK(collrsCommDestroy(comm));
+}
+
+TEST(nccl_encryption_key_keeps_others_out) {
   ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
   OK(ncclSetEncryption(&config));
-  config.mode = NCCL_ENCRYPTION_MODE_PSK, config.psk = "a key";
-  FAILS(pncclSetEncryption(&config), ncclInvalidUsage, "never encrypted");
+  config.mode = NCCL_ENCRYPTION_MODE_PSK;
+  REFUSED(ncclSetEncryption(&config), "32 bytes");
+  config.psk = "too short";
+  REFUSED(ncclSetEncryption(&config), "32 bytes");
+  setenv("COLLRS_DEBUG", "off", 1);
+  run_processes(2, join_with_keys);
+}
+
+TEST(nccl_simulation_is_refused) {
   OK(ncclGroupStart());
   FAILS(ncclGroupSimulateEnd(NULL), ncclInvalidUsage, "ncclGroupSimulateEnd");
   FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group is open");

@@ -97,6 +97,11 @@
 #define COLLRS_UNIQUE_ID_BYTES 128
 
 /**
+ * The size of a `collrsPublicKey`.
+ */
+#define COLLRS_PUBLIC_KEY_BYTES 32
+
+/**
  * Marks a `collrsConfig_t` as initialised.
  */
 #define COLLRS_API_MAGIC 3405692655
@@ -455,6 +460,16 @@ typedef struct {
    */
   char internal[COLLRS_UNIQUE_ID_BYTES];
 } collrsUniqueId;
+
+/**
+ * Names a process to `collrsGetUniqueIdForKeys`. It is no secret. Copy it as bytes.
+ */
+typedef struct {
+  /**
+   * Opaque.
+   */
+  char internal[COLLRS_PUBLIC_KEY_BYTES];
+} collrsPublicKey;
 
 /**
  * Options for a new communicator. Start from `COLLRS_CONFIG_INITIALIZER`. The layout is that of
@@ -866,6 +881,19 @@ collrsResult_t collrsGetVersion(int *version);
  * an id for itself.
  */
 collrsResult_t collrsGetUniqueId(collrsUniqueId *uniqueId);
+
+/**
+ * Stores this process's public key, which never changes. A forked child has another.
+ */
+collrsResult_t collrsGetPublicKey(collrsPublicKey *key);
+
+/**
+ * Like `collrsGetUniqueId`, but the id holds no secret, so it may pass where others can read it. It
+ * admits this process, and those whose public keys are among the `count` at `keys`.
+ */
+collrsResult_t collrsGetUniqueIdForKeys(collrsUniqueId *uniqueId,
+                                        int count,
+                                        const collrsPublicKey *keys);
 
 /**
  * Joins the communicator `commId` as rank `rank` of `nranks`, and returns once all have joined.
@@ -1753,9 +1781,7 @@ collrsResult_t collrsGetErrorDetails(const char **text,
                                      int *count);
 
 /**
- * Stores 1 in `*exposed` if the job of `comm` listens beyond its host with no secret, so that
- * anyone who reached it may be one of its ranks, and otherwise 0. Do not run or deserialise what
- * such a job sends. A job that began with a unique id always has a secret.
+ * Stores 0 in `*exposed`: no job listens beyond its host without a key.
  */
 collrsResult_t collrsCommIsExposed(collrsComm_t comm, int *exposed);
 

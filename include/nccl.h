@@ -338,7 +338,7 @@ NCCL_DECLARE_(ncclResult_t, ncclWinGetUserPtr, (ncclComm_t comm, ncclWindow_t wi
 NCCL_DECLARE_(ncclResult_t, ncclCommSuspend, (ncclComm_t comm, int flags));
 NCCL_DECLARE_(ncclResult_t, ncclCommResume, (ncclComm_t comm));
 
-/* Refused, but for a request for no encryption. */
+/* Sets or clears the secret of later ids and inits. Traffic between hosts is encrypted either way. */
 NCCL_DECLARE_(ncclResult_t, ncclSetEncryption, (const ncclEncryptionConfig_t *config));
 NCCL_DECLARE_(ncclResult_t, ncclGroupSimulateEnd, (ncclSimInfo_t *simInfo));
 NCCL_DECLARE_(ncclResult_t, ncclPutSignal, (const void *buff, size_t count, ncclDataType_t datatype,

@@ -8,7 +8,6 @@ mod values;
 mod variables;
 
 #[cfg(feature = "nccl")]
-#[allow(unused_imports)]
 pub(crate) use secret::set_programs_secret;
 pub use secret::{INVENTED_SECRET_PREFIX, SecretSource};
 pub use tuning_file::TuningFile;
@@ -51,6 +50,8 @@ pub struct Settings {
     pub warn_interval: Option<Duration>,
     pub socket_family: Option<Family>,
     pub socket_ifname: Option<String>,
+    /// Whether that came from `NCCL_SOCKET_IFNAME`.
+    pub is_nccls_ifname: bool,
     pub port_range: Option<RangeInclusive<u16>>,
     pub comm_id: Option<String>,
     pub hostid: Option<String>,
@@ -107,6 +108,9 @@ impl Settings {
             host_timeout: seconds(HOST_TIMEOUT, 180)?,
             warn_interval: seconds(WARN_INTERVAL, 60)?,
             socket_family: SOCKET_FAMILY.tolerate(lookup, parse_family)?,
+            is_nccls_ifname: SOCKET_IFNAME
+                .find(lookup)
+                .is_some_and(|it| it.0 != SOCKET_IFNAME.name),
             socket_ifname: SOCKET_IFNAME.text(lookup),
             port_range: PORT_RANGE.parse(lookup, parse_ports)?,
             comm_id: COMM_ID.text(lookup),

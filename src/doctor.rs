@@ -1,6 +1,7 @@
 //! The facts that `collrs doctor` needs from inside the library, found as a job would find them.
 
 use crate::algorithms::Forced;
+use crate::auth::{Secret, key_file_path};
 use crate::config::{self, Lookup, Settings, Variable};
 use crate::control::interfaces;
 use crate::cuda::Driver;
@@ -100,6 +101,18 @@ pub fn free_port(ports: RangeInclusive<u16>) -> Result<u16> {
     Err(Error::system(&action, cause))
 }
 
+/// Where a job on several hosts would get its key. This makes no file.
+pub fn key_source(settings: &Settings) -> Result<String> {
+    if let Some(secret) = Secret::of_user(settings)? {
+        return Ok(secret.source);
+    }
+    let path = key_file_path()?;
+    if path.symlink_metadata().is_ok() {
+        Secret::of_key_file()?;
+    }
+    Ok(format!("the launcher, or else {}, which all hosts must share", path.display()))
+}
+
 /// This process's place in a job.
 pub struct Launch {
     /// The launcher's name.
@@ -114,7 +127,7 @@ pub struct Launch {
 
 /// The job that an init from the environment would join.
 pub fn launch(lookup: Lookup) -> Result<Option<Launch>> {
-    let Some(found) = launcher::detect(lookup)? else { return Ok(None) };
+    let Some(found) = launcher::detect(lookup, None)? else { return Ok(None) };
     crate::control::check_size(found.size)?;
     let bootstrap = match found.bootstrap {
         BootstrapAddress::Local => None,

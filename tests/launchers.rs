@@ -1,7 +1,7 @@
 //! Jobs under other people's launchers, on private networks. `make launchers` installs them.
 //!
 //! Each rank is `collrs bench`, which joins with `collrsCommInitFromEnv` and checks its results.
-//! Slurm is not run: its ranks are started by hand, with the variables that `srun` documents.
+//! Slurm has tests of its own, in `tests/slurm`.
 
 #![cfg(feature = "cli")]
 
@@ -17,10 +17,14 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 const BENCH: &str = "\"$COLLRS\" bench -o allreduce,allgather -b 1K -e 1K --time 0";
 /// Rank 0 outlives the others, and must not be killed for that.
-const LINGER: &str = "if [ $PMI_RANK$PMIX_RANK = 0 ]; then sleep 0.5; fi";
+const LINGER: &str = "if [ $PMI_RANK$PMI_ID$PMIX_RANK = 0 ]; then sleep 0.5; fi";
 const MPIRUN: &str = "\"$PEERS/openmpi/bin/mpirun\" --allow-run-as-root --oversubscribe \
     -x COLLRS --bind-to none --mca plm_rsh_agent \"$ON_HOST\" --mca pml ob1 --mca btl self,tcp";
 const MPIEXEC: &str = "\"$PEERS/mpich/bin/mpiexec\" -launcher ssh -launcher-exec \"$ON_HOST\"";
+const PRTERUN: &str = "\"$PEERS/openmpi/bin/prterun\" --allow-run-as-root --map-by :oversubscribe \
+    -x COLLRS --bind-to none --prtemca plm_ssh_agent \"$ON_HOST\"";
+/// With no home, a key can come only through the launcher.
+const HOMELESS: &str = "unset HOME";
 const TORCHRUN: &str = "\"$PEERS/torch/bin/torchrun\" --no-python";
 
 /// A shell script on a private network with this many hosts.
@@ -106,20 +110,34 @@ fn mpiexec_twice_at_once_on_one_host() {
 
 /// Rank 0 is neither where the launcher runs nor on the first host of the network.
 #[test]
-fn mpirun_across_hosts() {
+fn mpirun_and_prterun_across_hosts() {
     if available(&["openmpi"]) {
-        expect_jobs(2, &format!("{MPIRUN} --host h2:2,h1:3 -n 5 sh -ec '{BENCH}; {LINGER}'"), &[5]);
+        for launcher in [MPIRUN, PRTERUN] {
+            let ranks = format!("sh -ec '{HOMELESS}; {BENCH}; {BENCH}; {LINGER}'");
+            expect_jobs(2, &format!("{launcher} --host h2:2,h1:3 -n 5 {ranks}"), &[5, 5]);
+        }
+        expect_jobs(0, &format!("{PRTERUN} -n 3 {BENCH}"), &[3]);
     }
 }
 
 #[test]
 fn mpiexec_across_hosts() {
     if available(&["mpich"]) {
-        expect_jobs(
-            2,
-            &format!("{MPIEXEC} -hosts h2:2,h1:3 -n 5 sh -ec '{BENCH}; {LINGER}'"),
-            &[5],
-        );
+        for channel in ["", "-pmi-port"] {
+            let ranks = format!("sh -ec '{HOMELESS}; {BENCH}; {LINGER}'");
+            expect_jobs(2, &format!("{MPIEXEC} {channel} -hosts h2:2,h1:3 -n 5 {ranks}"), &[5]);
+        }
+        expect_jobs(0, &format!("{MPIEXEC} -pmi-port -n 3 {BENCH}"), &[3]);
+    }
+}
+
+/// mpirun passes a variable on to other hosts only when it is asked to.
+#[test]
+fn a_secret_that_only_some_ranks_have_fails_with_the_cure() {
+    if available(&["openmpi"]) {
+        let script = format!("COLLRS_SECRET=s {MPIRUN} --host head,h1 -n 2 {BENCH}");
+        let end = Running::start(&mut on_network(1, &script)).finish();
+        assert!(end.code != Some(0) && end.stderr.contains("-x COLLRS_SECRET"), "{end:?}");
     }
 }
 
@@ -130,21 +148,22 @@ fn a_program_may_use_mpi_as_well() {
     }
     let test = std::env::current_exe().unwrap();
     let launchers = [
-        // As the manual says for an init before `MPI_Init`.
-        ("openmpi", format!("{MPIRUN} -x COLLRS_COMM_ID=h2:4000 --host h2:2,h1:1")),
+        ("openmpi", format!("{MPIRUN} --host h2:2,h1:1")),
         ("mpich", format!("UCX_TLS=tcp,self {MPIEXEC} -hosts h2:2,h1:1")),
+        ("mpich", format!("UCX_TLS=tcp,self {MPIEXEC} -pmi-port -hosts h2:2,h1:1")),
     ];
     for (name, launcher) in launchers {
         let script = format!(
             "cc -Wall -Wextra -Werror -o /run/program tests/harness/beside_mpi.c -Iinclude \
              -isystem \"$MPI/include\" -L\"$MPI/lib\" -L\"$LIBRARY\" -lmpi -lcollrs \
              -Wl,-rpath,\"$MPI/lib:$LIBRARY\",--allow-shlib-undefined
+             {launcher} -n 3 /run/program before
              {launcher} -n 3 /run/program"
         );
         let mut command = on_network(2, &script);
         command.current_dir(ROOT).env("MPI", format!("{ROOT}/build/peers/{name}"));
         let output = Running::start(command.env("LIBRARY", test.parent().unwrap())).succeed();
-        assert_eq!(output.matches("rank ").count(), 3, "{name}: {output}");
+        assert_eq!(output.matches("rank ").count(), 6, "{name}: {output}");
     }
 }
 
@@ -183,6 +202,19 @@ fn the_inner_of_two_launchers_wins() {
             {
                 expect_jobs(0, &format!("{both} {BENCH}"), &[2]);
             }
+        }
+    }
+}
+
+#[test]
+fn launchers_with_no_variable_for_the_size_nest_too() {
+    if available(&["openmpi", "mpich"]) {
+        let by_port = format!("{MPIEXEC} -pmi-port");
+        for other in ["\"$COLLRS\" run", MPIEXEC] {
+            expect_jobs(0, &format!("{other} -n 1 {PRTERUN} -n 2 {BENCH}"), &[2]);
+            expect_jobs(0, &format!("{PRTERUN} -n 1 {other} -n 2 {BENCH}"), &[2]);
+            expect_jobs(0, &format!("{other} -n 1 {by_port} -n 2 {BENCH}"), &[2]);
+            expect_jobs(0, &format!("{by_port} -n 1 {other} -n 2 {BENCH}"), &[2]);
         }
     }
 }

@@ -1,7 +1,7 @@
 # The suites, but for those in c_tests and tests/cuda.
 
 .PHONY: test test-slow test-rust test-faults test-scale test-elastic test-docs test-install test-python \
-	test-clients fuzz
+	test-clients test-slurm fuzz
 
 # These Rust tests mostly wait: for timeouts, and for other people's launchers.
 SLOW_RUST_TESTS := faults launchers
@@ -26,7 +26,21 @@ test-scale:
 test-elastic: $(BUILD)/examples/elastic
 	COLLRS_SOCKET_IFNAME=lo $<
 
-test-docs test-install: test-%: library
+# Slurm is unpacked and not installed, so that no daemon starts on this machine.
+SLURM_PACKAGES := slurmd slurmctld slurm-client slurm-wlm-basic-plugins libhwloc15 liblua5.1-0 \
+	libmunge2 libpmix2 libpmix-dev libevent-core-2.1-7 libevent-pthreads-2.1-7
+
+build/slurm/installed:
+	rm -rf $(@D) && mkdir -p $(@D)
+	cd $(@D) && download() { apt-get -qq download $(SLURM_PACKAGES); } && \
+		{ download || { apt-get -qq update && download; }; }
+	cd $(@D) && for package in *.deb; do dpkg -x $$package . && rm $$package || exit; done
+	ln -s slurmstepd-wlm $(@D)/usr/sbin/slurmstepd
+	touch $@
+
+test-slurm: build/slurm/installed
+
+test-docs test-install test-slurm: test-%: library
 	PROFILE=$(PROFILE) python3 -m unittest -v tests/$*/test_*.py
 
 # The environment of torch, CuPy, JAX and NCCL's other clients.

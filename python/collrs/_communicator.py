@@ -69,17 +69,15 @@ class Communicator(BlobCalls[None, int, memoryview, list[memoryview], dict[int, 
     """
 
     _handle = 0
-    _is_exposed: bool
 
     def __init__(self) -> None:
         raise TypeError("make a communicator with Communicator.from_env, from_id or local")
 
     @classmethod
-    def _adopt(cls, handle: int, parent: "Communicator | None" = None) -> Self:
+    def _adopt(cls, handle: int) -> Self:
         comm = cls.__new__(cls)
         comm._handle = handle
-        comm.rank, comm.size, is_exposed, comm.uses_cuda = _core.place(handle)
-        comm._is_exposed = is_exposed or (parent is not None and parent._is_exposed)
+        comm.rank, comm.size, comm.uses_cuda = _core.place(handle)
         return comm
 
     @classmethod
@@ -154,27 +152,25 @@ class Communicator(BlobCalls[None, int, memoryview, list[memoryview], dict[int, 
         if color is not None and not 0 <= color < 2**31:
             raise ArgumentError(f"color is {color}, not None or from 0 to 2**31 - 1")
         handle = _core.split(self._open(), -1 if color is None else color, key)
-        return self._adopt(handle, self) if handle else None
+        return self._adopt(handle) if handle else None
 
     def split_mesh(self, shape: Iterable[int], axes: Iterable[int]) -> Self:
         """Lays the ranks out in `shape`, row-major, and joins those that differ only on `axes`."""
         tables = _integers("shape", shape), _integers("axes", axes)
-        return self._adopt(_core.split_mesh(self._open(), *tables), self)
+        return self._adopt(_core.split_mesh(self._open(), *tables))
 
     def shrink(self, excluded: Iterable[int], *, revoke: bool = False) -> Self:
         """Makes a communicator of all ranks but `excluded`, who do not call and may be dead.
 
         With `revoke`, this one is revoked first.
         """
-        return self._adopt(
-            _core.shrink(self._open(), _integers("excluded", excluded), revoke), self
-        )
+        return self._adopt(_core.shrink(self._open(), _integers("excluded", excluded), revoke))
 
     def recover(self) -> Recovery:
         """Revokes this communicator, and makes one of the ranks that are left, who all call."""
         members, completed = Table("i", [0] * self.size), Table("Q", [0])
         addresses = members.buffer_info()[0], completed.buffer_info()[0]
-        comm = self._adopt(_core.recover(self._open(), *addresses), self)
+        comm = self._adopt(_core.recover(self._open(), *addresses))
         return Recovery(comm, tuple(members[: comm.size]), completed[0])
 
     def invite(self) -> bytes:
@@ -183,7 +179,7 @@ class Communicator(BlobCalls[None, int, memoryview, list[memoryview], dict[int, 
 
     def grow(self, size: int, unique_id: bytes | None = None) -> Self:
         """Makes a communicator of these ranks and newcomers. The one that invited passes the id."""
-        return self._adopt(_core.grow(self._open(), unique_id, -1, size), self)
+        return self._adopt(_core.grow(self._open(), unique_id, -1, size))
 
     def revoke(self) -> None:
         """Stops the communicator on every rank. It can still be shrunk or recovered."""

@@ -14,7 +14,8 @@ from ray.experimental import internal_kv as kv
 from ray.util.collective import register_collective_backend
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
-from ._communicator import Communicator, unique_id
+from . import _core
+from ._communicator import Communicator
 from ._errors import ArgumentError, Fault, Timeout
 from ._types import Op
 
@@ -107,7 +108,7 @@ def _join(name: str, rank: int, size: int) -> Communicator:
     """Ranks meet in Ray's key-value store, which may hold the keys of an attempt that died.
 
     So rank 0 announces a random token, the others answer under the token that they see, and rank 0
-    gives out the id when all have answered under its own.
+    gives out the id when all have answered under its own. Their answers are their public keys.
     """
     # This also refuses unreadable settings.
     alone = Communicator.local()
@@ -132,17 +133,17 @@ def _join(name: str, rank: int, size: int) -> Communicator:
         seen = (kv._internal_kv_get(announcement) or b"").decode()
         if seen and seen != token:
             token = seen
-            kv._internal_kv_put(f"{folder}{token}/rank/{rank}", "")
+            kv._internal_kv_put(f"{folder}{token}/rank/{rank}", _core.public_key())
         return bool(token and kv._internal_kv_exists(f"{folder}{token}/id"))
 
     label = f"ray/{name}"
     if rank != 0:
         try:
             _wait(has_id, absent, name)
-            invitation = kv._internal_kv_get(f"{folder}{token}/id")
+            identity = kv._internal_kv_get(f"{folder}{token}/id")
         finally:
             kv._internal_kv_del(f"{folder}{token}/rank/{rank}")
-        return Communicator.from_id(invitation, rank, size, name=label)
+        return Communicator.from_id(identity, rank, size, name=label)
     token = secrets.token_hex(16)
     kv._internal_kv_put(announcement, token)
     try:
@@ -150,8 +151,10 @@ def _join(name: str, rank: int, size: int) -> Communicator:
             _wait(all_have_answered, absent, name)
         finally:
             kv._internal_kv_del(announcement)
-        kv._internal_kv_put(f"{folder}{token}/id", invitation := unique_id())
-        return Communicator.from_id(invitation, rank, size, name=label)
+        keys = [kv._internal_kv_get(f"{folder}{token}/rank/{peer}") for peer in range(1, size)]
+        identity = _core.unique_id_for(b"".join(key or b"" for key in keys))
+        kv._internal_kv_put(f"{folder}{token}/id", identity)
+        return Communicator.from_id(identity, rank, size, name=label)
     finally:
         kv._internal_kv_del(f"{folder}{token}/", del_by_prefix=True)
 

@@ -3,20 +3,21 @@
 It is apart from `collrs.ray` because importing `ray.util.collective` imports torch and CuPy.
 """
 
+from . import _core
 from ._communicator import Communicator, unique_id
 from ._context import set_world
 
 
-def greet(actor: object) -> None:
-    pass
+def public_key(actor: object) -> bytes:
+    return _core.public_key()
 
 
-def invite(actor: object) -> bytes:
-    return unique_id()
+def make_id(actor: object, public_keys: bytes) -> bytes:
+    return _core.unique_id_for(public_keys)
 
 
-def join(actor: object, invitation: bytes, rank: int, size: int) -> None:
-    set_world(Communicator.from_id(invitation, rank, size))
+def join(actor: object, identity: bytes, rank: int, size: int) -> None:
+    set_world(Communicator.from_id(identity, rank, size))
 
 
 def join_train_workers() -> Communicator | None:
@@ -31,5 +32,5 @@ def join_train_workers() -> Communicator | None:
     rank, size = context.get_world_rank(), context.get_world_size()
     if size == 1:
         return Communicator.local()
-    invitation = collective.broadcast_from_rank_zero(unique_id() if rank == 0 else None)
-    return Communicator.from_id(invitation, rank, size)
+    identity = collective.broadcast_from_rank_zero(unique_id() if rank == 0 else None)
+    return Communicator.from_id(identity, rank, size)

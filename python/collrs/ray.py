@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from ._errors import ArgumentError, Timeout
-from ._ray_workers import greet, invite, join
+from ._ray_workers import join, make_id, public_key
 
 # `connect` also serves a Ray that is too old to take backends, or has no NumPy.
 with contextlib.suppress(ImportError):
@@ -31,23 +31,24 @@ def connect(actors: Sequence[Any], *, timeout: float | None = None) -> None:
     """Makes a job of `actors`, ranked in that order, and returns when all have joined.
 
     In them, `collrs.world()` and the control collectives then use it. Their classes need no
-    method for this, and no secret need be set: the job has a random one. If an actor is dead, this
-    raises Ray's error, and if one has not started within `timeout` seconds, `collrs.Timeout`.
+    method for this, and no secret need be set: only public keys pass through Ray. If an actor is
+    dead, this raises Ray's error, and if one has not started within `timeout` seconds,
+    `collrs.Timeout`.
     """
     if not actors or len(set(actors)) != len(actors):
         raise ArgumentError("actors must be one or more actor handles, each listed once")
     # Joining blocks an actor, so none does until all are known to be there.
-    greetings = [actor.__ray_call__.remote(greet) for actor in actors]
-    ready, late = ray.wait(greetings, num_returns=len(actors), timeout=timeout)
+    keys = [actor.__ray_call__.remote(public_key) for actor in actors]
+    ready, late = ray.wait(keys, num_returns=len(actors), timeout=timeout)
     ray.get(ready)
     if late:
-        absent = sorted(map(greetings.index, late))
+        absent = sorted(map(keys.index, late))
         raise Timeout(
             f"the actors of ranks {absent} did not answer in {timeout} s", None, (), absent
         )
-    invitation = actors[0].__ray_call__.remote(invite)
+    identity = actors[0].__ray_call__.remote(make_id, b"".join(ray.get(keys)))
     joins = [
-        actor.__ray_call__.remote(join, invitation, rank, len(actors))
+        actor.__ray_call__.remote(join, identity, rank, len(actors))
         for rank, actor in enumerate(actors)
     ]
     ray.get(joins)

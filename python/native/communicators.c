@@ -63,6 +63,23 @@ FUNCTION(unique_id) {
   return PyBytes_FromStringAndSize(id.internal, sizeof id.internal);
 }
 
+FUNCTION(public_key) {
+  collrsPublicKey key;
+  if (!PARSE("") || !succeeded(collrsGetPublicKey(&key), NULL)) return NULL;
+  return PyBytes_FromStringAndSize(key.internal, sizeof key.internal);
+}
+
+FUNCTION(unique_id_for) {
+  const collrsPublicKey *keys;
+  Py_ssize_t bytes;
+  collrsUniqueId id;
+  Wait wait;
+  if (!PARSE("y#", &keys, &bytes) ||
+      !WAIT(&wait, NULL, collrsGetUniqueIdForKeys(&id, bytes / sizeof *keys, keys)))
+    return NULL;
+  return PyBytes_FromStringAndSize(id.internal, sizeof id.internal);
+}
+
 FUNCTION(init_from_env) {
   if (!PARSE("")) return NULL;
   RETURN_MADE(NULL, made, collrsCommInitFromEnv(&made));
@@ -158,14 +175,12 @@ FUNCTION(revoke_now) { return end(arguments, revoke_comm, revoke_comm); }
 
 FUNCTION(place) {
   collrsComm_t comm;
-  int rank, size, exposed, cuda;
-  Wait wait;
+  int rank, size, cuda;
   if (!PARSE("O&", as_pointer, &comm) || !succeeded(collrsCommUserRank(comm, &rank), NULL) ||
       !succeeded(collrsCommCount(comm, &size), NULL) ||
-      !succeeded(collrsCommUsesCuda(comm, &cuda), NULL) ||
-      !WAIT(&wait, NULL, collrsCommIsExposed(comm, &exposed)))
+      !succeeded(collrsCommUsesCuda(comm, &cuda), NULL))
     return NULL;
-  return Py_BuildValue("iiNN", rank, size, PyBool_FromLong(exposed), PyBool_FromLong(cuda));
+  return Py_BuildValue("iiN", rank, size, PyBool_FromLong(cuda));
 }
 
 FUNCTION(check) {
@@ -265,7 +280,8 @@ FUNCTION(version) {
 #define ENTRY(name) {#name, name, METH_VARARGS, NULL}
 
 PyMethodDef communicator_functions[] = {
-    ENTRY(unique_id), ENTRY(init_from_env), ENTRY(init_alone), ENTRY(init_rank),
+    ENTRY(unique_id), ENTRY(public_key), ENTRY(unique_id_for),
+    ENTRY(init_from_env), ENTRY(init_alone), ENTRY(init_rank),
     ENTRY(split), ENTRY(split_mesh), ENTRY(shrink), ENTRY(recover), ENTRY(grow),
     ENTRY(destroy), ENTRY(abort_now), ENTRY(revoke_now),
     ENTRY(place), ENTRY(check), ENTRY(diagnose), ENTRY(set_timeout), ENTRY(swap_length_limit),

@@ -6,8 +6,6 @@ use std::io;
 
 pub struct Connection {
     pub socket: Socket,
-    /// Equal at both ends, and differs for every connection.
-    pub binding: [u8; 32],
     /// Whether this end made the connection.
     pub dialed: bool,
     pub(super) tls: Option<Box<Session>>,
@@ -20,8 +18,9 @@ pub struct TrafficSecret {
 }
 
 impl Connection {
-    pub fn clear(socket: Socket, binding: [u8; 32], dialed: bool) -> Self {
-        Self { socket, binding, dialed, tls: None }
+    #[cfg(test)]
+    pub fn clear(socket: Socket, dialed: bool) -> Self {
+        Self { socket, dialed, tls: None }
     }
 
     /// The bytes to send for `plain`. They must be sent whole, and in the order of these calls.

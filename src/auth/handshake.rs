@@ -13,8 +13,7 @@ use crate::error::Error;
 use crate::logging::emit;
 use crate::os::{self, net, net::Socket};
 use crate::wire::{self, Key, Name, Purpose};
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
+use ring::hmac::{self, HMAC_SHA256};
 use std::io::{self, IoSlice};
 use std::sync::Arc;
 
@@ -151,24 +150,18 @@ impl Stream {
         self.tls.as_ref().map_or_else(|| Ok(wire::digest(&[nonce])), |tls| tls.binding())
     }
 
-    fn finish(
-        self,
-        socket: Socket,
-        binding: [u8; 32],
-        request: &Request,
-        dialed: bool,
-    ) -> Connection {
-        Connection { socket, binding, dialed, tls: self.tls.filter(|_| request.encrypted) }
+    fn finish(self, socket: Socket, request: &Request, dialed: bool) -> Connection {
+        Connection { socket, dialed, tls: self.tls.filter(|_| request.encrypted) }
     }
 }
 
-fn mac(key: &Key, binding: &[u8; 32], role: &[u8]) -> Hmac<Sha256> {
-    let mac = Hmac::<Sha256>::new_from_slice(&key.0).expect("HMAC takes any key");
-    mac.chain_update(binding).chain_update(role)
+fn prove(key: &Key, binding: &[u8; 32], role: &[u8]) -> Proof {
+    let tag = hmac::sign(&hmac::Key::new(HMAC_SHA256, &key.0), &[binding, role].concat());
+    tag.as_ref().try_into().expect("SHA-256 gives 32 bytes")
 }
 
-fn prove(key: &Key, binding: &[u8; 32], role: &[u8]) -> Proof {
-    mac(key, binding, role).finalize().into_bytes().into()
+fn is_proof(proof: &Proof, key: &Key, binding: &[u8; 32], role: &[u8]) -> bool {
+    hmac::verify(&hmac::Key::new(HMAC_SHA256, &key.0), &[binding, role].concat(), proof).is_ok()
 }
 
 /// A handshake that is under way, or its outcome.
@@ -224,16 +217,16 @@ impl Dialer {
     /// Goes as far as it can without blocking, but short of the proof unless it `may_prove`.
     pub fn step(mut self, may_prove: bool) -> Result<Step<Self>, Failure> {
         match self.advance(may_prove)? {
-            Some((peer, binding)) => {
+            Some(peer) => {
                 let Request { job, purpose, .. } = self.request;
-                let connection = self.stream.finish(self.socket, binding, &self.request, true);
+                let connection = self.stream.finish(self.socket, &self.request, true);
                 Ok(Step::Done(Greeting { job, peer, purpose }, connection))
             }
             None => Ok(Step::Pending(self)),
         }
     }
 
-    fn advance(&mut self, may_prove: bool) -> Result<Option<(Name, [u8; 32])>, Failure> {
+    fn advance(&mut self, may_prove: bool) -> Result<Option<Name>, Failure> {
         let Self { socket, stream, keyring, request, .. } = self;
         if !self.is_connected {
             if let Some(error) = socket.take_error()? {
@@ -284,13 +277,13 @@ impl Dialer {
         {
             return Err(Refusal::OtherJob.into());
         }
-        if mac(&key, &binding, b"listener").verify_slice(&proof).is_err()
+        if !is_proof(&proof, &key, &binding, b"listener")
             || (request.wants_key
                 && !job_key.is_some_and(|key| keyring.take(Key(key), &listener.public)))
         {
             return Err(wrong_key());
         }
-        Ok(Some((listener.name(), binding)))
+        Ok(Some(listener.name()))
     }
 }
 
@@ -333,7 +326,7 @@ impl Acceptor {
         stream.write(&socket, Vec::new(), &records::encode(&reply))?;
         refusal.map_or(Ok(()), Err)?;
         let Request { job, purpose, dialer, .. } = request;
-        let connection = stream.finish(socket, binding, &request, false);
+        let connection = stream.finish(socket, &request, false);
         Ok(Step::Done(Greeting { job, peer: dialer.name(), purpose }, connection))
     }
 
@@ -366,10 +359,9 @@ impl Acceptor {
         let Request { dialer, wants_key, proof, .. } = request;
         let key = keyring.proof_key(*wants_key, stream.is_private);
         let key = key.inspect_err(|error| emit!(Warn, "{error}")).ok()?;
-        mac(&key, binding, b"dialer")
-            .verify_slice(proof)
-            .ok()
-            .filter(|()| stream.is_true(dialer))?;
+        if !is_proof(proof, &key, binding, b"dialer") || !stream.is_true(dialer) {
+            return None;
+        }
         let job_key = match wants_key {
             true => Some(keyring.give(stream.identity.pair, &dialer.public)?.0),
             false => None,

@@ -63,13 +63,33 @@ impl Keyring {
         Self::new(tag, Admission::PublicKeys { host, ranks }, secret)
     }
 
+    /// Reads the key file now, for a job that is known to need it.
+    pub fn with_key_file(self) -> Result<Self> {
+        self.proof_key(true, false).map(|_| self)
+    }
+
+    pub fn has_same_secret(&self, other: &Self) -> bool {
+        let digest = |keyring: &Self| keyring.secret.as_ref().map(|secret| secret.digest);
+        digest(self) == digest(other)
+    }
+
+    /// Shows knowledge of the job's key over a connection that another job made. A process that has
+    /// not been given the key by now hosts the init, and makes it.
+    pub fn ticket(&self) -> Result<Name> {
+        let own = KeyPair::own()?;
+        Ok(wire::digest(&[
+            b"ticket",
+            &self.key.lock().get_or_insert_with(|| own.derive(&self.tag)).0,
+        ]))
+    }
+
     fn mix(&self, base: &[u8]) -> Key {
         let secret = self.secret.as_ref().map_or(&[][..], |secret| &secret.digest);
         Key(wire::digest(&[b"key", &self.tag, base, secret]))
     }
 
     /// Whether a dial must ask for the key. Another init at a known address may have another host.
-    pub(super) fn wants_key(&self, is_to_known_address: bool) -> bool {
+    pub fn wants_key(&self, is_to_known_address: bool) -> bool {
         !matches!(self.admission, Admission::Closed)
             && (is_to_known_address || self.key.lock().is_none())
     }

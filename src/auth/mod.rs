@@ -3,7 +3,6 @@
 //! Each process has a key pair, and its name is a hash of the public key. A connection starts with
 //! TLS 1.3, in which both ends present those keys. Inside it they prove that they know the job's
 //! key. A Unix socket between processes of one user needs no TLS, and has the proofs alone.
-#![allow(dead_code, unused_imports)]
 
 mod connection;
 mod handshake;

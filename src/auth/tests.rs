@@ -28,7 +28,7 @@ fn sockets(is_unix: bool) -> (Socket, Socket) {
         let own = |socket| Private::open(|| io::Result::Ok(socket)).unwrap();
         return (own(one), own(other));
     }
-    let listener = net::listen_tcp(([127, 0, 0, 1], 0).into()).unwrap();
+    let listener = net::listen_port(0, true).unwrap();
     let dialer =
         net::connect_tcp(None, listener.local_addr().unwrap().as_socket().unwrap()).unwrap();
     listener.set_nonblocking(false).unwrap();
@@ -106,7 +106,6 @@ impl Pair {
         let [dialer, listener] = self.run().map(|end| end.unwrap().unwrap());
         let names = self.identities.map(|identity| identity.name());
         assert_eq!([listener.0.peer, dialer.0.peer], names);
-        assert_eq!(dialer.1.binding, listener.1.binding);
         [dialer.1, listener.1]
     }
 

@@ -37,11 +37,6 @@ impl Communicator {
         Ok(self.state.formed()?.executor.member().context)
     }
 
-    /// Whether the job listens beyond its host with no secret.
-    pub(crate) fn is_exposed(&self) -> Result<bool> {
-        Ok(self.state.formed()?.executor.member().is_exposed())
-    }
-
     /// The bytes that this rank sets aside for staging and scratch, touched or not.
     pub(crate) fn reserved_bytes(&self) -> Result<usize> {
         let Formed { executor, profile, device, .. } = self.state.formed()?;

@@ -15,7 +15,7 @@ impl Communicator {
     pub fn unique_id(&self) -> Result<UniqueId> {
         let settings = Settings { comm_id: None, ..self.state.usable()?.settings.clone() };
         let id = control::make_id(&settings)?;
-        self.state.growth_ids.lock().push(GrowthId::new(id.clone())?);
+        self.state.growth_ids.lock().push(GrowthId::new(id.clone(), &settings)?);
         Ok(UniqueId(id))
     }
 

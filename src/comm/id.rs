@@ -1,5 +1,6 @@
 //! The unique id.
 
+use crate::auth;
 use crate::config::Settings;
 use crate::control;
 use crate::error::Result;
@@ -19,6 +20,18 @@ impl UniqueId {
     pub fn new() -> Result<Self> {
         logging::init();
         control::make_id(&Settings::from_env()?).map(Self)
+    }
+
+    /// This process's public key, for [`for_keys`](Self::for_keys). A forked child has another.
+    pub fn public_key() -> Result<[u8; 32]> {
+        auth::public_key()
+    }
+
+    /// Like [`new`](Self::new), but the id holds no secret, so it may pass where others can read it.
+    /// It admits this process, and those whose [`public_key`](Self::public_key) is among `keys`.
+    pub fn for_keys(keys: &[[u8; 32]]) -> Result<Self> {
+        logging::init();
+        control::make_public_id(keys, &Settings::from_env()?).map(Self)
     }
 
     /// Stops waiting for the ranks of an id that will not be used, if this process made it.

@@ -4,12 +4,9 @@ use super::communicator::Communicator;
 use super::config::Config;
 use super::id::UniqueId;
 use super::state::{Formed, State};
-use crate::config;
-use crate::control::{self, Deadline, Membership, Rendezvous};
+use crate::control::{self, Deadline, Membership};
 use crate::cuda::Context;
 use crate::error::{Error, Result};
-use crate::launcher;
-use crate::logging::emit;
 use crate::os;
 use crate::wire::{self, Gpu};
 use std::sync::Arc;
@@ -101,21 +98,9 @@ impl Communicator {
     }
 
     pub(crate) fn join_env(&self) -> Result<()> {
-        match launcher::detect(&config::environment)? {
-            Some(launch) if launch.size > 1 => {
-                emit!(
-                    Info,
-                    "joining as rank {} of {}, launched by {}",
-                    launch.rank,
-                    launch.size,
-                    launch.launcher
-                );
-                let known =
-                    Rendezvous::Known { job: launch.job, key: None, place: launch.bootstrap };
-                self.meet(|deadline| control::init(&known, launch.rank, launch.size, deadline))
-            }
-            _ => self.join_alone(),
-        }
+        self.meet(|deadline| {
+            control::init_by_launcher(deadline)?.map_or_else(control::solitary, Ok)
+        })
     }
 
     pub(super) fn form_child(&self, child: Membership, name: String, parent: &State) -> Result<()> {

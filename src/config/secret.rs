@@ -22,7 +22,6 @@ pub enum SecretSource {
 
 /// Sets the secret of later ids and inits, in the place of the variables'.
 #[cfg(feature = "nccl")]
-#[allow(dead_code)]
 pub(crate) fn set_programs_secret(secret: Option<Vec<u8>>) {
     fork::without_fork(|| *PROGRAMS_SECRET.lock() = secret);
 }

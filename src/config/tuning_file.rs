@@ -2,7 +2,7 @@
 
 use super::variables::{Lookup, PIPELINE_DEPTH, STAGING_SIZE};
 use crate::os::file;
-use sha2::{Digest, Sha256};
+use ring::digest::{SHA256, digest};
 use std::fs::File;
 use std::io::Read;
 
@@ -51,8 +51,10 @@ impl TuningFile {
     /// Equal on ranks that will act alike, wherever each keeps its copy and however that is indented.
     pub(super) fn identity(&self) -> String {
         let words: String = self.text.iter().flat_map(|text| text.split_whitespace()).collect();
-        let digest: String =
-            Sha256::digest(words)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest: String = digest(&SHA256, words.as_ref()).as_ref()[..8]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         let note = |kept, name| if kept { format!(", {name} set") } else { String::new() };
         format!(
             "(a file with digest {digest}{}{})",

@@ -8,9 +8,9 @@ pub mod protocol;
 #[cfg(test)]
 mod simulator;
 
+pub use driver::{Attempts, Deadline, Events, GrowthId, Membership, RankState, RankTable};
 pub use driver::{
-    Attempts, Deadline, Events, GrowthId, Membership, RankState, RankTable, Rendezvous,
+    cancel, derive, enter, grow, init_by_id, init_by_launcher, interfaces, interrupt, solitary,
 };
-pub use driver::{cancel, derive, enter, grow, init, init_by_id, interfaces, interrupt, solitary};
-pub use driver::{make_id, make_local_id, release_id};
+pub use driver::{make_id, make_local_id, make_public_id, release_id};
 pub use protocol::{calls::check_size, detector, list};

@@ -1,5 +1,4 @@
-//! What a binding for another language needs: interruptible waits, errors as data, and whether
-//! peers can be trusted with objects.
+//! What a binding for another language needs: interruptible waits, and errors as data.
 
 use super::recovery::fault_code;
 use super::registry::Comm;
@@ -58,18 +57,16 @@ pub unsafe extern "C" fn collrsGetErrorDetails(
     collrsResult_t::collrsSuccess
 }
 
-/// Stores 1 in `*exposed` if the job of `comm` listens beyond its host with no secret, so that
-/// anyone who reached it may be one of its ranks, and otherwise 0. Do not run or deserialise what
-/// such a job sends. A job that began with a unique id always has a secret.
+/// Stores 0 in `*exposed`: no job listens beyond its host without a key.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommIsExposed(
     comm: collrsComm_t,
     exposed: *mut c_int,
 ) -> collrsResult_t {
     guard("collrsCommIsExposed", || {
-        let answer = Comm::ready(comm)?.inner.is_exposed()?;
+        Comm::ready(comm)?;
         // SAFETY: the caller's pointer is valid if it is not null.
-        unsafe { required(exposed, "exposed")?.write(answer.into()) };
+        unsafe { required(exposed, "exposed")?.write(0) };
         Ok(())
     })
 }

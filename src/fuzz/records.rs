@@ -15,8 +15,13 @@ const KEY: Key = Key([7; 16]);
 
 pub fn ids() -> Vec<Vec<u8>> {
     let addresses = vec![[192, 0, 2, 1].into(), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
-    let maker =
-        |has_comm_id, addresses| Maker { name: [2; 16], has_comm_id, port: 50000, addresses };
+    let maker = |has_comm_id, addresses| Maker {
+        name: [2; 16],
+        is_public: !has_comm_id,
+        has_comm_id,
+        port: 50000,
+        addresses,
+    };
     let makers = [maker(true, Vec::new()), maker(false, addresses)];
     makers.map(|maker| BootstrapId { key: KEY, maker }.encode().to_vec()).into()
 }

@@ -90,11 +90,11 @@ pub fn launch(input: &[u8]) -> bool {
     // Keeps to the cases in which no launcher is asked: the input must pick no descriptor to write
     // to, and no library to load.
     let variable = |name: &str| match name {
-        "PMI_FD" => None,
+        "PMI_FD" | "PMI_PORT" | "PMIX_RANK" => None,
         "OMPI_COMM_WORLD_LOCAL_SIZE" => lookup(&text, "OMPI_COMM_WORLD_SIZE"),
         _ => lookup(&text, name),
     };
-    match launcher::detect(&variable) {
+    match launcher::detect(&variable, None) {
         Ok(Some(launch)) => {
             assert!(launch.rank < launch.size && i32::try_from(launch.size).is_ok());
             if let BootstrapAddress::Tcp { host, ports } = launch.bootstrap {

@@ -1,8 +1,8 @@
 //! Bootstrap addresses, and the ways in which users and launchers spell them.
 
 use crate::error::{Error, Result};
-use sha2::{Digest, Sha256};
-use std::net::{Ipv4Addr, Ipv6Addr};
+use ring::digest::{SHA256, digest};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::{Range, RangeInclusive};
 
 /// Where a job's ranks find rank 0.
@@ -25,13 +25,21 @@ const PORTS_PER_JOB: u16 = 4;
 const PORTS_OF_RANGE: usize = 16;
 
 impl BootstrapAddress {
+    /// Whether other hosts may reach it. A name may map to loopback here and to the host's real
+    /// address elsewhere.
+    pub fn may_span_hosts(&self) -> bool {
+        let Self::Tcp { host, .. } = self else { return false };
+        host != "localhost" && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    }
+
     /// Ports on `host`: the highest of those that a firewall `allows`, or else some that follow
     /// from the job's name, so that jobs seldom want the same ones.
     pub(super) fn at(host: String, job: &str, allows: Option<RangeInclusive<u16>>) -> Self {
         if let Some(range) = allows {
             return Self::Tcp { host, ports: range.rev().take(PORTS_OF_RANGE).collect() };
         }
-        let digest = Sha256::digest(job);
+        let digest = digest(&SHA256, job.as_bytes());
+        let digest = digest.as_ref();
         let blocks = (DERIVED_PORTS.end - DERIVED_PORTS.start) / PORTS_PER_JOB;
         let block = u16::from_le_bytes([digest[0], digest[1]]) % blocks;
         let first = DERIVED_PORTS.start + block * PORTS_PER_JOB;
@@ -77,22 +85,4 @@ pub(super) fn parse_host(text: &str) -> Result<String> {
         return Err(Error::argument(format!("{text:?} is not a host name or an IP address")));
     }
     Ok(host.to_owned())
-}
-
-/// The first host of a compressed Slurm list: `r1n08` of `r[1-2]n[08-11,15],login`.
-pub(super) fn first_of_node_list(list: &str) -> Result<String> {
-    let unreadable = || Error::argument(format!("{list:?} is not a list of hosts"));
-    let mut host = String::new();
-    let mut rest = list;
-    loop {
-        let (literal, tail) = rest.split_at(rest.find(['[', ',']).unwrap_or(rest.len()));
-        host.push_str(literal);
-        let Some(tail) = tail.strip_prefix('[') else {
-            return parse_host(&host).map_err(|_| unreadable());
-        };
-        let (ranges, tail) = tail.split_once(']').ok_or_else(unreadable)?;
-        let first = ranges.split(['-', ',']).next().filter(|first| !first.is_empty());
-        host.push_str(first.ok_or_else(unreadable)?);
-        rest = tail;
-    }
 }

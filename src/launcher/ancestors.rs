@@ -20,16 +20,35 @@ impl Process {
     }
 }
 
-/// This process, then its parent, and so on to the edge of the PID namespace.
-pub fn lineage() -> impl Iterator<Item = Process> {
+/// The folders in `/proc` of this process, its parent, and so on to the edge of the PID namespace,
+/// each with the name of its program.
+fn folders() -> impl Iterator<Item = (String, String)> {
     let mut pid = String::from("self");
     let next = move || {
-        let status = file::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        let is_whole = |text: &String| text.split_terminator('\0').all(|entry| entry.contains('='));
-        let environment =
-            file::read_to_string(format!("/proc/{pid}/environ")).ok().filter(is_whole);
+        let folder = format!("/proc/{pid}");
+        let status = file::read_to_string(format!("{folder}/status")).ok()?;
         pid = file::field(&status, "PPid")?.into();
-        Some(Process { name: file::field(&status, "Name")?.into(), environment })
+        Some((folder, file::field(&status, "Name")?.into()))
     };
     std::iter::from_fn(next).take(MOST_ANCESTORS)
+}
+
+/// This process, and then its ancestors.
+pub fn ancestry() -> impl Iterator<Item = Process> {
+    let is_whole = |text: &String| text.split_terminator('\0').all(|entry| entry.contains('='));
+    folders().map(move |(folder, name)| Process {
+        name,
+        environment: file::read_to_string(format!("{folder}/environ")).ok().filter(is_whole),
+    })
+}
+
+/// The path of the nearest ancestor's copy of a library.
+pub fn library(name: &str) -> Option<String> {
+    folders().find_map(|(folder, _)| {
+        let maps = file::read_to_string(format!("{folder}/maps")).ok()?;
+        let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+        paths
+            .find(|path| path.rsplit('/').next().is_some_and(|it| it.starts_with(name)))
+            .map(String::from)
+    })
 }

@@ -17,6 +17,10 @@ pub enum Launcher {
     Torchrun,
     OpenMpi,
     Hydra,
+    /// Hydra under `-pmi-port`.
+    HydraPort,
+    /// PMIx's variables alone, as from prterun.
+    Pmix,
     /// PyTorch's variables from a script, a container or another launcher.
     Torch,
     Slurm,
@@ -25,8 +29,11 @@ pub enum Launcher {
 }
 use Launcher::*;
 
+const UNSET: &str = "";
+
 impl Launcher {
     /// The variables of the rank and the rank count, and then those that tell two launches apart.
+    /// Some launchers have no variable for the count.
     fn variables(self) -> &'static [&'static str] {
         match self {
             Own => &[RANK.name, WORLD_SIZE.name, JOB.name],
@@ -35,16 +42,21 @@ impl Launcher {
             }
             OpenMpi => &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"],
             Hydra | Pmi => &["PMI_RANK", "PMI_SIZE"],
+            HydraPort => &["PMI_ID", UNSET, "PMI_PORT"],
+            Pmix => &["PMIX_RANK", UNSET, "PMIX_NAMESPACE"],
             Slurm => &["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID", "SLURM_JOB_ID"],
         }
     }
 
-    /// The launcher whose ranks have a parent of this name.
-    fn of_parent(name: &str) -> Option<Self> {
-        match name {
-            "mpirun" | "prterun" | "prted" | "prte" | "orterun" | "orted" => Some(OpenMpi),
-            "hydra_pmi_proxy" | "pmi_proxy" => Some(Hydra),
-            _ => name.starts_with("slurmstepd").then_some(Slurm),
+    /// Whether its ranks have a parent of this name.
+    fn is_parent(self, name: &str) -> bool {
+        match self {
+            OpenMpi | Pmix => {
+                ["mpirun", "prterun", "prted", "prte", "orterun", "orted"].contains(&name)
+            }
+            Hydra | HydraPort => ["hydra_pmi_proxy", "pmi_proxy"].contains(&name),
+            Slurm => name.starts_with("slurmstepd"),
+            _ => false,
         }
     }
 
@@ -60,7 +72,10 @@ impl Launcher {
             _ if is_from_run || self.has_one_rank(env) => false,
             Own => true,
             // A batch script that exports RANK gives every task a zero.
-            Torch => size != parents_size || (rank != parents_rank && rank.as_deref() != Some("0")),
+            Torch => {
+                parents_size.is_some_and(|it| Some(it) != size)
+                    || (rank != parents_rank && rank.as_deref() != Some("0"))
+            }
             _ => false,
         }
     }
@@ -78,35 +93,35 @@ impl Launcher {
             Own => "collrs",
             Torchrun => "torchrun",
             OpenMpi => "mpirun",
-            Hydra => "mpiexec",
+            Hydra | HydraPort => "mpiexec",
+            Pmix => "prterun",
             Torch => "PyTorch",
             Slurm => "srun",
             Pmi => "PMI",
         };
-        let ([rank, size], names) =
-            (self.place(env).map(Option::unwrap_or_default), self.variables());
-        format!("{name} ({}={rank}, {}={size})", names[0], names[1])
+        let pairs =
+            self.variables()[..2].iter().filter_map(|it| Some(format!("{it}={}", env.get(it)?)));
+        format!("{name} ({})", Vec::from_iter(pairs).join(", "))
     }
 }
 
 /// Keeps the launchers whose variables were set last, and gives the one that is known to have
-/// started the process that first had them. `lineage` starts with this process.
+/// started the process that first had them. `ancestry` starts with this process.
 fn keep_latest(
     env: &Variables,
     found: &mut Vec<Launcher>,
-    lineage: impl Iterator<Item = Process>,
+    ancestry: impl Iterator<Item = Process>,
 ) -> Option<Launcher> {
     // A process whose environment is hidden may be a launcher itself.
     let mut has_gap = false;
-    for (depth, process) in lineage.enumerate() {
-        let parent =
-            Launcher::of_parent(&process.name).filter(|it| depth > 0 && found.contains(it));
+    for (depth, process) in ancestry.enumerate() {
         let lookup = |name: &str| process.variable(name);
         let earlier = Variables::new(&lookup);
-        let is_new = |launcher: &Launcher| {
-            parent == Some(*launcher)
-                || launcher.variables().iter().any(|name| earlier.get(name) != env.get(name))
-        };
+        let differs =
+            |it: &Launcher| it.variables().iter().any(|name| earlier.get(name) != env.get(name));
+        let parents = found.iter().copied().filter(|it| depth > 0 && it.is_parent(&process.name));
+        let parent = parents.min_by_key(|it| !differs(it));
+        let is_new = |launcher: &Launcher| parent == Some(*launcher) || differs(launcher);
         if process.environment.is_none() && parent.is_none() {
             has_gap |= depth > 0;
         } else if found.iter().any(is_new) {
@@ -121,14 +136,14 @@ fn keep_latest(
 pub fn innermost(
     env: &Variables,
     mut found: Vec<Launcher>,
-    lineage: impl Iterator<Item = Process>,
+    ancestry: impl Iterator<Item = Process>,
 ) -> Result<Launcher> {
     // Images and job templates set RANK=0 and WORLD_SIZE=1 as defaults, inside the launcher or out.
     if found.iter().any(|other| *other != Torch && !other.has_one_rank(env)) {
         found.retain(|launcher| *launcher != Torch || !launcher.has_one_rank(env));
     }
     if found.len() > 1 {
-        match keep_latest(env, &mut found, lineage) {
+        match keep_latest(env, &mut found, ancestry) {
             Some(parent) => {
                 found.retain(|it| *it == parent || it.may_override(parent, env));
                 // The launcher only carried a rank of some larger job to its host.
@@ -138,7 +153,8 @@ pub fn innermost(
             }
             // Other launchers run under srun, or use it to start their daemons.
             None => {
-                let is_inner = |it: &Launcher| matches!(it, Torchrun | OpenMpi | Hydra);
+                let is_inner =
+                    |it: &Launcher| matches!(it, Torchrun | OpenMpi | Hydra | HydraPort | Pmix);
                 if found.iter().any(|it| is_inner(it) && !it.has_one_rank(env)) {
                     found.retain(|launcher| *launcher != Slurm);
                 }
@@ -151,7 +167,12 @@ pub fn innermost(
     }
     found.sort_unstable();
     let first = found[0];
-    match found.iter().find(|other| other.place(env) != first.place(env)) {
+    let disagrees = |other: &&Launcher| {
+        let ([rank, size], [firsts_rank, firsts_size]) = (other.place(env), first.place(env));
+        let lacks_size = [first, **other].iter().any(|it| it.variables()[1] == UNSET);
+        rank != firsts_rank || (size != firsts_size && !lacks_size)
+    };
+    match found.iter().find(disagrees) {
         None => Ok(first),
         Some(other) => Err(Error::argument(format!(
             "the variables of both {} and {} are set, and nothing shows which started this \

@@ -17,8 +17,8 @@ fn hidden(name: &str) -> Process {
 /// Detects in a process that started with `words`. Its parent is the first of `ancestors`.
 fn read_under(words: &str, ancestors: Vec<Process>) -> Result<Option<Launch>> {
     let own = process("program", words);
-    let lineage = [process("program", words)].into_iter().chain(ancestors);
-    detect_in(&Variables::new(&|name| own.variable(name)), lineage)
+    let ancestry = [process("program", words)].into_iter().chain(ancestors);
+    detect_in(&Variables::new(&|name| own.variable(name)), ancestry, None)
 }
 
 fn read(words: &str) -> Result<Option<Launch>> {
@@ -277,17 +277,25 @@ fn comm_ids() {
 fn node_lists() {
     let cases = [
         ("one", "one"),
-        ("a,b[1-2]", "a"),
-        ("n[008-011,15],m", "n008"),
-        ("n[7,1-3]", "n7"),
-        ("r[1-2]n[08-11]-ib,x", "r1n08-ib"),
+        ("a,b[1-2]", "a b1 b2"),
+        ("n[008-010,15],m", "n008 n009 n010 n15 m"),
+        ("n[7,9-10]", "n7 n9 n10"),
+        ("r[1-2]n[08-09]-ib,x", "r1n08-ib r1n09-ib r2n08-ib r2n09-ib x"),
     ];
-    for (list, first) in cases {
-        assert_eq!(address::first_of_node_list(list).unwrap(), first);
+    for (list, names) in cases {
+        assert_eq!(slurm::expand(list).unwrap().join(" "), names);
     }
-    for list in [",a", "n[", "n[]", "n[-3]", "n]"] {
-        assert!(address::first_of_node_list(list).is_err(), "{list}");
+    for list in [",a", "n[", "n[]", "n[-3]", "n]", "n[3-1]", "n[0-999][0-999]"] {
+        assert!(slurm::expand(list).is_err(), "{list}");
     }
+}
+
+#[test]
+fn rank_0_of_an_unusual_step_may_be_on_any_node() {
+    let hosts = |words: &str| launch(&format!("{SRUN} {words}")).hosts;
+    assert_eq!(hosts("SLURM_DISTRIBUTION=cyclic"), ["n03"]);
+    assert_eq!(hosts("SLURM_DISTRIBUTION=arbitrary"), ["n03", "n04"]);
+    assert_eq!(hosts("SLURM_HET_SIZE=2 SLURM_JOB_NODELIST_HET_GROUP_0=n04"), ["n04", "n03"]);
 }
 
 proptest! {
@@ -299,7 +307,7 @@ proptest! {
 
     #[test]
     fn an_accepted_host_is_plain(text in r"[a0:,%é\[\]. -]{0,12}") {
-        let mut hosts: Vec<_> = address::first_of_node_list(&text).into_iter().collect();
+        let mut hosts = slurm::expand(&text).unwrap_or_default();
         if let Ok(BootstrapAddress::Tcp { host, .. }) = parse_comm_id(&format!("{text}:1")) {
             hosts.push(host);
         }

@@ -4,6 +4,7 @@ pub mod file;
 pub mod fork;
 pub mod futex;
 pub mod heap;
+pub mod helper;
 pub mod host;
 pub mod interrupt;
 pub mod memory;

@@ -47,8 +47,12 @@ pub fn connect_unix(name: &str) -> io::Result<Socket> {
     Ok(socket)
 }
 
-pub fn listen_tcp(address: SocketAddr) -> io::Result<Socket> {
+/// With `is_free`, the address need not be usable yet, as a new IPv6 one is not.
+pub fn listen_tcp(address: SocketAddr, is_free: bool) -> io::Result<Socket> {
     let socket = open(Domain::for_address(address))?;
+    if is_free {
+        let _ = socket.set_freebind_v4(true);
+    }
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
@@ -65,8 +69,8 @@ pub fn listen_port(port: u16, loopback_only: bool) -> io::Result<Socket> {
     } else {
         ((Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into())
     };
-    listen_tcp(first).or_else(|error| match error.raw_os_error() {
-        Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL) => listen_tcp(second),
+    listen_tcp(first, false).or_else(|error| match error.raw_os_error() {
+        Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL) => listen_tcp(second, false),
         _ => Err(error),
     })
 }

@@ -20,6 +20,8 @@ pub struct BootstrapId {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Maker {
     pub name: Name,
+    /// Whether the id's key only names the job, and the maker admits ranks by their public keys.
+    pub is_public: bool,
     /// Whether `COLLRS_COMM_ID` was set there.
     pub has_comm_id: bool,
     /// Its TCP port and addresses, best first.
@@ -73,6 +75,7 @@ mod tests {
         let addresses: Vec<IpAddr> =
             (0..9).map(|last| [0xfd00, 0, 0, 0, 0, 0, 0, last].into()).collect();
         let maker = |addresses: &[IpAddr]| Maker {
+            is_public: false,
             has_comm_id: false,
             name: [2; 16],
             port: 65535,

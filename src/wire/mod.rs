@@ -15,7 +15,7 @@ pub use message::{Attachment, Ballot, Client, Cut, CutState, End, Gossip, Intent
 pub use message::{Notice, Path, Proposal, Stance, Step, Tally, Topic, Word};
 pub use parts::{MOST_RANKS, Parts, decode, encode};
 
-use sha2::{Digest, Sha256};
+use ring::digest::{Context, SHA256};
 
 /// Changes with anything that ranks must agree on: these formats, the layout of shared memory, the
 /// schedules and the choice among them.
@@ -26,12 +26,12 @@ pub type Name = [u8; 16];
 
 /// A hash of `parts`, in which their boundaries count.
 pub fn digest<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
-    let mut hash = Sha256::new();
+    let mut hash = Context::new(&SHA256);
     for part in parts {
-        hash.update((part.len() as u64).to_le_bytes());
+        hash.update(&(part.len() as u64).to_le_bytes());
         hash.update(part);
     }
-    take(&mut &hash.finalize()[..])
+    take(&mut hash.finish().as_ref())
 }
 
 /// Cuts the next field off a record whose length is known to suffice.

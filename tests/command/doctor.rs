@@ -116,7 +116,7 @@ fn the_launcher_is_reported() {
         "ip link set lo up; COLLRS_RANK=1 COLLRS_WORLD_SIZE=4 COLLRS_COMM_ID=192.0.2.1:4000 doctor";
     let Some(far) = isolated(far) else { return };
     let place = "rank 1 of 4, bootstrap at 192.0.2.1, port 4000";
-    expect(&far, 0, &[&[place], &["warning", "COLLRS_SECRET"], TCP_WORKS]);
+    expect(&far, 0, &[&[place], &["key"], TCP_WORKS]);
 }
 
 #[test]

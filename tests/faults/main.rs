@@ -2,6 +2,8 @@
 //!
 //! Tests that make namespaces need root, iproute2 and nftables.
 
+#[path = "../harness/folder.rs"]
+mod folder;
 mod harness;
 
 mod abort;
@@ -9,10 +11,12 @@ mod addresses;
 mod cpu;
 mod cut;
 mod death;
+mod encryption;
 mod groups;
 mod guest;
 mod init;
 mod isolation;
+mod keys;
 mod lateness;
 mod mismatch;
 mod partitions;

@@ -1,21 +1,18 @@
 //! Connections that are not the job's. Each test plays the stranger to a job that it has started,
 //! in a network namespace of its own.
 
-use crate::harness::{own::Listener, *};
-use collrs::ErrorKind;
-use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
+use crate::harness::{own::Listener, relay::Relay, *};
+use ring::digest::{SHA256, digest};
 use socket2::{Domain, SockAddr, Socket, Type};
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::TcpListener;
 
-const DOOR: &str = "127.0.0.1:5000";
-const PLACE: (&str, &str) = ("COLLRS_COMM_ID", DOOR);
+const BOOTSTRAP: &str = "127.0.0.1:5000";
+const PLACE: (&str, &str) = ("COLLRS_COMM_ID", BOOTSTRAP);
 const SECRET: (&str, &str) = ("COLLRS_SECRET", "correct horse battery staple");
 const OFTEN: (&str, &str) = ("COLLRS_WARN_INTERVAL", "0.1");
-/// The lengths of the dialer's first record, and of the listener's.
-const HELLO: usize = 89;
-const CHALLENGE: usize = 72;
+/// The magic and the wire version, with which each end starts.
+const OPENING_BYTES: usize = 8;
 
 fn connect(listener: &Listener) -> Socket {
     let address = match listener {
@@ -58,11 +55,14 @@ fn pester(stranger: &Process, rank: &Process, listeners: Vec<Listener>, descript
     };
     let before = resident();
     let huge_length = [&[0xff; 8][..], &[0; 60_000]].concat();
-    let after_the_magic = [b"collrs\x01\x00", &huge_length[..]].concat();
+    let other_version = [b"collrs\x01\x00", &huge_length[..]].concat();
     for listener in &listeners {
-        for junk in [b"GET / HTTP/1.1\r\n\r\n", &huge_length[..], &after_the_magic] {
-            let answer = promptly(|| stranger.call((listener.clone(), junk.to_vec()), say));
-            assert!(answer.len() <= CHALLENGE && answer.iter().skip(8).all(|byte| *byte == 0));
+        let ask = |junk: &[u8]| promptly(|| stranger.call((listener.clone(), junk.to_vec()), say));
+        let opening = ask(&other_version);
+        assert_eq!(opening.len(), OPENING_BYTES);
+        assert!(ask(b"GET / HTTP/1.1\r\n\r\n").is_empty() && ask(&huge_length).is_empty());
+        for record in [&b"\x16\x03\x01\xff\xff"[..], b"\x16\x03\x01\x00\x04\x01\xff\xff\xff"] {
+            assert_eq!(ask(&[&opening[..], &[1], record, &huge_length].concat()), opening);
         }
     }
     stranger.call(listeners, loiter);
@@ -81,7 +81,7 @@ fn silence_junk_and_huge_lengths_delay_nobody() {
     let job = Job::spawn_on([&host; 4], &[PLACE, SECRET, OFTEN, ("COLLRS_TRANSPORT", "tcp")]);
     let mut pending = job.start_init(Way::Environment, [(0, 0, 4)]);
     job[0].await_log(&["init has waited"]);
-    pester(&stranger, &job[0], vec![Listener::Tcp(DOOR.parse().unwrap())], 10);
+    pester(&stranger, &job[0], vec![Listener::Tcp(BOOTSTRAP.parse().unwrap())], 10);
     pending.extend(job.start_init(Way::Environment, (1..4).map(|rank| (rank, rank, 4))));
     assert_eq!(promptly(|| wait_all(pending)), vec![Ok(()); 4]);
 
@@ -93,113 +93,34 @@ fn silence_junk_and_huge_lengths_delay_nobody() {
     assert!(job.ranks.iter().all(|rank| rank.log().lines().all(|line| line.contains("waited"))));
 }
 
-/// What has passed the relay: from the dialer, and to it.
-static RECORDED: Mutex<[Vec<u8>; 2]> = Mutex::new([Vec::new(), Vec::new()]);
-const RELAY: &str = "127.0.0.2:5000";
-
-/// Passes one connection on to the door, and records it.
-fn relay((): ()) {
-    let pump = |direction: usize, mut from: &TcpStream, mut to: &TcpStream| {
-        let mut bytes = [0; 4096];
-        while let Ok(count @ 1..) = from.read(&mut bytes) {
-            RECORDED.lock()[direction].extend(&bytes[..count]);
-            let _ = to.write_all(&bytes[..count]);
-        }
-        let _ = to.shutdown(Shutdown::Write);
-    };
-    let listener = TcpListener::bind(RELAY).unwrap();
-    std::thread::spawn(move || {
-        let (dialer, door) = (listener.accept().unwrap().0, TcpStream::connect(DOOR).unwrap());
-        in_parallel([(0, &dialer, &door), (1, &door, &dialer)], |(way, from, to)| {
-            pump(way, from, to)
-        });
-    });
-}
-
 #[test]
-fn a_replay_is_refused_and_the_secret_is_neither_sent_nor_logged() {
+fn a_replay_is_refused() {
     if !is_root() {
         return;
     }
-    let host = Host::new("a");
-    let stranger = Process::spawn(Some(&host), &[]);
-    stranger.call((), relay);
-    let env = [SECRET, OFTEN, ("COLLRS_DEBUG", "trace")];
-    let job = Job::spawn_with(Layout::Shm, 3, &env, |rank, env| {
-        let place = [("COLLRS_COMM_ID", if rank == 1 { RELAY } else { DOOR })];
-        Process::spawn(Some(&host), &[env, &place].concat())
-    });
+    let lan = Lan::ipv4(2);
+    let (relay, stranger) = (Relay::on(&lan.hosts[1]), Process::spawn(Some(&lan.hosts[0]), &[]));
+    let place = ("COLLRS_COMM_ID", "192.0.2.1:5000");
+    let job = lan.job(&[1, 2], &[place, SECRET, OFTEN, ("COLLRS_DEBUG", "debug")]);
     let mut pending = job.start_init(Way::Environment, [(0, 0, 3)]);
     job[0].await_log(&["init has waited"]);
     pending.extend(job.start_init(Way::Environment, [(1, 1, 3)]));
     job[0].await_log(&["for rank 2 of 3"]);
 
-    let recorded = || stranger.call((), |()| RECORDED.lock().clone());
-    let [said, heard] = recorded();
-    assert!(said.len() > HELLO + 32 && heard.len() > CHALLENGE);
-    let answer = stranger.call((Listener::Tcp(DOOR.parse().unwrap()), said), say);
-    // A new challenge, and no verdict. Had it got in, rank 1 would have joined twice.
-    assert_eq!(answer.len(), CHALLENGE);
-    assert_ne!(answer, heard[..CHALLENGE]);
-    job[0].await_log(&["refused a connection: its secret differs"]);
-
+    // Had it got in, rank 1 would have joined twice.
+    let [said, _] = relay.streams().remove(0);
+    stranger.call((Listener::Tcp(BOOTSTRAP.parse().unwrap()), said), say);
+    job[0].await_log(&["refused a connection: bytes were changed, lost or repeated"]);
     pending.extend(job.start_init(Way::Environment, [(2, 2, 3)]));
     assert_eq!(wait_all(pending), vec![Ok(()); 3]);
     job.exercise();
-    let logs = job.ranks.iter().map(|rank| rank.log().into_bytes());
-    for bytes in logs.chain(recorded()) {
-        assert!(
-            !bytes.windows(7).any(|part| SECRET.1.as_bytes().windows(7).any(|own| own == part))
-        );
-    }
-}
-
-#[test]
-fn a_wrong_secret_is_refused_and_the_job_goes_on() {
-    if !is_root() {
-        return;
-    }
-    let lan = Lan::ipv4(2);
-    let place = ("COLLRS_COMM_ID", "192.0.2.1:5000");
-    let job = lan.job(&[1, 1], &[place, SECRET]);
-    let mut pending = job.start_init(Way::Environment, [(0, 0, 2)]);
-    for secret in ["another", ""] {
-        let outsiders = lan.job(&[1, 1], &[place, ("COLLRS_SECRET", secret)]);
-        let joining = outsiders.start_init(Way::Environment, [(0, 1, 2), (1, 1, 2)]);
-        for error in promptly(|| wait_all(joining)).into_iter().map(Result::unwrap_err) {
-            assert_eq!(error.kind(), ErrorKind::InvalidUsage);
-            assert_says(error, &["its secret differs; set the same COLLRS_SECRET"]);
-        }
-    }
-    pending.extend(job.start_init(Way::Environment, [(1, 1, 2)]));
-    assert_eq!(wait_all(pending), [Ok(()), Ok(())]);
-    job.exercise();
-}
-
-#[test]
-fn listening_beyond_the_host_with_no_secret_is_warned_of() {
-    if !is_root() {
-        return;
-    }
-    let lan = Lan::ipv4(2);
-    let job = lan.job(&[2, 2], &[("COLLRS_COMM_ID", "192.0.2.1:5000")]);
-    job.init(Way::Environment);
-    job.exercise();
-    for first_of_a_host in [0, 2] {
-        job[first_of_a_host].await_log(&["WARN", "no secret", "COLLRS_SECRET"]);
-    }
-    assert_eq!([0, 1, 2, 3].map(|rank| job[rank].log().lines().count()), [1, 0, 1, 0]);
-
-    let job = lan.job(&[2], &[PLACE]);
-    job.init(Way::Environment);
-    assert_eq!(job[0].log(), "");
 }
 
 /// Changes a unique id, and makes its checksum right again.
 fn forge(mut id: Vec<u8>, index: usize) -> Vec<u8> {
     id[index] ^= 0x40;
-    let checksum = Sha256::new().chain_update(124u64.to_le_bytes()).chain_update(&id[..124]);
-    id[124..].copy_from_slice(&checksum.finalize()[..4]);
+    let checksum = digest(&SHA256, &[&124u64.to_le_bytes(), &id[..124]].concat());
+    id[124..].copy_from_slice(&checksum.as_ref()[..4]);
     id
 }
 
@@ -228,20 +149,22 @@ fn another_wire_version_is_refused_by_name() {
     let host = Host::new("a");
     let stranger = Process::spawn(Some(&host), &[]);
     stranger.call((), |()| {
-        let listener = TcpListener::bind(DOOR).unwrap();
+        let listener = TcpListener::bind(BOOTSTRAP).unwrap();
         std::thread::spawn(move || {
             let mut rank = listener.accept().unwrap().0;
             drop(listener);
-            rank.read_exact(&mut [0; HELLO]).and_then(|()| rank.write_all(OPENING)).unwrap();
+            rank.read_exact(&mut [0; OPENING_BYTES])
+                .and_then(|()| rank.write_all(OPENING))
+                .unwrap();
         });
     });
     let job = Job::spawn_on([&host; 2], &[PLACE, OFTEN, ("COLLRS_DEBUG", "debug")]);
     let error = wait_all(job.start_init(Way::Environment, [(1, 1, 2)])).remove(0).unwrap_err();
-    assert_says(error, &[DOOR, "it speaks wire version 99 and this process ", "one release"]);
+    assert_says(error, &[BOOTSTRAP, "it speaks wire version 99 and this process ", "one release"]);
 
     let _waiting = job.start_init(Way::Environment, [(0, 0, 2)]);
     job[0].await_log(&["init has waited"]);
-    let answer = stranger.call((Listener::Tcp(DOOR.parse().unwrap()), OPENING.to_vec()), say);
+    let answer = stranger.call((Listener::Tcp(BOOTSTRAP.parse().unwrap()), OPENING.to_vec()), say);
     assert!(answer.starts_with(b"collrs") && !answer.starts_with(OPENING), "{answer:?}");
     job[0].await_log(&["refused a connection: it speaks wire version 99"]);
 }

@@ -1,4 +1,4 @@
-/* Joins the launcher's job with collrs before and during MPI's own use of the launcher. */
+/* Joins the launcher's job with collrs before, during and after MPI's own use of the launcher. */
 #include <collrs.h>
 #include <mpi.h>
 #include <stdio.h>
@@ -21,15 +21,15 @@ static int join(void) {
     return rank;
 }
 
-int main(void) {
-    int before = join(), rank;
-    /* If it spared the first init from asking the launcher, the second must ask. */
-    unsetenv("COLLRS_COMM_ID");
+/* With an argument, the first init comes before MPI's. */
+int main(int argc, char **argv) {
+    (void)argv;
+    int before = argc > 1 ? join() : -1, rank;
     MPI_Init(NULL, NULL);
     int during = join();
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Barrier(MPI_COMM_WORLD);
     MPI_Finalize();
     printf("rank %d\n", rank);
-    return before != rank || during != rank;
+    return (argc > 1 && before != rank) || during != rank || join() != rank;
 }

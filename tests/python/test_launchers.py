@@ -40,19 +40,15 @@ class Launchers(unittest.TestCase):
     def test_mpirun(self) -> None:
         self.expect(self.mpirun(0, "-n", "3"), 3)
 
-    def test_across_hosts_objects_need_a_secret(self) -> None:
-        hosts = ["-n", "3", "--host", "h1:2,h2:1"]
-        output = self.mpirun(2, *hosts)
-        self.assertEqual(len(re.findall("refused: .*Set COLLRS_SECRET", output)), 3, output)
-        self.expect(self.mpirun(2, *hosts, "-x", "COLLRS_SECRET", COLLRS_SECRET="s3cret"), 3)
+    def test_across_hosts_objects_need_no_setting(self) -> None:
+        self.expect(self.mpirun(2, "-n", "3", "--host", "h1:2,h2:1"), 3)
 
-    def test_on_one_host_the_meeting_place_decides(self) -> None:
-        both = 'COLLRS_RANK=1 "$@" & COLLRS_RANK=0 "$@" && wait $!'
-        command = ["sh", "-c", both, "sh", sys.executable, SCRIPT]
-        output = on_network(1, *command, COLLRS_WORLD_SIZE=2, COLLRS_COMM_ID="head:4000")
-        self.assertEqual(output.count("refused: "), 2, output)
-        output = on_network(1, *command, COLLRS_WORLD_SIZE=2, COLLRS_COMM_ID="127.0.0.1:4000")
-        self.expect(output, 2)
+    def test_torchs_store_needs_no_shared_home_and_holds_no_secret(self) -> None:
+        rank = f'{ON_HOST} --exec h$((RANK + 1)) env HOME=/nowhere/$RANK "$@"'
+        both = f"(export RANK=1; {rank}) & export RANK=0; {rank} && wait $!"
+        command = ["sh", "-c", both, "sh", sys.executable, RANKS / "pods.py"]
+        output = on_network(2, *command, WORLD_SIZE=2, MASTER_ADDR="h1", MASTER_PORT=29500)
+        self.assertEqual(output.count("the sum is 2"), 2, output)
 
     def test_ray(self) -> None:
         variables = {"RAY_USAGE_STATS_ENABLED": 0, "HOME": "/run/tmp", "PYTHONPATH": RANKS}

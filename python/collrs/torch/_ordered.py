@@ -47,8 +47,8 @@ class Ordered(Communicator):
         return self._comm._open()
 
     @classmethod
-    def _adopt(cls, handle: int, parent: Communicator | None = None) -> Any:
-        return Communicator._adopt(handle, parent)
+    def _adopt(cls, handle: int) -> Any:
+        return Communicator._adopt(handle)
 
     def _submit(
         self, call: Call, kept: object, recv: Span, result: Callable[[], object] | None = None

@@ -9,7 +9,7 @@ use super::environment::Deadline;
 use super::ids::release_id;
 use super::job::JobHandle;
 use super::membership::Membership;
-use super::rendezvous::{Rendezvous, init, init_noting, tag_of};
+use super::rendezvous::{Rendezvous, init, init_noting, keyring_of, tag_of};
 use super::thread;
 use crate::control::protocol::calls::{Environment, Timer};
 use crate::error::{ErrorKind, Fault, Result};
@@ -37,20 +37,20 @@ pub fn init_by_id(
     deadline: &Deadline,
 ) -> Result<Membership> {
     let Some(address) = deadline.settings.comm_id.as_ref().filter(|_| id.maker.has_comm_id) else {
-        return init(&Rendezvous::at_maker(id), rank, size, deadline);
+        return init(&Rendezvous::at_maker(id, deadline.settings)?, rank, size, deadline);
     };
     let place = launcher::parse_comm_id(address)?;
     let ports = match &place {
         BootstrapAddress::Tcp { ports, .. } => format!("{ports:?}"),
         BootstrapAddress::Local => String::new(),
     };
-    let open_to_all = Rendezvous::Known { job: ports, key: None, place: place.clone() };
-    let tag = tag_of(&id.key);
+    let open_to_all = Rendezvous::at(place.clone(), &ports, None, deadline.settings)?;
+    let tag = tag_of(id);
     if UNSHARED.get().lock().contains(&tag) {
         return init(&open_to_all, rank, size, deadline);
     }
 
-    let _job = JobHandle::open(tag, id.key, true)?;
+    let _job = JobHandle::open(&keyring_of(id, &[], deadline.settings)?)?;
     let undecided = thread::with(|driver| {
         let is_waiting =
             driver.name() == id.maker.name && driver.protocol.admissions.contains_key(&tag);
@@ -69,13 +69,13 @@ pub fn init_by_id(
         }
     }
 
-    init(&Rendezvous::at_maker(id), rank, size, deadline).or_else(|error| {
+    init(&Rendezvous::at_maker(id, deadline.settings)?, rank, size, deadline).or_else(|error| {
         // The maker is no rank and has gone, or the id has served before. Rank 0 stands in for it.
         if !matches!(error.fault(), Some(Fault::Died | Fault::Left)) || !error.ranks().is_empty() {
             return Err(error);
         }
-        let (job, key) = (format!("{:032x}", u128::from_be_bytes(tag)), Some(id.key));
-        init(&Rendezvous::Known { job, key, place }, rank, size, deadline)
+        let job = format!("{:032x}", u128::from_be_bytes(tag));
+        init(&Rendezvous::at(place, &job, Some(id), deadline.settings)?, rank, size, deadline)
     })
 }
 

@@ -71,7 +71,7 @@ pub struct Request {
     /// `None` asks for whichever process hosts the job's init.
     pub listener: Option<Name>,
     pub purpose: Purpose,
-    /// Whether bytes to another host are encrypted after the handshake.
+    /// Whether bytes over TCP are encrypted after the handshake.
     pub encrypts: bool,
     pub endpoints: Vec<Endpoint>,
 }
@@ -211,9 +211,16 @@ impl Dial {
             watch_host(&socket)?;
         }
         poller.watch(&socket, token, EventFlags::IN | EventFlags::OUT | EventFlags::ET)?;
-        let is_far =
-            endpoint.ip().is_some_and(|ip| *purpose == Purpose::Control || !ip.is_loopback());
-        Dialer::new(socket, identity, keyring.clone(), *listener, *purpose, *encrypts && is_far)
+        let encrypts = *encrypts && endpoint.ip().is_some();
+        Dialer::new(socket, identity, keyring.clone(), *listener, *purpose, encrypts)
+    }
+
+    /// Whether rank 0 has opened its Unix socket since we tried that. By TCP we would need the key file.
+    fn has_come_here(&self, endpoint: &Endpoint) -> bool {
+        let is_own =
+            self.request.listener.is_none() && endpoint.ip().is_some_and(|ip| ip.is_loopback());
+        let is_open = |name| net::connect_unix(name).is_ok();
+        is_own && matches!(&self.request.endpoints[0], Endpoint::Unix(name) if is_open(name))
     }
 
     /// Goes as far as it can without blocking. Gives the listener's name and its connection at last.
@@ -250,6 +257,10 @@ impl Dial {
                     (self.untried.pop_front().expect("another is wanted"), Instant::now());
                 self.next_at = started + HEAD_START;
                 match self.begin(&endpoint, identity, poller, token) {
+                    Ok(_) if self.has_come_here(&endpoint) => {
+                        self.untried.push_front(self.request.endpoints[0].clone());
+                        self.next_at = started;
+                    }
                     Ok(dialer) => self.attempts.push(Attempt { endpoint, dialer, started }),
                     Err(error) => self.note(endpoint, error.into())?,
                 }

@@ -66,27 +66,19 @@ impl<'a> Deadline<'a> {
     /// Opens TCP listeners, and gives the address with the speed of its best interface.
     fn open_listeners(&self, is_near: bool, is_far: bool) -> Result<(Address, Option<u64>)> {
         let offered = if is_far { interfaces::offered_under(self.settings)? } else { Vec::new() };
+        let addresses = Vec::from_iter(offered.iter().map(|interface| interface.address));
         let address = thread::with(|driver| -> Result<_> {
-            for (_, loopback_only) in
-                [(is_near, true), (is_far, false)].into_iter().filter(|it| it.0)
-            {
-                driver.listeners.listen_tcp(loopback_only, self.settings.port_range.as_ref())?;
+            if is_near {
+                driver.listeners.listen_on_loopback()?;
             }
+            driver.listeners.listen_on(&addresses, self.settings)?;
             Ok(driver.listeners.address.clone())
         })?;
-        let addresses = offered.iter().map(|interface| interface.address).collect();
         Ok((
             Address { addresses, ..address },
             offered.first().and_then(|interface| interface.speed()),
         ))
     }
-}
-
-pub(super) fn warn_of_no_secret() {
-    emit!(
-        Warn,
-        "this job listens beyond its host with no secret, so anyone who reaches it can join; set COLLRS_SECRET on every rank"
-    );
 }
 
 /// The shared memory of a rank whose communicator is forming.
@@ -191,7 +183,7 @@ impl Environment for Deadline<'_> {
 
     fn listen_among(
         &self,
-        job: Name,
+        _: Name,
         members: &[Member],
         rank: usize,
     ) -> Result<(Address, Option<u64>)> {
@@ -210,12 +202,6 @@ impl Environment for Deadline<'_> {
         thread::with(|driver| -> Result<()> {
             if (is_near || is_far) && driver.network.is_none() {
                 driver.network = Some(Network::new(driver.name())?);
-            }
-            let job = driver.job(job);
-            job.far_reaching |= is_far;
-            // Rank 0 has said so already.
-            if is_far && !job.has_secret && rank != 0 && rank == own.network {
-                warn_of_no_secret();
             }
             Ok(())
         })?;

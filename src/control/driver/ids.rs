@@ -4,13 +4,14 @@ use super::environment::{Deadline, run};
 use super::interfaces;
 use super::job::{JobHandle, open_job};
 use super::membership::Membership;
-use super::rendezvous::{Rendezvous, init, tag_of};
+use super::rendezvous::{Rendezvous, init, keyring_of, tag_of};
 use super::thread;
+use crate::auth::PublicKey;
 use crate::config::Settings;
 use crate::control::protocol::Admission;
 use crate::control::protocol::calls::{self, Timer};
 use crate::error::{Error, Fault, Result};
-use crate::wire::{Address, BootstrapId, Key, Maker};
+use crate::wire::{BootstrapId, Key, Maker, Name};
 use crate::{launcher, os};
 use std::net::IpAddr;
 
@@ -19,29 +20,39 @@ pub fn make_id(settings: &Settings) -> Result<BootstrapId> {
     if let Some(text) = &settings.comm_id {
         launcher::parse_comm_id(text)?;
     }
-    let offered = interfaces::offered_under(settings)?;
-    host(offered.iter().map(|interface| interface.address).collect(), Some(settings))
+    host(offered(settings)?, None, settings)
+}
+
+/// Makes an id that holds no secret, and admits the processes with these keys.
+pub fn make_public_id(ranks: &[PublicKey], settings: &Settings) -> Result<BootstrapId> {
+    host(offered(settings)?, Some(ranks), settings)
 }
 
 /// Makes a unique id for ranks on this host alone.
 pub fn make_local_id() -> Result<BootstrapId> {
-    host(Vec::new(), None)
+    host(Vec::new(), None, &Settings { comm_id: None, ..Settings::from_env()? })
 }
 
-fn host(addresses: Vec<IpAddr>, settings: Option<&Settings>) -> Result<BootstrapId> {
-    let key = Key(os::random()?);
+fn offered(settings: &Settings) -> Result<Vec<IpAddr>> {
+    Ok(interfaces::offered_under(settings)?.iter().map(|interface| interface.address).collect())
+}
+
+fn host(
+    addresses: Vec<IpAddr>,
+    ranks: Option<&[PublicKey]>,
+    settings: &Settings,
+) -> Result<BootstrapId> {
+    let (is_public, has_comm_id) = (ranks.is_some(), ranks.is_none() && settings.comm_id.is_some());
+    let maker = Maker { name: Name::default(), is_public, has_comm_id, port: 0, addresses };
+    let mut id = BootstrapId { key: Key(os::random()?), maker };
+    let keyring = keyring_of(&id, ranks.unwrap_or_default(), settings)?;
+    let admission = Admission { ticket: keyring.ticket()?, host_timeout: settings.host_timeout };
     thread::start(|driver| {
-        if !addresses.is_empty() {
-            driver.listeners.listen_tcp(false, settings.and_then(|it| it.port_range.as_ref()))?;
-        }
-        let ticket = open_job(driver, tag_of(&key), key, true)?.ticket;
-        driver.protocol.admit(
-            tag_of(&key),
-            Admission { ticket, host_timeout: settings.and_then(|it| it.host_timeout) },
-        );
-        let Address { name, port, .. } = driver.listeners.address;
-        let has_comm_id = settings.is_some_and(|settings| settings.comm_id.is_some());
-        Ok(BootstrapId { key, maker: Maker { name, has_comm_id, port, addresses } })
+        driver.listeners.listen_on(&id.maker.addresses, settings)?;
+        open_job(driver, &keyring)?;
+        driver.protocol.admit(keyring.tag, admission);
+        (id.maker.name, id.maker.port) = (driver.name(), driver.listeners.address.port);
+        Ok(id)
     })
 }
 
@@ -49,15 +60,15 @@ fn host(addresses: Vec<IpAddr>, settings: Option<&Settings>) -> Result<Bootstrap
 pub fn release_id(id: &BootstrapId) {
     thread::if_running(|driver| {
         if driver.name() == id.maker.name {
-            driver.protocol.admissions.remove(&tag_of(&id.key));
-            driver.stop_listening_for(tag_of(&id.key));
+            driver.protocol.admissions.remove(&tag_of(id));
+            driver.stop_listening_for(tag_of(id));
         }
     });
 }
 
 /// If this process made the id and still waits for its ranks, fails them with `error`.
 pub fn cancel(id: &BootstrapId, error: Error) {
-    thread::if_running(|driver| driver.protocol.cancel(tag_of(&id.key), error));
+    thread::if_running(|driver| driver.protocol.cancel(tag_of(id), error));
 }
 
 /// An id that this process made for a grow. Until this is dropped, ranks that come to a bootstrap
@@ -68,8 +79,8 @@ pub struct GrowthId {
 }
 
 impl GrowthId {
-    pub fn new(id: BootstrapId) -> Result<Self> {
-        Ok(Self { _job: JobHandle::open(tag_of(&id.key), id.key, true)?, id })
+    pub fn new(id: BootstrapId, settings: &Settings) -> Result<Self> {
+        Ok(Self { _job: JobHandle::open(&keyring_of(&id, &[], settings)?)?, id })
     }
 }
 
@@ -87,7 +98,7 @@ pub fn grow(
     size: usize,
     deadline: &Deadline,
 ) -> Result<Membership> {
-    let (rendezvous, rank) = (Rendezvous::at_maker(id), parent.rank_table.rank);
+    let (rendezvous, rank) = (Rendezvous::at_maker(id, deadline.settings)?, parent.rank_table.rank);
     let Some(group) = parent.id() else { return init(&rendezvous, rank, size, deadline) };
     let found = rendezvous.find(rank, deadline, &mut Timer::for_init(deadline, "init"));
     let root = found.as_ref().map(|found| found.1.clone()).map_err(Error::clone);

@@ -5,7 +5,7 @@ use super::thread;
 use crate::auth::Keyring;
 use crate::error::{Error, Result};
 use crate::os::fork::ForkCount;
-use crate::wire::{self, Key, Name};
+use crate::wire::Name;
 use std::sync::Arc;
 
 /// Keeps a job, and so the driver, alive.
@@ -14,24 +14,25 @@ pub struct JobHandle {
     fork_count: ForkCount,
 }
 
-pub fn open_job(driver: &mut Driver, tag: Name, key: Key, has_secret: bool) -> Result<&mut Job> {
-    let ticket = wire::digest(&[b"ticket", &key.0]);
-    let job = driver.jobs.entry(tag).or_insert_with(|| {
-        let keyring = Arc::new(Keyring::shared(tag, &key.0, None));
-        let (far_reaching, users, listeners, is_shared, own_holders) = Default::default();
-        Job { keyring, ticket, has_secret, far_reaching, users, listeners, is_shared, own_holders }
+/// A job that is open already keeps its keys.
+pub fn open_job(driver: &mut Driver, keyring: &Arc<Keyring>) -> Result<()> {
+    let job = driver.jobs.entry(keyring.tag).or_insert_with(|| {
+        let (refusal, users, listeners, is_shared, own_holders) = Default::default();
+        Job { keyring: keyring.clone(), refusal, users, listeners, is_shared, own_holders }
     });
-    if job.ticket != ticket {
-        return Err(Error::argument("COLLRS_SECRET changed while this job is running"));
+    if !job.keyring.has_same_secret(keyring) {
+        return Err(Error::argument(
+            "the secret (COLLRS_SECRET or ncclSetEncryption) has changed since this job began",
+        ));
     }
-    Ok(job)
+    Ok(())
 }
 
 impl JobHandle {
-    pub fn open(tag: Name, key: Key, has_secret: bool) -> Result<Self> {
+    pub fn open(keyring: &Arc<Keyring>) -> Result<Self> {
         thread::start(|driver| {
-            open_job(driver, tag, key, has_secret)?;
-            Ok(Self::of(driver, tag))
+            open_job(driver, keyring)?;
+            Ok(Self::of(driver, keyring.tag))
         })
     }
 

@@ -1,16 +1,19 @@
 //! Listening, and the connections that have yet to prove themselves.
 
+use super::interfaces;
 use super::poller::{Poller, Token};
 use crate::auth::{Acceptor, Connection, Failure, Greeting, Identity, Keyring, Step};
+use crate::config::Settings;
 use crate::control::protocol::CROWDED_PACE;
 use crate::error::{Error, Result};
 use crate::logging::emit;
 use crate::os::{net, net::Socket};
 use crate::wire::{Address, Name};
 use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
 use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::ops::RangeInclusive;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,16 +27,51 @@ pub fn socket_name(name: &Name) -> String {
     format!("collrs-{:032x}", u128::from_be_bytes(*name))
 }
 
-/// Listens on the first of `ports` that is free.
-pub fn first_free(ports: impl IntoIterator<Item = u16>, loopback_only: bool) -> io::Result<Socket> {
-    let mut result = Err(io::ErrorKind::AddrInUse.into());
-    for port in ports {
-        result = net::listen_port(port, loopback_only);
-        if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {
-            break;
+/// The addresses to listen on.
+#[derive(PartialEq)]
+pub enum Scope {
+    Loopback,
+    All,
+    Only(Vec<IpAddr>),
+}
+
+impl Scope {
+    /// What `COLLRS_SOCKET_IFNAME` allows, for other hosts.
+    pub fn allowed(settings: &Settings) -> Result<Self> {
+        if settings.socket_ifname.is_none() {
+            return Ok(Self::All);
         }
+        let offered = interfaces::offered_under(settings)?;
+        Ok(Self::Only(offered.iter().map(|interface| interface.address).collect()))
     }
-    result
+
+    /// With port 0, all get the one that the kernel gives the first.
+    fn listen(&self, mut port: u16) -> io::Result<Vec<Socket>> {
+        let Self::Only(addresses) = self else {
+            return Ok(vec![net::listen_port(port, *self == Self::Loopback)?]);
+        };
+        let distinct =
+            addresses.iter().enumerate().filter(|(at, ip)| !addresses[..*at].contains(ip));
+        let listen = |(_, ip): (_, &IpAddr)| {
+            let socket = net::listen_tcp(SocketAddr::new(*ip, port), true)?;
+            port = port_of(&socket);
+            Ok(socket)
+        };
+        distinct.map(listen).collect()
+    }
+}
+
+fn port_of(socket: &Socket) -> u16 {
+    socket.local_addr().ok().and_then(|address| address.as_socket()).map_or(0, |it| it.port())
+}
+
+/// Listens on the first of `ports` that is free.
+pub fn first_free(ports: impl IntoIterator<Item = u16>, scope: &Scope) -> io::Result<Vec<Socket>> {
+    let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+    let mut results = ports.into_iter().map(|port| scope.listen(port));
+    results
+        .find(|result| !result.as_ref().is_err_and(is_taken))
+        .unwrap_or(Err(Errno::ADDRINUSE.into()))
 }
 
 struct Pending {
@@ -42,8 +80,8 @@ struct Pending {
     since: Instant,
 }
 
-/// Gives the keys of a job, for a dialer that may ask for its init's host and may be another user.
-pub type FindKeys<'a> = &'a dyn Fn(&Name, bool, bool) -> Option<Arc<Keyring>>;
+/// Gives the keys of a job, for a dialer that may ask for its init's host.
+pub type FindKeys<'a> = &'a dyn Fn(&Name, bool) -> Option<Arc<Keyring>>;
 
 pub enum Arrival {
     /// The flag says that it came by a Unix socket.
@@ -55,6 +93,8 @@ pub struct Listeners {
     pub identity: Identity,
     /// This process's name and ports.
     pub address: Address,
+    /// Where the port for other hosts is open.
+    bound: Scope,
     poller: Arc<Poller>,
     /// Each with whether it is a Unix one.
     sockets: HashMap<Token, (Socket, bool)>,
@@ -74,6 +114,7 @@ impl Listeners {
         let mut listeners = Self {
             identity,
             address,
+            bound: Scope::Only(Vec::new()),
             poller,
             sockets,
             pending,
@@ -97,31 +138,52 @@ impl Listeners {
         self.sockets.remove(&token);
     }
 
-    /// Opens this process's TCP listener for loopback, or for other hosts, unless it has one.
-    pub fn listen_tcp(
-        &mut self,
-        loopback_only: bool,
-        range: Option<&RangeInclusive<u16>>,
-    ) -> Result<()> {
-        if if loopback_only { self.address.loopback.is_some() } else { self.address.port != 0 } {
+    /// Opens this process's listener on loopback, unless it has one.
+    pub fn listen_on_loopback(&mut self) -> Result<()> {
+        if self.address.loopback.is_none() {
+            let fail = |error| Error::system("listen on the loopback interface", error);
+            let socket = net::listen_port(0, true).map_err(fail)?;
+            let address = socket.local_addr().map_err(fail)?.as_socket();
+            self.add(socket)?;
+            self.address.loopback = address;
+        }
+        Ok(())
+    }
+
+    /// Has this process's one port for other hosts listen on the `offered` addresses, and on no
+    /// others if the user has chosen those.
+    pub fn listen_on(&mut self, offered: &[IpAddr], settings: &Settings) -> Result<()> {
+        let port = self.address.port;
+        let missing = Vec::from_iter(
+            offered
+                .iter()
+                .copied()
+                .filter(|ip| matches!(&self.bound, Scope::Only(bound) if !bound.contains(ip))),
+        );
+        if missing.is_empty() {
             return Ok(());
         }
-        let range = range.filter(|_| !loopback_only);
-        let fail = |error| match range {
-            Some(range) => Error::system(
-                &format!("listen on any port of COLLRS_PORT_RANGE ({range:?})"),
-                error,
-            ),
-            None if loopback_only => Error::system("listen on the loopback interface", error),
-            None => Error::system("listen on a TCP port", error),
-        };
-        let socket = first_free(range.cloned().unwrap_or(0..=0), loopback_only).map_err(fail)?;
-        let bound = socket.local_addr().map_err(fail)?.as_socket();
-        self.add(socket)?;
-        if loopback_only {
-            self.address.loopback = bound;
+        let scope = if port == 0 && settings.socket_ifname.is_none() {
+            Scope::All
         } else {
-            self.address.port = bound.map_or(0, |bound| bound.port());
+            Scope::Only(missing)
+        };
+        let (ports, action) = match &settings.port_range {
+            _ if port != 0 => (vec![port], format!("listen on port {port}")),
+            Some(range) => (
+                range.clone().collect(),
+                format!("listen on any port of COLLRS_PORT_RANGE ({range:?})"),
+            ),
+            // The port that one address gets may be taken on another.
+            None => (vec![0; 16], "listen on a TCP port".into()),
+        };
+        for socket in first_free(ports, &scope).map_err(|error| Error::system(&action, error))? {
+            self.address.port = port_of(&socket);
+            self.add(socket)?;
+        }
+        match (&mut self.bound, scope) {
+            (Scope::Only(bound), Scope::Only(more)) => bound.extend(more),
+            (bound, scope) => *bound = scope,
         }
         Ok(())
     }
@@ -191,8 +253,7 @@ impl Listeners {
 
     fn step(&mut self, token: Token, find: FindKeys) -> Option<Arrival> {
         let Pending { acceptor, is_local, since } = self.pending.remove(&token)?;
-        let is_other_user = is_local && !net::is_same_user(&acceptor.socket);
-        match acceptor.step(|job, wants_host| find(job, wants_host, is_other_user)) {
+        match acceptor.step(find) {
             Ok(Step::Done(greeting, connection)) => {
                 return Some(Arrival::Proved(greeting, connection, is_local));
             }

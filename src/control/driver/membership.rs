@@ -106,16 +106,6 @@ impl Membership {
         thread::read(|driver| look(&driver.protocol.group(id)?.1))
     }
 
-    /// Whether the job listens beyond its host with no secret.
-    pub fn is_exposed(&self) -> bool {
-        let job = self.registration.as_ref().map(|registration| registration.0.tag);
-        job.and_then(|tag| {
-            thread::read(|driver| {
-                driver.jobs.get(&tag).map(|job| job.far_reaching && !job.has_secret)
-            })
-        }) == Some(true)
-    }
-
     /// Has a silent host given up after `timeout`, if that is the shorter limit.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
         self.act(|group, _| group.timeout = timeout);
@@ -249,7 +239,7 @@ struct ForTransports {
 impl ControlPlane for ForTransports {
     fn dial(&self, peer: usize, route: Option<Route>, done: Dialed) {
         let (rank_table, now) = (&self.rank_state.rank_table, Instant::now());
-        let Member { address, network, .. } = &rank_table.members[peer];
+        let Member { address, network, group, .. } = &rank_table.members[peer];
         let endpoints = match route {
             _ if *network == rank_table.own().network => {
                 Vec::from_iter(address.loopback.map(|it| Endpoint::Tcp(it, None)))
@@ -273,7 +263,7 @@ impl ControlPlane for ForTransports {
                 keyring,
                 listener: Some(address.name),
                 purpose: Purpose::Data,
-                encrypts: self.encrypts,
+                encrypts: self.encrypts && *group != rank_table.own().group,
                 endpoints,
             };
             Some(driver.dial(request, Requester::Transport { rank, until, done }))

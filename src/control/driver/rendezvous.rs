@@ -1,52 +1,88 @@
-//! Where an init's ranks meet, and how they get there.
+//! Where an init's ranks meet, and with which keys.
 
-use super::dial::{Endpoint, Request};
-use super::environment::{Deadline, run, warn_of_no_secret};
+use super::dial::Endpoint;
+use super::environment::{Deadline, run};
 use super::interfaces;
 use super::job::JobHandle;
-use super::listeners::{first_free, socket_name};
+use super::known_address::{KnownAddress, dial_host};
 use super::membership::Membership;
-use super::state::{Driver, Requester};
 use super::thread;
+use crate::auth::{self, Keyring, Secret};
+use crate::config::{self, Settings};
 use crate::control::protocol::calls::{self, Environment, Timer, check_size};
-use crate::control::protocol::{Admission, Failure, Root};
-use crate::error::{Error, Result};
-use crate::launcher::BootstrapAddress;
-use crate::os::{self, net};
-use crate::wire::{self, Address, BootstrapId, Key, Maker, Name, Purpose};
-use std::cell::Cell;
-use std::io::ErrorKind::AddrInUse;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::time::{Duration, Instant};
+use crate::control::protocol::{Failure, Root};
+use crate::error::{Error, Fault, Result};
+use crate::launcher::{self, BootstrapAddress, Launch, Offer};
+use crate::logging::emit;
+use crate::os::interrupt;
+use crate::wire::{self, Address, BootstrapId, Maker, Name};
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::time::Instant;
 
-/// A dial to a known address that gets no answer is started again after this long, and then after
-/// twice as long: rank 0 may have thousands in its queue.
-const DIAL_LIMIT: Duration = Duration::from_secs(5);
-
-pub enum Rendezvous {
-    /// In the process that made a unique id.
-    Process { key: Key, address: Address },
-    /// In rank 0, at a place that every rank can work out. With no `key`, `COLLRS_SECRET` makes one.
-    Known { job: String, key: Option<Key>, place: BootstrapAddress },
+pub struct Rendezvous {
+    keyring: Arc<Keyring>,
+    server: Server,
 }
 
-pub(super) fn tag_of(key: &Key) -> Name {
-    wire::digest(&[b"id", &key.0])
+enum Server {
+    /// The process that made a unique id.
+    Maker(Address),
+    /// Rank 0, at a place that every rank can work out.
+    Known(KnownAddress),
 }
 
-pub fn init(
+pub(super) fn tag_of(id: &BootstrapId) -> Name {
+    wire::digest(&[b"id", &id.key.0])
+}
+
+/// The keys of an id's job. Only the maker of a public id lists the `ranks` that it admits.
+pub(super) fn keyring_of(
+    id: &BootstrapId,
+    ranks: &[auth::PublicKey],
+    settings: &Settings,
+) -> Result<Arc<Keyring>> {
+    let secret = Secret::of_user(settings)?;
+    Ok(Arc::new(match id.maker.is_public {
+        true => Keyring::of_public_keys(tag_of(id), None, ranks, secret),
+        false => Keyring::shared(tag_of(id), &id.key.0, secret),
+    }))
+}
+
+/// Joins the job that launched this process. `None` if it has no other rank.
+pub fn init_by_launcher(deadline: &Deadline) -> Result<Option<Membership>> {
+    let (settings, timer) = (deadline.settings, RefCell::new(Timer::for_init(deadline, "init")));
+    let check = || {
+        interrupt::poll(interrupt::last());
+        let aborted = |_| Error::usage("init: aborted").with_fault(Fault::Aborted, Vec::new());
+        deadline.check(0).map_err(aborted)?;
+        let mut timer = timer.borrow_mut();
+        match Instant::now() >= timer.due {
+            true => timer.look(deadline, "the other ranks' keys from the launcher", Vec::new()),
+            false => Ok(()),
+        }
+    };
+    let chosen =
+        settings.socket_ifname.as_ref().and_then(|_| interfaces::offered_under(settings).ok());
+    let addresses = Vec::from_iter(chosen.iter().flatten().map(|interface| interface.address));
+    let offer = Offer { key: auth::public_key()?, addresses: &addresses, check: &check };
+    let launch = launcher::detect(&config::environment, Some(offer))?;
+    let Some(launch) = launch.filter(|launch| launch.size > 1) else { return Ok(None) };
+    let Launch { rank, size, launcher, .. } = launch;
+    emit!(Info, "joining as rank {rank} of {size}, launched by {launcher}");
+    let rendezvous = Rendezvous::of_launch(launch, settings)?;
+    init_noting(&rendezvous, [rank, size], deadline, &mut timer.into_inner(), &Cell::default())
+        .map(Some)
+}
+
+pub(super) fn init(
     rendezvous: &Rendezvous,
     rank: usize,
     size: usize,
     deadline: &Deadline,
 ) -> Result<Membership> {
-    init_noting(
-        rendezvous,
-        [rank, size],
-        deadline,
-        &mut Timer::for_init(deadline, "init"),
-        &Cell::default(),
-    )
+    let timer = &mut Timer::for_init(deadline, "init");
+    init_noting(rendezvous, [rank, size], deadline, timer, &Cell::default())
 }
 
 /// [`init`], which sets `all_came` once it has found every rank.
@@ -61,190 +97,95 @@ pub(super) fn init_noting(
     if rank >= size {
         return Err(Error::argument(format!("rank is {rank}; expected 0 to {}", size - 1)));
     }
-    let (_job, root) =
+    let (job, root) =
         rendezvous.find(rank, deadline, timer).map_err(|error| error.context("init"))?;
-    run(calls::init(deadline, root, [rank as u32, size as u32], timer, all_came))
-        .map_err(|error| error.context("init"))
+    run(calls::init(deadline, root, [rank as u32, size as u32], timer, all_came)).map_err(|error| {
+        let refusal = thread::with(|driver| driver.job(job.tag).refusal.take());
+        refusal.map_or(error, refused_by_maker).context("init")
+    })
+}
+
+fn refused_by_maker(why: String) -> Error {
+    Error::usage(format!("the process that made the unique id refused this rank ({why})"))
 }
 
 impl Rendezvous {
-    pub(super) fn at_maker(BootstrapId { key, maker }: &BootstrapId) -> Self {
-        let Maker { name, port, addresses, .. } = maker.clone();
-        Self::Process { key: *key, address: Address { name, loopback: None, port, addresses } }
+    pub(super) fn at_maker(id: &BootstrapId, settings: &Settings) -> Result<Self> {
+        let Maker { name, port, addresses, .. } = id.maker.clone();
+        let server = Server::Maker(Address { name, loopback: None, port, addresses });
+        Ok(Self { keyring: keyring_of(id, &[], settings)?, server })
     }
 
-    /// Opens the job, and finds its bootstrap server.
+    /// For ranks that share an `id`, or else only the job's name.
+    pub(super) fn at(
+        place: BootstrapAddress,
+        job: &str,
+        id: Option<&BootstrapId>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let tag = wire::digest(&[b"job", job.as_bytes()]);
+        let keyring = match (id, Secret::of_user(settings)?) {
+            (None, None) => Keyring::of_user(tag, place.may_span_hosts()),
+            (id, secret) => Keyring::shared(tag, id.map_or(&[], |id| &id.key.0), secret),
+        };
+        let server = Server::Known(KnownAddress { place, hosts: Vec::new(), spans_hosts: false });
+        Ok(Self { keyring: Arc::new(keyring), server })
+    }
+
+    fn of_launch(launch: Launch, settings: &Settings) -> Result<Self> {
+        let Launch { job, bootstrap: place, hosts, spans_hosts, keys, secret: invented, .. } =
+            launch;
+        let tag = wire::digest(&[b"job", job.as_bytes()]);
+        let invented = invented.map(|text| Secret::new(text.as_bytes(), "collrs run"));
+        let keyring = match (keys.first(), Secret::of_user(settings)?.or(invented)) {
+            (Some(host), secret) => Keyring::of_public_keys(tag, Some(*host), &keys, secret),
+            (None, secret @ Some(_)) => Keyring::shared(tag, &[], secret),
+            (None, None) if spans_hosts => Keyring::of_user(tag, true).with_key_file()?,
+            (None, None) => Keyring::of_user(tag, place.may_span_hosts()),
+        };
+        let server = Server::Known(KnownAddress { place, hosts, spans_hosts });
+        Ok(Self { keyring: Arc::new(keyring), server })
+    }
+
+    /// Opens the job, finds its bootstrap server, and gets the job's key from there if need be.
     pub(super) fn find(
         &self,
         rank: usize,
         deadline: &Deadline,
         timer: &mut Timer,
     ) -> Result<(JobHandle, Root)> {
-        let (job, address, rank) = match self {
-            Self::Process { key, address } => {
-                (JobHandle::open(tag_of(key), *key, true)?, address.clone(), None)
-            }
-            Self::Known { job, key, place } => {
-                let secret = crate::config::environment(crate::config::SECRET.name);
-                let secret = secret.as_deref().map(str::trim).filter(|text| !text.is_empty());
-                let tag = wire::digest(&[b"job", job.as_bytes()]);
-                let derived = wire::digest(&[b"key", &tag, secret.unwrap_or_default().as_bytes()]);
-                let job = JobHandle::open(
-                    tag,
-                    key.unwrap_or(Key(derived)),
-                    key.is_some() || secret.is_some(),
-                )?;
-                thread::with(|driver| driver.job(tag).far_reaching |= is_far_reaching(place));
-                let is_host = rank == 0 && host(tag, place, deadline)?;
-                let address = find_host(tag, place, rank, is_host, deadline, timer)?;
-                (job, address, Some(0))
+        let job = JobHandle::open(&self.keyring)?;
+        let keyring = thread::with(|driver| driver.job(job.tag).keyring.clone());
+        let (address, rank) = match &self.server {
+            Server::Known(known) => (known.find(&keyring, rank, deadline, timer)?, Some(0)),
+            Server::Maker(address) => {
+                if keyring.wants_key(false) {
+                    ask_maker_for_key(&keyring, address, rank, deadline, timer)?;
+                }
+                (address.clone(), None)
             }
         };
-        let ticket = thread::with(|driver| driver.job(job.tag).ticket);
-        let root = Root { job: job.tag, ticket, address, rank };
+        let root = Root { job: job.tag, ticket: keyring.ticket()?, address, rank };
         Ok((job, root))
     }
 }
 
-/// The Unix socket of a known place. Another job may use the same port on another host, and have
-/// its rank 0 here.
-fn local_name(job: Name, place: &BootstrapAddress) -> Name {
-    match place {
-        BootstrapAddress::Local => job,
-        BootstrapAddress::Tcp { host, .. } => wire::digest(&[&job, host.as_bytes()]),
-    }
-}
-
-/// Whether rank 0 listens on every address. A host's name may map to loopback here and to its real
-/// address elsewhere.
-fn is_far_reaching(place: &BootstrapAddress) -> bool {
-    let BootstrapAddress::Tcp { host, .. } = place else { return false };
-    host != "localhost" && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-}
-
-/// Makes this process the host. False if another rank 0 is: joining it tells everyone.
-fn host(tag: Name, place: &BootstrapAddress, deadline: &Deadline) -> Result<bool> {
-    let mut sockets = match net::listen_unix(&socket_name(&local_name(tag, place))) {
-        Err(error) if error.kind() == AddrInUse => return Ok(false),
-        socket => vec![socket.map_err(|error| Error::system("listen on a Unix socket", error))?],
-    };
-    let exposed = is_far_reaching(place);
-    if let BootstrapAddress::Tcp { ports, .. } = place {
-        let fail =
-            |error| Error::system(&format!("listen for the other ranks on port {ports:?}"), error);
-        sockets.push(first_free(ports.iter().copied(), !exposed).map_err(fail)?);
-    }
-    thread::with(|driver| {
-        let listeners = sockets
-            .into_iter()
-            .map(|socket| driver.listeners.add(socket))
-            .collect::<Result<_>>()?;
-        let job = driver.job(tag);
-        job.listeners = listeners;
-        if exposed && !job.has_secret {
-            warn_of_no_secret();
-        }
-        let admission =
-            Admission { ticket: job.ticket, host_timeout: deadline.settings.host_timeout };
-        driver.protocol.admit(tag, admission);
-        Ok(true)
-    })
-}
-
-/// The TCP endpoints of a known place. An address of this host is reached through loopback.
-fn resolve(place: &BootstrapAddress) -> Result<Vec<Endpoint>, String> {
-    let BootstrapAddress::Tcp { host, ports } = place else { return Ok(Vec::new()) };
-    let own = interfaces::all().unwrap_or_default();
-    let found = os::fork::above_stdio(|| (host.as_str(), 0).to_socket_addrs());
-    let found = found.map_err(|error| format!("{host}: {error}"))?;
-    let is_own = |ip: IpAddr| !ip.is_loopback() && interfaces::is_local(ip, &own);
-    let mut addresses = Vec::from_iter(
-        found.map(|it| if is_own(it.ip()) { Ipv4Addr::LOCALHOST.into() } else { it.ip() }),
-    );
-    addresses.dedup();
-    Ok(ports
-        .iter()
-        .flat_map(|port| {
-            addresses.iter().map(|ip| Endpoint::Tcp(SocketAddr::new(*ip, *port), None))
-        })
-        .collect())
-}
-
-/// Dials until rank 0 is there.
-fn find_host(
-    tag: Name,
-    place: &BootstrapAddress,
+fn ask_maker_for_key(
+    keyring: &Arc<Keyring>,
+    maker: &Address,
     rank: usize,
-    is_host: bool,
     deadline: &Deadline,
     timer: &mut Timer,
-) -> Result<Address> {
-    let (mut pause, mut dial_limit, mut remote) =
-        (Duration::from_millis(1), DIAL_LIMIT, Ok(Vec::new()));
-    loop {
-        let is_here =
-            |driver: &mut Driver| is_host || driver.protocol.admissions.contains_key(&tag);
-        if let Some(own) =
-            thread::with(|driver| is_here(driver).then(|| driver.listeners.address.clone()))
-        {
-            return Ok(own);
-        }
-        let endpoints =
-            [&[Endpoint::unix(&local_name(tag, place))], remote.as_deref().unwrap_or_default()]
-                .concat();
-        let token = thread::with(|driver| {
-            let keyring = driver.job(tag).keyring.clone();
-            driver.dial(
-                Request {
-                    keyring,
-                    listener: None,
-                    purpose: Purpose::Control,
-                    encrypts: true,
-                    endpoints,
-                },
-                Requester::Init,
-            )
-        });
-        let limit = Instant::now() + dial_limit;
-        let has_ended = |driver: &mut Driver| {
-            (deadline.check(rank).is_err() || !driver.dials.contains_key(&token)).then_some(())
-        };
-        // A warning is no reason to give up on a slow handshake.
-        let mut looked = Ok(());
-        while looked.is_ok()
-            && thread::wait(timer.due.min(limit), has_ended).is_none()
-            && timer.due < limit
-        {
-            if let Some(so_far) = thread::read(|driver| Some(driver.dials.get(&token)?.0.failure()))
-            {
-                looked = timer.look(deadline, &format!("rank 0 ({so_far})"), vec![0]);
-            }
-        }
-        let end = thread::with(|driver| match driver.dials.remove(&token) {
-            Some((unfinished, _)) => {
-                dial_limit *= 2;
-                Err(unfinished.failure())
-            }
-            None => driver.found.remove(&token).expect("a finished dial has an end"),
-        });
-        let tried = match looked.map(|()| end)? {
-            Ok(host) => return Ok(host),
-            Err(Failure::Local(error)) => return Err(error),
-            Err(Failure::Refused(why)) => {
-                return Err(Error::usage(format!("rank 0 refused this rank ({why})")));
-            }
-            Err(failure) => failure,
-        };
-        if Instant::now() >= timer.due {
-            let unresolved =
-                remote.as_ref().err().map(|why| format!("; {why}")).unwrap_or_default();
-            timer.look(deadline, &format!("rank 0 ({tried}{unresolved})"), vec![0])?;
-        }
-        thread::wait(Instant::now() + pause, |_| deadline.check(rank).err());
-        deadline.check(rank)?;
-        pause = (pause + pause / 2).min(Duration::from_millis(200));
-        if !remote.as_ref().is_ok_and(|endpoints| !endpoints.is_empty()) {
-            remote = resolve(place);
-        }
+) -> Result<()> {
+    const MAKER: &str = "the process that made the unique id";
+    let endpoints = || Ok([vec![Endpoint::unix(&maker.name)], Endpoint::remote(maker)].concat());
+    let verdict = |failure: &Failure| {
+        match failure {
+        Failure::Refused(why) => Some(refused_by_maker(why.clone())),
+        Failure::Silent(_) => None,
+        _ => Some(Error::remote(format!("{MAKER} cannot be reached ({failure}); an id serves one init, while its maker lives")).with_fault(Fault::Died, Vec::new())),
     }
+    };
+    dial_host(keyring, Some(maker.name), (MAKER, rank), endpoints, verdict, deadline, timer)
+        .map(drop)
 }

@@ -24,12 +24,8 @@ const REDIAL: Duration = Duration::from_millis(500);
 /// The communicators that descend from one init. They share a key.
 pub struct Job {
     pub keyring: Arc<Keyring>,
-    /// A hash of the key.
-    pub ticket: Name,
-    /// Without a secret, the key is no proof: a Unix connection must then come from our user.
-    pub has_secret: bool,
-    /// Whether any of its processes is known to listen beyond its host.
-    pub far_reaching: bool,
+    /// Why a peer has refused this process, for the init to report.
+    pub refusal: Option<String>,
     pub users: usize,
     /// The listeners at a known address, while its init is admitting ranks.
     pub listeners: Vec<Token>,
@@ -171,8 +167,8 @@ impl Driver {
 
     fn serve_listener(&mut self, token: Token) {
         let Self { protocol, jobs, listeners, .. } = self;
-        let find = |tag: &Name, wants_host: bool, is_other_user: bool| {
-            let job = jobs.get(tag).filter(|job| job.has_secret || !is_other_user)?;
+        let find = |tag: &Name, wants_host: bool| {
+            let job = jobs.get(tag)?;
             (!wants_host || protocol.admissions.contains_key(tag)).then(|| job.keyring.clone())
         };
         match listeners.serve(
@@ -221,6 +217,11 @@ impl Driver {
                 self.open_channel(peer, connection, endpoint.ip().is_none())
             }
             (Requester::Protocol(peer), Err(failure)) => {
+                if let (Failure::Refused(why), Some(job)) =
+                    (&failure, self.jobs.get_mut(&dial.request.keyring.tag))
+                {
+                    job.refusal = Some(why.clone());
+                }
                 self.protocol.peers.dial_failed(peer, failure)
             }
             (Requester::Init, Ok((name, connection, endpoint))) => {

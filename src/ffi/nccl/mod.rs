@@ -36,6 +36,7 @@ macro_rules! forward {
 }
 
 mod device;
+mod encryption;
 mod parameters;
 mod refused;
 

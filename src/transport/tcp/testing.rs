@@ -35,8 +35,7 @@ impl Receiver {
             let (theirs, own) = UnixStream::pair().unwrap();
             own.set_nonblocking(true).unwrap();
             let socket = Private::open(|| std::io::Result::Ok(socket2::Socket::from(own))).unwrap();
-            let connection =
-                Connection::new(auth::Connection::clear(socket, [0; 32], true)).unwrap();
+            let connection = Connection::new(auth::Connection::clear(socket, true)).unwrap();
             peer.add(
                 Greeting { place, is_from_leader: true, encrypts: false, session: 1 },
                 connection,

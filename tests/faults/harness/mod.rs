@@ -5,6 +5,7 @@ mod hosts;
 mod job;
 pub mod own;
 mod process;
+pub mod relay;
 
 pub use calls::{Kind, Op, Type, exercise, perform, repeat};
 pub use hosts::{Host, Lan, is_root, skip};

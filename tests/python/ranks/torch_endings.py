@@ -281,6 +281,26 @@ class Endings(Case):
         self.assertEqual(sender.returncode, 0)
 
     @on_ranks(3, starts=False)
+    def test_two_processes_in_one_place_fail_the_job(self, rank: int) -> None:
+        store = dist.FileStore(f"{self.folder}/store", -1)
+        with self.assertRaisesRegex(dist.DistError, "the place of rank 1 .* is taken"):
+            dist.init_process_group("collrs", store=store, rank=min(rank, 1), world_size=3)
+
+    @on_ranks(4, starts=False)
+    def test_a_late_rank_finds_its_place_taken(self, rank: int) -> None:
+        place = {"store": dist.FileStore(f"{self.folder}/store", -1), "rank": rank % 2}
+        if rank < 2:
+            dist.init_process_group("collrs", world_size=2, **place)
+            self.signal("formed")
+            self.await_signal("refused-2"), self.await_signal("refused-3")
+            dist.barrier()
+            return
+        self.await_signal("formed" if rank == 2 else "refused-2")
+        with self.assertRaisesRegex(dist.DistError, f"the place of rank {rank % 2} .* is taken"):
+            dist.init_process_group("collrs", world_size=2, **place)
+        self.signal(f"refused-{rank}")
+
+    @on_ranks(3, starts=False)
     def test_a_store_that_crashed_jobs_have_used(self, rank: int) -> None:
         """As under torchrun. Each earlier job lacked a rank, and the others were killed."""
         store = dist.FileStore(f"{self.folder}/kept", -1)

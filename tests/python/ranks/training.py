@@ -24,8 +24,4 @@ def train() -> str:
 
 if __name__ == "__main__":
     collrs.barrier()
-    try:
-        sys.stdout.write(train() + "\n")
-    except collrs.UsageError as error:
-        sys.stdout.write(f"refused: {error}\n")
-        collrs.barrier()
+    sys.stdout.write(train() + "\n")

@@ -119,9 +119,10 @@ pub fn launcher(report: &mut Report, lookup: Lookup, settings: &Settings) {
             report.ok(format_args!("{place}, bootstrap at {host}, port {ports}"));
             let local =
                 host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-            if !local && size > 1 && settings.secret.is_none() {
-                let fact = "the job has no secret, so anyone who reaches that port can join it";
-                report.flag(Warning, fact, "set the same COLLRS_SECRET on every rank");
+            match (!local && size > 1).then(|| doctor::key_source(settings)) {
+                Some(Ok(source)) => report.ok(format_args!("the job's key comes from {source}")),
+                Some(Err(error)) => report.flag(Warning, error, "see docs/network.md"),
+                None => {}
             }
         }
         // Ranks that pass a unique id around need no launcher, and may set this alone.

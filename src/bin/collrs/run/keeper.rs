@@ -99,7 +99,8 @@ impl Job<'_> {
     ) -> Result<(), Box<dyn std::error::Error>> {
         let cores = if args.bind { cores::allowed()? } else { Vec::new() };
         let secret = std::env::var_os(config::SECRET.name).filter(|secret| !secret.is_empty());
-        let secret = secret.unwrap_or(random_name()?.into());
+        let secret = secret
+            .unwrap_or(format!("{}{}", config::INVENTED_SECRET_PREFIX, random_name()?).into());
         let mut cores = cores.into_iter().cycle();
         for rank in 0..size {
             let mut command = program.command();
