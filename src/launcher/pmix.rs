@@ -1,12 +1,11 @@
 //! A client of PMIx, through the library that comes with the launcher.
 //!
-//! While an MPI library is connected, we share its connection. Before `MPI_Init` this process must
-//! not connect at all. If it stays connected, Open MPI skips `PMIx_Init` and never learns its own
-//! name. If it finalizes, the fences of its second connection go wrong now and then (PMIx 5.0.8). So
-//! a short-lived child asks in its place.
+//! While an MPI library is connected, we share its connection. Otherwise a short-lived child asks,
+//! which an abort can kill. This process must not stay connected: Open MPI's `MPI_Init` would skip
+//! `PMIx_Init`, and never learn its own name.
 //!
-//! The ranks' keys go through the launcher's name service. A fence would upset those of a later
-//! `MPI_Init`, and give a rank's second program the keys of its first. Slurm has only the fence.
+//! The ranks' keys go through the launcher's name service, which forgets a value once it is read.
+//! Slurm has none, so there they go with a fence.
 
 use super::ancestors;
 use super::exchange::{self, Offer, Shared};
@@ -15,11 +14,16 @@ use crate::os::fork::{self, PerProcess};
 use crate::os::{helper, sync::Mutex};
 use serde::{Deserialize, Serialize};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::fs::DirEntry;
+use std::os::fd::RawFd;
+use std::os::unix::fs::FileTypeExt;
 use std::ptr::{null, null_mut};
+use std::time::Duration;
 
 const LIBRARY: &str = "libpmix.so.2";
 /// How the name of a job under `srun --mpi=pmix` starts.
 pub const SLURMS_NAMESPACE: &str = "slurm.pmix.";
+const HANG_UP_DELAY: Duration = Duration::from_millis(150);
 const ALL_RANKS: u32 = u32::MAX - 1;
 const GLOBAL_SCOPE: u8 = 3;
 const BOOL_TYPE: u16 = 1;
@@ -48,15 +52,50 @@ pub fn ask(directory: Option<&str>, offer: Option<Offer>) -> Result<Answer> {
         return Ok(answer.clone());
     }
     let library = fork::above_stdio(|| Library::load(directory))?;
-    let converse = || library.converse(offer);
     // SAFETY: it takes no argument, and may be called at any time.
     let answer = if unsafe { (library.initialized)() } != 0 {
-        converse()
+        library.converse(offer, false)
     } else {
+        let converse = || library.converse(offer, true);
         helper::run(converse, offer.map_or(&|| Ok(()), |offer| offer.check))?
     }?;
     *known = offer.map(|_| answer.clone());
     Ok(answer)
+}
+
+/// This process's descriptors that are sockets.
+fn sockets() -> Vec<RawFd> {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let is_socket =
+        |it: &DirEntry| std::fs::metadata(it.path()).is_ok_and(|it| it.file_type().is_socket());
+    entries.filter(is_socket).filter_map(|it| it.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// Keeps the next bytes on `sockets` from PMIx for a moment, so that it hangs up later.
+///
+/// The server of PMIx 5.0.8 replies to a finalize, and only then, on another thread than the one that
+/// reads, notes that the client has finalized. A client that hangs up in between counts as lost, and
+/// from then on this host's fences wait for one rank too few, which hangs a later `MPI_Init`.
+fn delay_next_reply(sockets: Vec<RawFd>) {
+    let set_least_bytes = |fd: &RawFd, bytes: c_int| {
+        let (value, size) = ((&raw const bytes).cast(), size_of::<c_int>() as libc::socklen_t);
+        // SAFETY: the value lives through the call, and the socket is PMIx's in the helper.
+        unsafe { libc::setsockopt(*fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, size) };
+    };
+    let has_bytes = |fd: &RawFd| {
+        let mut count: c_int = 0;
+        // SAFETY: the request writes one integer.
+        unsafe { libc::ioctl(*fd, libc::FIONREAD, &mut count) == 0 && count > 0 }
+    };
+    sockets.iter().for_each(|fd| set_least_bytes(fd, 4096));
+    // If this fails, PMIx_Finalize gives up on the reply after two seconds.
+    let _ = std::thread::Builder::new().spawn(move || {
+        while !sockets.iter().any(has_bytes) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        std::thread::sleep(HANG_UP_DELAY);
+        sockets.iter().for_each(|fd| set_least_bytes(fd, 1));
+    });
 }
 
 pub fn has_shared() -> bool {
@@ -192,11 +231,16 @@ impl Library {
         })
     }
 
-    fn converse(&self, offer: Option<Offer>) -> Result<Answer> {
+    /// `is_helper` says that the connection is our own, in a process that has no other work.
+    fn converse(&self, offer: Option<Offer>, is_helper: bool) -> Result<Answer> {
+        let earlier = is_helper.then(sockets);
         let mut own = Process { namespace: [0; 256], rank: 0 };
         // SAFETY: `own` is writable, and the list of options is empty. PMIx counts its users.
         check("PMIx_Init", unsafe { (self.init)(&mut own, null(), 0) })?;
         let answer = self.learn(&own, offer);
+        if let Some(earlier) = earlier {
+            delay_next_reply(sockets().into_iter().filter(|it| !earlier.contains(it)).collect());
+        }
         // SAFETY: it pairs with the init.
         unsafe { (self.finalize)(null(), 0) };
         answer
