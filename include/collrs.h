@@ -855,6 +855,11 @@ typedef void (*collrsCompletionFn_t)(collrsResult_t result, void *context);
  */
 typedef int (*collrsInterruptFn_t)(void *context);
 
+/**
+ * Does a little of another library's work, and returns.
+ */
+typedef void (*collrsIdleFn_t)(void *context);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -1769,6 +1774,13 @@ collrsResult_t collrsRequestFree(collrsRequest_t request);
  * and may only query the communicators that the call is using.
  */
 collrsResult_t collrsSetInterruptCheck(collrsInterruptFn_t check, void *context);
+
+/**
+ * Has the calling thread run `hook` over and over, in place of sleeping, in the waits that
+ * `collrsSetInterruptCheck` describes. It suits a library whose messages move only while it is
+ * called. NULL removes it. `hook` must not throw, or use the communicators that the call is using.
+ */
+collrsResult_t collrsSetIdleHook(collrsIdleFn_t hook, void *context);
 
 /**
  * Describes the latest failure of a call by this thread: its text, the fault if it stopped a

@@ -73,6 +73,7 @@ fn wait(engine: &mut Engine, role: Role) -> bool {
     unattended::turn_to(&engine.shared, false);
     let mut idle = Idle::new(&engine.endpoints, role != Role::Background);
     while !is_due(role) {
+        interrupt::idle();
         let moved = match idle.pause(&mut engine.endpoints) {
             Next::Poll => false,
             Next::Inspect(since) => rest(engine, since, Duration::ZERO),

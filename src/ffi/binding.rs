@@ -30,6 +30,22 @@ pub unsafe extern "C" fn collrsSetInterruptCheck(
     collrsResult_t::collrsSuccess
 }
 
+/// Does a little of another library's work, and returns.
+pub type collrsIdleFn_t = Option<unsafe extern "C" fn(context: *mut c_void)>;
+
+/// Has the calling thread run `hook` over and over, in place of sleeping, in the waits that
+/// `collrsSetInterruptCheck` describes. It suits a library whose messages move only while it is
+/// called. NULL removes it. `hook` must not throw, or use the communicators that the call is using.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn collrsSetIdleHook(
+    hook: collrsIdleFn_t,
+    context: *mut c_void,
+) -> collrsResult_t {
+    // SAFETY: the caller lets this thread make the call.
+    unsafe { os::interrupt::set_hook(hook.map(|hook| (hook, context))) };
+    collrsResult_t::collrsSuccess
+}
+
 /// Describes the latest failure of a call by this thread: its text, the fault if it stopped a
 /// communicator or an init, and the ranks that this is about: the dead, the absent, or the two that
 /// disagree. The text and the array last until the thread's next failure. Any output may be NULL.

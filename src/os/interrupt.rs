@@ -1,5 +1,6 @@
 //! A check that a blocked thread runs now and then, and that can end its wait. A language runtime
-//! handles its signals there, as the library has no handler of its own.
+//! handles its signals there, as the library has no handler of its own. A thread may also have an idle
+//! hook, which does another library's work throughout a wait, so that the thread never sleeps.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -11,7 +12,11 @@ pub const PERIOD: Duration = Duration::from_millis(50);
 /// A function and its argument.
 pub type Check = (unsafe extern "C" fn(*mut c_void) -> c_int, *mut c_void);
 
+/// An idle hook and its argument.
+pub type Hook = (unsafe extern "C" fn(*mut c_void), *mut c_void);
+
 thread_local! {
+    static HOOK: Cell<Option<Hook>> = const { Cell::new(None) };
     static CHECK: Cell<Option<Check>> = const { Cell::new(None) };
     static LAST: Cell<Option<Instant>> = const { Cell::new(None) };
     static RAISED: Cell<bool> = const { Cell::new(false) };
@@ -25,14 +30,39 @@ pub unsafe fn set(check: Option<Check>) {
     CHECK.set(check);
 }
 
-/// When this thread's check is next due in a wait that began at `since`, if it has one.
+/// Sets this thread's idle hook.
+///
+/// # Safety
+/// It can be called on this thread until it is replaced.
+pub unsafe fn set_hook(hook: Option<Hook>) {
+    HOOK.set(hook);
+}
+
+/// Runs this thread's idle hook. False if it has none.
+pub fn idle() -> bool {
+    // Waits inside the hook do not run it.
+    let Some((hook, context)) = HOOK.take() else { return false };
+    // SAFETY: promised to `set_hook`.
+    unsafe { hook(context) };
+    HOOK.set(Some((hook, context)));
+    true
+}
+
+/// Until when this thread may sleep between two calls of [`poll`], in a wait that began at `since`.
 pub fn due(since: Instant) -> Option<Instant> {
+    HOOK.get().map(|_| Instant::now()).or_else(|| check_due(since))
+}
+
+fn check_due(since: Instant) -> Option<Instant> {
     CHECK.get().map(|_| LAST.get().map_or(since, |last| last.max(since)) + PERIOD)
 }
 
-/// Runs the check if it is due. True if it says to stop.
+/// Runs the idle hook, and the check if it is due. True if that says to stop.
 pub fn poll(since: Instant) -> bool {
-    if due(since).is_none_or(|due| Instant::now() < due) {
+    if idle() {
+        std::thread::yield_now();
+    }
+    if check_due(since).is_none_or(|due| Instant::now() < due) {
         return false;
     }
     // Waits inside the check are not checked.
