@@ -8,6 +8,7 @@ Test
   make test            The quick suites: Rust, C (test-c) and the manual (test-docs)
   make test-slow       test-faults, test-sanitized, test-transports, test-install and test-cuda
   make test-clients    The Python package (test-python) and NCCL's clients; downloads 2 GB
+  make test-mpi        MPI and JAX programs under --mpi and --jax
   make lint            Formatting, lints and types
   make chaos fuzz      The soak of 1,000 faults, and the fuzzer
   make gpu-check       The CUDA tests on a GPU; make gpu-bundle packs them for another machine
@@ -57,6 +58,7 @@ include packaging/rules.mk
 include c_tests/rules.mk
 include tests/rules.mk
 include tests/cuda/rules.mk
+include tests/mpi/rules.mk
 include benches/rules.mk
 
 lint: lint-python

@@ -50,6 +50,7 @@ install: $(PACKAGE)/libnccl.so.2 $(PACKAGE)/redirect.so
 	install -m 755 $(PACKAGE)/$(SONAME) '$(LIB)/libcollrs.so.$(VERSION)'
 	ln -sf libcollrs.so.$(VERSION) '$(LIB)/$(SONAME)'
 	ln -sf $(SONAME) '$(LIB)/libcollrs.so'
+	install -m 755 -t '$(LIB)' $(OUT)/libcollrs_mpi.so $(OUT)/libcollrs_jax.so
 	install -D -m 755 -t '$(LIB)/collrs/nccl' $^
 	ln -sf ../../$(SONAME) '$(LIB)/collrs/nccl/libnccl.so'
 	for file in pkgconfig/collrs.pc pkgconfig/collrs-nccl.pc cmake/collrs/collrsConfig.cmake \

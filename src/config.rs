@@ -86,6 +86,8 @@ impl Settings {
         log_level(lookup)?;
         // The Python package acts on this one.
         GLOO.parse(lookup, parse_switch)?;
+        // And libcollrs_mpi.so on this one.
+        MPI.parse(lookup, |text| ["host", "all", "off"].contains(&text).then_some(()))?;
         Ok(Self {
             transport: TRANSPORT.parse(lookup, parse_transport)?.unwrap_or(Transport::Auto),
             algo: ALGO.text(lookup),

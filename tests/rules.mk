@@ -77,7 +77,7 @@ FUZZ_TARGET = $(shell rustc --print host-tuple)
 FUZZ_FLAGS := --cfg fuzzing -Cpasses=sancov-module \
 	$(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 
-# A second manifest in the repository would break `cargo install --git`.
+# A second package with a binary in the repository would break `cargo install --git`.
 define FUZZ_MANIFEST
 [workspace]
 

@@ -52,6 +52,7 @@ variables! {
     COMM_BLOCKING, Some("NCCL_COMM_BLOCKING"), "0 or 1";
     NCCL_VERSION, None, "a version code of NCCL, such as 23207";
     GLOO, None, "0 or 1";
+    MPI, None, "host, all or off";
     SOCKET_FAMILY, Some("NCCL_SOCKET_FAMILY"), "AF_INET or AF_INET6";
     SOCKET_IFNAME, Some("NCCL_SOCKET_IFNAME"), "interface prefixes, such as eth,ib or ^docker or =eth0";
     PORT_RANGE, None, "a range of ports, such as 50000-50100";

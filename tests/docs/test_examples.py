@@ -45,6 +45,8 @@ LINES_NOT_RUN = {
     "torchrun --nproc-per-node 2 examples/ddp.py": "tests/python/test_torch.py runs it",
     "collrs run --gloo ": "tests/python/test_gloo.py runs programs so",
     "COLLRS_GLOO=1 torchrun ": "tests/python/test_gloo.py runs programs so",
+    "mpirun -n 8 collrs run --mpi ": "tests/mpi/test_mpi.py runs programs so",
+    "collrs run --jax ": "tests/mpi/test_mpi.py runs a program so",
     "srun ": "it needs Slurm",
 }
 

@@ -48,6 +48,13 @@ class Install(unittest.TestCase):
         self.assertEqual(exports(self.lib / "libcollrs.so.0"), exports(BUILT / "libcollrs.so"))
         self.assertEqual([*self.lib.glob("*nccl*"), *self.prefix.glob("include/*nccl*")], [])
 
+    def test_the_command_finds_the_libraries_for_mpi_and_jax(self) -> None:
+        show = "echo $LD_PRELOAD $MPITRAMPOLINE_LIB"
+        found = run(self.command, "run", "--mpi", "--jax", "sh", "-c", show).split()
+        self.assertEqual(found, [f"{self.lib}/libcollrs_{name}.so" for name in ("mpi", "jax")])
+        alone = shutil.copy(self.command, self.folder / "examples")
+        self.assertIn("make install", run(alone, "run", "--mpi", "true", status=1))
+
     def test_pkg_config_builds_c_and_fortran(self) -> None:
         for compiler, source in ("cc", "sum.c"), ("gfortran", "sum.f90"):
             with self.subTest(source):

@@ -15,7 +15,7 @@ pub const MOST_RANKS: i64 = 4096;
 pub struct Args {
     /// How many ranks to start.
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=MOST_RANKS))]
-    #[arg(required_unless_present_any = ["nccl", "gloo"])]
+    #[arg(required_unless_present_any = ["nccl", "gloo", "mpi", "jax"])]
     pub ranks: Option<u32>,
 
     /// Give the program collrs in the place of NCCL. Without -n, the program replaces this command,
@@ -27,6 +27,16 @@ pub struct Args {
     /// package collrs. Without -n, the program can be a launcher itself or a rank of one.
     #[arg(long)]
     pub gloo: bool,
+
+    /// Give an MPI program the collectives of collrs. The MPI's own launcher starts the ranks:
+    /// mpirun -n 8 collrs run --mpi -- ./program
+    #[arg(long, conflicts_with = "ranks")]
+    pub mpi: bool,
+
+    /// Give a JAX program collrs for its collectives on CPUs. Without -n, the program is a rank of
+    /// a launcher that JAX knows.
+    #[arg(long)]
+    pub jax: bool,
 
     /// Pin each rank to one core, taking this process's cores in turn.
     #[arg(long, requires = "ranks")]
@@ -48,7 +58,8 @@ impl Args {
         command[0] = std::env::current_exe()?.into();
         command.insert(2, flag.into());
         let grace = Duration::from_secs(2);
-        Ok(Self { ranks: Some(ranks), nccl: false, gloo: false, bind, grace, command })
+        let [nccl, gloo, mpi, jax] = [false; 4];
+        Ok(Self { ranks: Some(ranks), nccl, gloo, mpi, jax, bind, grace, command })
     }
 }
 

@@ -36,7 +36,7 @@ pub(super) fn keep(
     let mut job =
         Job { front, signals, ranks: HashMap::new(), failures: 0, code: 0, stopping: false };
     let name = random_name()?;
-    let torchrun = torchrun::Variables::new(&name, size, args.bind);
+    let torchrun = torchrun::Variables::new(&name, size, args);
     let started = job.start(args, program, size, &name, &torchrun);
     // The ranks have inherited the front's process group, and the keeper can leave it.
     let _ = process::setsid();

@@ -9,7 +9,9 @@ mod args;
 mod cores;
 mod family;
 mod gloo;
+mod installed;
 mod keeper;
+mod mpi;
 mod nccl;
 mod system;
 mod torchrun;
@@ -28,6 +30,12 @@ use system::{Ending, Signals};
 /// Runs the job. The process must have one thread.
 pub fn main(args: Args) -> Outcome {
     let mut environment = if args.nccl { nccl::environment()? } else { Vec::new() };
+    if args.mpi {
+        mpi::preload(&mut environment)?;
+    }
+    if args.jax {
+        environment.extend(mpi::for_jax()?);
+    }
     let gloo = args.gloo.then(|| gloo::StandIn::new(&args.command)).transpose()?;
     environment.extend(gloo.iter().flat_map(gloo::StandIn::environment));
     let program = Program { command: &args.command, environment };

@@ -5,11 +5,12 @@
 //! for every later request for the name, whatever the search paths say. A request by path goes past
 //! both, so the folder also holds `redirect.so`, which the linker consults: see `redirect.c`.
 
+use super::installed::{self, check_preloadable, join};
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -23,12 +24,7 @@ pub fn environment() -> Result<Vec<(&'static str, OsString)>, String> {
         return Err("--nccl needs a build of collrs with the Cargo feature nccl".into());
     }
     let folder = folder()?;
-    if folder.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte)) {
-        return Err(format!(
-            "LD_PRELOAD cannot hold a space, colon, semicolon or dollar sign; move collrs out of {}",
-            folder.display()
-        ));
-    }
+    check_preloadable(&folder)?;
     let (link, soname) = (folder.join(LINK), folder.join(SONAME));
 
     // libcollrs is named too: as a mere dependency it would come after the user's preloads.
@@ -47,20 +43,13 @@ pub fn environment() -> Result<Vec<(&'static str, OsString)>, String> {
     ])
 }
 
-/// An empty entry would stand for the working directory.
-fn join<'a>(entries: impl IntoIterator<Item = &'a [u8]>) -> OsString {
-    let entries: Vec<_> = entries.into_iter().filter(|entry| !entry.is_empty()).collect();
-    OsString::from_vec(entries.join(&b':'))
-}
-
 fn is_complete(folder: &Path) -> bool {
     [LINK, SONAME, REDIRECT].iter().all(|name| folder.join(name).exists())
 }
 
 /// The NCCL folder of the build tree or the install that this command is in.
 fn folder() -> Result<PathBuf, String> {
-    let command = env::current_exe().map_err(|cause| format!("cannot find myself: {cause}"))?;
-    let here = command.parent().unwrap_or(&command);
+    let here = installed::command_folder()?;
     if here.join("libcollrs.so").exists() {
         let folder = here.join("nccl");
         if !is_complete(&folder) {
@@ -68,20 +57,7 @@ fn folder() -> Result<PathBuf, String> {
         }
         return Ok(folder);
     }
-    let prefix = here.parent().unwrap_or(here);
-    let by_architecture = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
-    let libraries = ["lib", "lib64"].map(|name| prefix.join(name)).into_iter();
-    let mut folders = libraries
-        .chain(by_architecture.map(|entry| entry.path()))
-        .map(|library| library.join("collrs/nccl"));
-    folders.find(|folder| is_complete(folder)).ok_or_else(|| {
-        format!(
-            "--nccl needs the shared library libcollrs.so, which `cargo install` does not install. \
-             In a checkout of collrs, run `make install PREFIX={0}`; or unpack the tarball of \
-             `make dist` into {0}",
-            prefix.display()
-        )
-    })
+    installed::find("--nccl", "libcollrs.so", "collrs/nccl", is_complete)
 }
 
 /// Makes a build tree's NCCL folder, with the C compiler that Cargo linked the library with.

@@ -1,5 +1,7 @@
-//! The variables that torchrun gives its workers, for programs that expect to be started by it.
+//! The variables that torchrun gives its workers, for programs that expect to be started by it, and
+//! under `--jax`, those by which JAX finds its job.
 
+use super::args::Args;
 use super::cores;
 use socket2::{Domain, Socket, Type};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,17 +15,18 @@ pub struct Variables {
     /// The port for torch's store, and the socket that keeps other jobs off it.
     port: Option<(u16, Socket)>,
     threads: Option<usize>,
+    is_for_jax: bool,
 }
 
 impl Variables {
-    pub fn new(job: &str, size: u32, bind: bool) -> Self {
-        // Only torch needs the port, so a job still runs where sockets are forbidden.
+    pub fn new(job: &str, size: u32, &Args { bind, jax, .. }: &Args) -> Self {
+        // Only torch and JAX need the port, so a job still runs where sockets are forbidden.
         let port = reserve_port(Ipv6Addr::UNSPECIFIED.into())
             .or_else(|_| reserve_port(Ipv4Addr::UNSPECIFIED.into()))
             .ok();
         let is_chosen = env::var_os("OMP_NUM_THREADS").is_some_and(|value| !value.is_empty());
         let threads = (size > 1 && !is_chosen).then(|| if bind { 1 } else { share_of_cores(size) });
-        Self { job: job.into(), size, port, threads }
+        Self { job: job.into(), size, port, threads, is_for_jax: jax }
     }
 
     pub fn set(&self, command: &mut Command, rank: u32) {
@@ -50,6 +53,18 @@ impl Variables {
         };
         if let Some(threads) = self.threads {
             command.env("OMP_NUM_THREADS", threads.to_string());
+        }
+        if let Some((port, _)) = self.port.as_ref().filter(|_| self.is_for_jax) {
+            let coordinator = format!("127.0.0.1:{port}");
+            command.envs([
+                ("JAX_COORDINATOR_ADDRESS", coordinator.clone()),
+                ("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
+                // JAX takes a rank only from a launcher that it knows. These are Open MPI's.
+                ("OMPI_MCA_orte_hnp_uri", format!("0.0;tcp://127.0.0.1:{port}")),
+                ("OMPI_COMM_WORLD_SIZE", self.size.to_string()),
+                ("OMPI_COMM_WORLD_RANK", rank.to_string()),
+                ("OMPI_COMM_WORLD_LOCAL_RANK", rank.to_string()),
+            ]);
         }
     }
 }

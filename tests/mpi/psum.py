@@ -1,0 +1,28 @@
+"""Prints the microseconds of a psum of each size, in a compiled loop."""
+
+import time
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+jax.distributed.initialize()
+mesh = Mesh(np.array(jax.devices()), "i")
+
+for size, calls in [(4, 2000), (1 << 20, 100), (1 << 24, 10)]:
+
+    def loop(x, calls=calls):
+        return lax.fori_loop(0, calls, lambda _, x: lax.psum(x, "i"), x)
+
+    timed = jax.jit(
+        jax.shard_map(loop, mesh=mesh, in_specs=P("i"), out_specs=P("i"), check_vma=False)
+    )
+    zeros = np.zeros(size // 4 * mesh.size, np.float32)
+    x = jax.make_array_from_callback(zeros.shape, NamedSharding(mesh, P("i")), zeros.__getitem__)
+    timed(x).block_until_ready()
+    began = time.perf_counter()
+    timed(x).block_until_ready()
+    if jax.process_index() == 0:
+        print("psum", size, (time.perf_counter() - began) / calls * 1e6)
