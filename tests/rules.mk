@@ -7,7 +7,10 @@
 SLOW_RUST_TESTS := faults launchers
 RUST_TESTS := $(patsubst tests/%.rs,%,$(subst /main.rs,.rs,$(wildcard tests/*.rs tests/*/main.rs)))
 
-test: test-c test-elastic test-docs
+# The C tests compile while the library does.
+test:
+	$(MAKE) -j2 library $(PLAIN)/run
+	$(MAKE) test-c test-elastic test-docs
 	$(CARGO) test --lib --bins $(addprefix --test=,$(filter-out $(SLOW_RUST_TESTS),$(RUST_TESTS)))
 	$(CARGO) test --doc
 
