@@ -141,7 +141,7 @@ fn limits_are_judged_for_the_number_of_ranks() {
     let limits = "ulimit -n 200 -v 600000";
     let few = shell(&[], &format!("{limits}; doctor"));
     expect(&few, 0, &[&["warning open files: 200"], &["ok address space: 586 MiB"]]);
-    let many = shell(&[], &format!("{limits}; doctor -n 256"));
+    let many = shell(&[], &format!("{limits} -n 70; doctor -n 256"));
     let expected: [&[&str]; 2] =
         [&["PROBLEM open files", "1024 or more with ulimit -n"], &["PROBLEM address", "ulimit -v"]];
     expect(&many, 2, &expected);

@@ -46,8 +46,8 @@ fn limits(ranks: u64, settings: &Settings) -> [Limit; 8] {
             what: "open files",
             value: soft(Resource::Nofile),
             show: number,
-            // The host of an init holds a socket for each rank. Over TCP a peer takes up to three.
-            needed: ranks + 8,
+            // A process holds at most 64 control connections. Over TCP a peer takes up to three.
+            needed: ranks.min(64) + 8,
             advised: 3 * ranks + 256,
             cure: "ulimit -n",
         },
