@@ -9,6 +9,7 @@ Test
   make test-slow       test-faults, test-sanitized, test-transports, test-install and test-cuda
   make test-clients    The Python package (test-python) and NCCL's clients; downloads 2 GB
   make test-mpi        MPI and JAX programs under --mpi and --jax
+  make test-slurm      Jobs on a real Slurm, in namespaces; downloads its Debian packages
   make lint            Formatting, lints and types
   make chaos fuzz      The soak of 1,000 faults, and the fuzzer
   make gpu-check       The CUDA tests on a GPU; make gpu-bundle packs them for another machine
