@@ -250,6 +250,18 @@ fn ranks_started_by_hand_across_hosts() {
 }
 
 #[test]
+fn the_secret_of_collrs_run_serves_its_ranks_wherever_they_go() {
+    if available(&[]) {
+        let rank = format!("{HOMELESS}; exec \"$ON_HOST\" --exec h$((COLLRS_RANK + 1)) {BENCH}");
+        expect_jobs(
+            2,
+            &format!("COLLRS_COMM_ID=h1:4000 \"$COLLRS\" run -n 2 sh -c '{rank}'"),
+            &[2],
+        );
+    }
+}
+
+#[test]
 fn a_batch_script_has_one_rank() {
     let sbatch = [("SLURM_JOB_ID", "9"), ("SLURM_PROCID", "0"), ("SLURM_NTASKS", "8")];
     for step in ["", "-5", "-6"] {

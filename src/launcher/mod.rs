@@ -165,7 +165,7 @@ fn own(env: &Variables) -> Result<Launch> {
         )))
     })?;
     let is_from_run = name.is_some() && env.get("TORCHELASTIC_RUN_ID") == name;
-    let secret = env.get(SECRET.name).filter(|_| is_from_run && !bootstrap.may_span_hosts());
+    let secret = env.get(SECRET.name).filter(|_| is_from_run);
     Ok(Launch { secret, ..Launch::new("collrs run", (rank, size), job, bootstrap) })
 }
 
