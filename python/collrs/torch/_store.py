@@ -13,6 +13,7 @@ unless it answers a token that its reader has just made, of its public key and a
 
 A rank finds its place taken if its token is replaced while it waits, or if the token that it
 replaced was given the id of a job that still runs. It fails, and tells rank 0 at `taken`.
+One that replaces a token which had no id says so at `replaced`, and rank 0 waits for an objection.
 """
 
 import secrets
@@ -89,7 +90,7 @@ class _Rendezvous:
         store, ready_at = self._store, 0.0
         self._take_place()
         # A rank that is started again has a new token.
-        tokens = {0: self._token}
+        tokens, replaced = {0: self._token}, None
         for _ in self._looks(self._token):
             for rank, token in self._hellos().items():
                 if tokens.get(rank) != token:
@@ -98,6 +99,9 @@ class _Rendezvous:
                         # If that process still runs, it is about to object.
                         ready_at = time.monotonic() + 3 * _CHECK_PERIOD
                     tokens[rank] = token
+            latest = self._read("replaced")
+            if latest != replaced and latest in map(str.encode, tokens.values()):
+                replaced, ready_at = latest, time.monotonic() + 3 * _CHECK_PERIOD
             self._hear_objection(tokens)
             others = [token for rank, token in tokens.items() if rank]
             is_complete = len(tokens) == self._size and self._have_answered(*others)
@@ -118,12 +122,18 @@ class _Rendezvous:
         identity = self._await("id", root)
         if identity.startswith(_FAILED):
             raise UsageError(identity[1:].decode(errors="replace"))
+        # To pass for rank 0, a stranger must write where rank 0 notices it.
+        holder = (self._read("hello/0") or b"")[:_KEY_DIGITS]
+        if holder != root[:_KEY_DIGITS].encode() or self._read(f"{root}/id") != identity:
+            raise UsageError(self._taken(0))
         return identity
 
     def _take_place(self) -> None:
         earlier = (self._read(f"hello/{self._rank}") or b"").decode(errors="replace")
         if earlier and earlier[:_KEY_DIGITS] != self._token[:_KEY_DIGITS]:
             self._earlier = earlier
+            if not self._store.check([f"{earlier}/id"]):
+                self._store.set("replaced", self._token)
         self._store.set(f"hello/{self._rank}", self._token)
 
     def _check_place(self) -> None:
@@ -148,6 +158,8 @@ class _Rendezvous:
     def _hear_objection(self, tokens: dict[int, str]) -> None:
         """Fails every rank if a running process has taken the place of another."""
         taker = (self._read("taken") or b"").decode(errors="replace")
+        if self._store.check([f"{self._token}/id"]):
+            taker = self._token
         for rank, token in tokens.items():
             if token == taker and (rank == 0 or self._have_answered(token)):
                 for other in tokens.values():

@@ -1,6 +1,7 @@
 """Timeouts, and the ends of groups and of ranks, with Gloo as the reference."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import signal
@@ -285,6 +286,22 @@ class Endings(Case):
         store = dist.FileStore(f"{self.folder}/store", -1)
         with self.assertRaisesRegex(dist.DistError, "the place of rank 1 .* is taken"):
             dist.init_process_group("collrs", store=store, rank=min(rank, 1), world_size=3)
+
+    @on_ranks(1, starts=False)
+    def test_an_id_that_is_not_from_rank_0_is_refused(self, rank: int) -> None:
+        store = dist.HashStore()
+        entries = dist.PrefixStore("collrs", store)
+        entries.set("hello/0", "0" * 88)
+
+        def forge() -> None:
+            token = entries.get("hello/1").decode()
+            entries.set(f"{token}/call", "1" * 88)
+            entries.set(f"{token}/id", collrs.unique_id())
+
+        threading.Thread(target=forge).start()
+        join = importlib.import_module("collrs.torch._store").join
+        with self.assertRaisesRegex(collrs.UsageError, "the place of rank 0 .* is taken"):
+            join(store, 1, 2, timedelta(seconds=20), "forged")
 
     @on_ranks(4, starts=False)
     def test_a_late_rank_finds_its_place_taken(self, rank: int) -> None:
