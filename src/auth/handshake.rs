@@ -10,7 +10,6 @@ use super::keyring::Keyring;
 use super::records::{self, OPENING_BYTES, Proof, RECORD_BYTES, Refusal, Reply, Request};
 use super::tls::{Session, corrupt};
 use crate::error::Error;
-use crate::logging::emit;
 use crate::os::{self, net, net::Socket};
 use crate::wire::{self, Key, Name, Purpose};
 use ring::hmac::{self, HMAC_SHA256};
@@ -358,7 +357,7 @@ impl Acceptor {
     ) -> Option<Reply> {
         let Request { dialer, wants_key, proof, .. } = request;
         let key = keyring.proof_key(*wants_key, stream.is_private);
-        let key = key.inspect_err(|error| emit!(Warn, "{error}")).ok()?;
+        let key = key.inspect_err(|error| keyring.note_lack_of_key(error)).ok()?;
         if !is_proof(proof, &key, binding, b"dialer") || !stream.is_true(dialer) {
             return None;
         }

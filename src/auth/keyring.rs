@@ -5,7 +5,7 @@
 
 use super::identity::{KeyPair, PublicKey};
 use super::secret::{Secret, key_file_path};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::logging;
 use crate::os::{self, net::Socket, sync::Mutex};
 use crate::wire::{self, Key, Name};
@@ -142,6 +142,13 @@ impl Keyring {
                 "either the process is no rank of this job, or only some have a secret: {cure}, or \
                  on none (mpirun needs -x COLLRS_SECRET)"
             ),
+        }
+    }
+
+    /// Logs why this process could not check a proof, at the pace of the refusal that follows.
+    pub(super) fn note_lack_of_key(&self, error: &Error) {
+        if self.refusals.load(Relaxed).wrapping_add(1).is_power_of_two() {
+            logging::emit!(Warn, "{error}");
         }
     }
 

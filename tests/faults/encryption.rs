@@ -81,7 +81,7 @@ fn an_init_that_is_tampered_with_works_or_fails_and_is_never_wrong() {
                 // It checks the data. The last of the init's messages may be what was damaged.
                 promptly(|| job.each((), exercise));
             }
-            job.each((), |()| drop(take_comm().map(|comm| comm.abort())));
+            job.each((), |()| take_comm().iter().for_each(|comm| comm.abort()));
         }
         job.init(Way::Id);
         job.exercise();
