@@ -32,9 +32,9 @@ class Layer(unittest.TestCase):
         # Intel MPI alone differs from Open MPI alone in an allgather of derived types.
         reference = "openmpi" if mpi == "impi" else mpi
         files, arguments = folder(), [str(seed), str(steps)]
-        job(
-            reference, ranks, build("random.c", reference), *arguments, files / "alone", layer=False
-        )
+        # On five ranks, Open MPI's tuned allgatherv hangs if their types differ.
+        alone = {"layer": False} | ({"OMPI_MCA_coll": "^tuned,han"} if ranks > 3 else {})
+        job(reference, ranks, build("random.c", reference), *arguments, files / "alone", **alone)
         output, counts = job(mpi, ranks, build("random.c", mpi), *arguments, files / "layer")
         for rank in range(ranks):
             alone, ours = ((files / f"{it}.{rank}").read_text() for it in ("alone", "layer"))
