@@ -133,7 +133,7 @@ impl<'a> Group<'a> {
     #[inline(always)]
     pub(crate) fn run_and_clear(&mut self) -> Result<()> {
         let Some(state) = self.state.take() else {
-            return self.mixed.take().map_or(Ok(()), Mixed::run);
+            return self.mixed.take().map_or(Ok(()), |mixed| mixed.run());
         };
         let result = match state.usable().and_then(|formed| formed.settle().map(|()| formed)) {
             // SAFETY: the group borrows the buffers of its calls.
@@ -195,7 +195,7 @@ impl Mixed {
     }
 
     #[inline(never)]
-    fn run(mut self: Box<Self>) -> Result<()> {
+    fn run(mut self) -> Result<()> {
         let _mode = crate::float_mode::Guard::enter();
         if !self.ordered.is_empty() {
             return self.launch();

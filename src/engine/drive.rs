@@ -88,6 +88,8 @@ fn wait(engine: &mut Engine, role: Role) -> bool {
             return true;
         }
     }
+    // The helper's wait goes on elsewhere, and is noted when it ends.
+    std::mem::forget(idle);
     false
 }
 

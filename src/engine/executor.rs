@@ -148,7 +148,7 @@ impl Engine {
         self.own_error.take().map_or(Ok(()), Err)
     }
 
-    /// Sends go first, since peers wait for them.
+    /// Sends go first, since peers wait for them, and copies within this rank keep their place among those.
     #[inline(always)]
     fn accept(&mut self, works: &mut [Work], ticket: Ticket, mut spins: bool) {
         if self.failed {
@@ -163,12 +163,16 @@ impl Engine {
                     self.finish(ticket, None)
                 }
                 Work::Send(_) => spins = false,
+                Work::Local(send, receive) => {
+                    self.messages.copy(send, receive);
+                    self.finish(ticket, None);
+                }
                 _ => {}
             }
         }
         for work in works {
             match work {
-                Work::Send(_) => {}
+                Work::Send(_) | Work::Local(..) => {}
                 Work::Receive(receive) => {
                     match self.messages.receive(receive, ticket, spins, &mut self.endpoints) {
                         Ok(true) => self.finish(ticket, None),
@@ -177,7 +181,7 @@ impl Engine {
                     }
                 }
                 other => {
-                    self.accept_other(other, ticket, spins);
+                    self.accept_collective(other, ticket, spins);
                     spins &= self.current.is_none();
                     if self.failed {
                         return;
@@ -188,11 +192,8 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn accept_other(&mut self, work: &mut Work, ticket: Ticket, spins: bool) {
-        if let Work::Local(send, receive) = work {
-            self.messages.copy(send, receive);
-            self.finish(ticket, None);
-        } else if self.current.is_none() && self.waiting.is_empty() {
+    fn accept_collective(&mut self, work: &mut Work, ticket: Ticket, spins: bool) {
+        if self.current.is_none() && self.waiting.is_empty() {
             self.begin_work(work, ticket, spins);
         } else {
             self.waiting.push_back((work.take(), ticket));

@@ -19,7 +19,8 @@ const SPIN_TIME: Duration = Duration::from_millis(6);
 /// the time.
 const YIELD_TIME: Duration = Duration::from_micros(500);
 const YIELDS: u32 = 16;
-/// After two waits of this length in a row, the next is expected to be long too.
+/// A wait of this length adds 4 to a score, and a middling one takes 1 off. From 8 on, the next wait is
+/// expected to be long too.
 const LONG_WAIT: Duration = Duration::from_millis(50);
 /// A yield that takes longer has let another thread run.
 const SWITCH_TIME: Duration = Duration::from_micros(3);
@@ -89,7 +90,7 @@ impl Idle {
         Self {
             since: now,
             last: now,
-            stays_awake: if spins && LONG_WAITS.get() < 2 { SPIN_TIME } else { YIELD_TIME },
+            stays_awake: if spins && LONG_WAITS.get() < 8 { SPIN_TIME } else { YIELD_TIME },
             yields: 0,
             next_yield: Duration::ZERO,
             next_look: YIELD_TIME,
@@ -151,12 +152,18 @@ impl Contention {
     }
 }
 
+/// Notes how long this thread has waited.
+pub fn note_wait(waited: Duration) {
+    if waited >= LONG_WAIT {
+        LONG_WAITS.set((LONG_WAITS.get() + 4).min(16));
+    } else if waited >= YIELD_TIME {
+        LONG_WAITS.set(LONG_WAITS.get().saturating_sub(1));
+    }
+}
+
 impl Drop for Idle {
     fn drop(&mut self) {
-        if self.stays_awake.is_zero() && self.since.elapsed() >= LONG_WAIT {
-            LONG_WAITS.set(LONG_WAITS.get().saturating_add(1));
-        } else if self.last - self.since >= YIELD_TIME {
-            LONG_WAITS.set(0);
-        }
+        let has_slept = self.stays_awake.is_zero();
+        note_wait(if has_slept { self.since.elapsed() } else { self.last - self.since });
     }
 }

@@ -250,6 +250,7 @@ impl Messages {
     }
 
     /// Does a send to this rank itself, and its receive.
+    #[inline(never)]
     pub fn copy(&mut self, send: &Transfer, receive: &Transfer) {
         let at = self.counters.now();
         if send.bytes > 0 {

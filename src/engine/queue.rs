@@ -11,7 +11,7 @@
 use super::drive::{Role, drive, drive_all, guarded};
 use super::executor::Engine;
 use super::failure_detector::known_failure;
-use super::idle::{NAP, NAPS};
+use super::idle::{NAP, NAPS, note_wait};
 use super::order::Batch;
 use super::request::{Callback, Completion};
 use super::setup::Setup;
@@ -379,8 +379,8 @@ impl Started {
             return Some(result);
         }
         let is_test = limit == Some(Duration::ZERO);
-        let deadline =
-            limit.filter(|_| !is_test).and_then(|limit| Instant::now().checked_add(limit));
+        let since = (!is_test).then(Instant::now);
+        let deadline = since.zip(limit).and_then(|(since, limit)| since.checked_add(limit));
         // Heavy work could keep this thread beyond its limit.
         let may_drive = |engine: &MutexGuard<Engine>| {
             limit.is_none() || !engine.shared.inbox.lock().is_delegated
@@ -397,7 +397,9 @@ impl Started {
             return result();
         }
         self.delegate();
-        self.completion.wait(deadline.map(|deadline| deadline - Instant::now()))
+        let result = self.completion.wait(deadline.map(|deadline| deadline - Instant::now()));
+        since.inspect(|since| note_wait(since.elapsed()));
+        result
     }
 
     /// Runs `callback` at the end, on a thread that holds no lock.

@@ -76,7 +76,11 @@ fn ranks_keep_going_beside_a_busy_thread() {
         rustix::thread::sched_setaffinity(None, &cores).unwrap();
         let is_over = std::sync::atomic::AtomicBool::new(false);
         std::thread::scope(|scope| {
-            scope.spawn(|| while !is_over.load(std::sync::atomic::Ordering::Relaxed) {});
+            scope.spawn(|| {
+                while !is_over.load(std::sync::atomic::Ordering::Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
             let time = |_| {
                 let start = Instant::now();
                 (0..10).try_for_each(|_| comm().barrier()).map(|()| start.elapsed() / 10)

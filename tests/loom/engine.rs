@@ -116,6 +116,12 @@ mod idle {
 
     pub struct Stopwatch;
 
+    pub fn note_wait(_: Duration) {}
+
+    impl Drop for Idle {
+        fn drop(&mut self) {}
+    }
+
     impl Idle {
         pub fn new(_: &Endpoints, _is_caller: bool) -> Self {
             Self { stopwatch: Stopwatch }
