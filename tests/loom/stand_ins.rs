@@ -37,6 +37,8 @@ pub mod os {
             None
         }
 
+        pub fn idle() {}
+
         pub fn poll(_: Instant) -> bool {
             false
         }
