@@ -41,7 +41,7 @@ $(PEERS)/oneccl.so: benches/adapters/oneccl.cpp $(PEERS)/oneccl/installed $(PEER
 	$(CXX) -std=c++17 $(ADAPTER) $(call WITH,impi,-lmpi) $(call WITH,oneccl,-lccl)
 
 bench-counts:
-	$(CARGO) test --lib census -- --nocapture --test-threads 1
+	$(CARGO) test --lib traffic_tests -- --nocapture --test-threads 1
 
 $(BUILD)/small-call: benches/small_call.c include/collrs.h | library
 	@mkdir -p $(@D)

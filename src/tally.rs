@@ -1,4 +1,5 @@
-//! Notes the memory that a thread writes and polls, for `engine::census`. Outside tests it is nothing.
+//! Notes the memory that a thread writes and polls, for `engine::traffic_tests`. Outside tests it is
+//! nothing.
 
 #[cfg(test)]
 pub use counting::{Tally, during};

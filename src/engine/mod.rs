@@ -7,8 +7,6 @@
 mod autotuner;
 mod binding;
 mod cache;
-#[cfg(test)]
-mod census;
 mod drive;
 mod endpoints;
 mod executor;
@@ -37,6 +35,8 @@ mod stopwatch;
 mod sync;
 mod task;
 mod tasks;
+#[cfg(test)]
+mod traffic_tests;
 mod unattended;
 mod work;
 

@@ -6,7 +6,7 @@
 
 use super::generation::Generation;
 use super::ring::Ring;
-use super::staging::{Blocks, Staging};
+use super::staging::{Blocks, Posting, Room, Sender, Staging};
 use super::status_block::StatusBlock;
 use crate::error::{Error, Result};
 use crate::os;
@@ -298,7 +298,7 @@ impl Region {
     }
 
     #[inline]
-    pub fn staging(&self, number: usize) -> &Mutex<Staging<CELLS>> {
+    fn staging(&self, number: usize) -> &Mutex<Staging<CELLS>> {
         &self.stagings[number]
     }
 
@@ -320,6 +320,29 @@ impl Region {
         let (free, retired) = &mut *self.slots.lock();
         self.reclaim(free, retired, LOOKS);
         retired.push_back(Retired { offset, peers, rings });
+    }
+
+    /// Unpins staging that communicators have left behind, if their last ranks have gone by now.
+    #[cold]
+    fn unpin_abandoned(&self) {
+        let (free, retired) = &mut *self.slots.lock();
+        self.reclaim(free, retired, LOOKS);
+    }
+
+    /// Takes `len` bytes of staging `number` for a frame.
+    #[inline(always)]
+    pub fn stage(
+        &self,
+        number: usize,
+        len: usize,
+        sender: Sender,
+        readers: impl Iterator<Item = Posting<CELLS>> + Clone,
+    ) -> Room {
+        let room = self.staging(number).lock().take(len, sender, readers, self);
+        if room == Room::Exhausted {
+            self.unpin_abandoned();
+        }
+        room
     }
 
     fn reclaim(&self, free: &mut FreeList, retired: &mut VecDeque<Retired>, looks: usize) {

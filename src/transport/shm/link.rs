@@ -184,7 +184,7 @@ impl ShmLink {
         let len = frame_bytes(len, self.sender.share, region, busy);
         let (readers, store) = (std::iter::once(self.posting()), self.store_for(len));
         let sender = Sender { is_cached: store == Store::Cached, ..self.sender };
-        let room = region.staging(self.staging).lock().take(len, sender, readers, region);
+        let room = region.stage(self.staging, len, sender, readers);
         match room {
             Room::At(offset) => {
                 // SAFETY: the caller's promise; the room is in the arena, and ours until posted.

@@ -187,8 +187,7 @@ impl Shm {
             (&*slots.region, Sender { slot: slots.own, share: self.shares[0], is_cached: !far });
         let len = frame_bytes(len, sender.share, region, self.exchanging);
         let readers = ids.clone().flat_map(|id| &self.links[id.0]).map(|link| link.posting());
-        let room =
-            region.staging(region.staging_for(None)).lock().take(len, sender, readers, region);
+        let room = region.stage(region.staging_for(None), len, sender, readers);
         match room {
             Room::At(offset) => {
                 // SAFETY: the caller's promise; the room is in the arena, and ours until posted.

@@ -110,9 +110,11 @@ fn messages_move_when_all_staging_is_pinned_and_it_comes_back() {
     stuck.iter_mut().for_each(|pair| _ = pair.fill());
     assert_eq!(last.send(5000, 1), Some(32));
     last.read().unwrap();
+    // The sender leaves them first, and then has no split or destroy at which to notice the reader.
+    stuck.iter_mut().for_each(|pair| pair.ends[0] = None);
     stuck.clear();
-    assert_eq!(last.send(5000, 2), Some(5000));
-    last.read().unwrap();
+    let mut sizes = (0..100).map(|seed| last.send(5000, seed).filter(|_| last.read().is_some()));
+    assert!(sizes.any(|sent| sent == Some(5000)));
 }
 
 #[test]

@@ -54,13 +54,13 @@ fn start(
     segment: &Segment,
     ranks: usize,
     rank: usize,
-    lent: bool,
+    in_place: bool,
     shape: (Collective, usize),
 ) -> Rank {
     let (collective, count) = shape;
     let local_ranks: Vec<_> = (0..ranks).map(Some).collect();
     let mut links = Shm::new(segment.clone(), &local_ranks, rank, BUDGET, std::sync::Arc::new(()));
-    (0..ranks).filter(|_| lent).for_each(|peer| links.introduce(peer, Neighbour::Thread));
+    (0..ranks).filter(|_| in_place).for_each(|peer| links.introduce(peer, Neighbour::Thread));
     let endpoints = Endpoints::new(Links::new(links, None), ranks);
     let machine = Machine {
         topology: Topology::single_host(ranks),
@@ -90,11 +90,11 @@ fn start(
 }
 
 /// One call with blocks of `count` elements. It checks the result, and that no line has two writers.
-fn census(collective: Collective, ranks: usize, count: usize, lent: bool) -> Vec<Count> {
+fn count_call(collective: Collective, ranks: usize, count: usize, in_place: bool) -> Vec<Count> {
     let segments = Segment::in_one_process(ranks, BUDGET);
     let shared = segments[0].inspect(0, 1).0;
     let mut job: Vec<_> = (0..ranks)
-        .map(|rank| start(&segments[rank], ranks, rank, lent, (collective, count)))
+        .map(|rank| start(&segments[rank], ranks, rank, in_place, (collective, count)))
         .collect();
     let mut passes = 0..100_000;
     while job.iter().any(|rank| !rank.done) {
@@ -138,8 +138,8 @@ fn print_header(title: &str) {
     println!("\n{title}\n\n| Ranks |{columns}\n|---|{}", "---|".repeat(RANK_COUNTS.len()));
 }
 
-/// The least that the busiest rank of a large call can do: the bytes of its output, and if it may not
-/// lend, the bytes that others need of it, written once.
+/// The least that the busiest rank of a large call can do: the bytes of its output, and if it must
+/// stage, the bytes that others need of it, written once.
 fn floor(collective: Collective, ranks: usize) -> (usize, usize) {
     let block = LARGE / ranks;
     match collective {
@@ -153,24 +153,28 @@ fn floor(collective: Collective, ranks: usize) -> (usize, usize) {
 #[test]
 fn a_large_call_moves_no_more_than_it_must() {
     print_header(
-        "1.5 MiB. Over the least: bytes moved when staged / when lent / shared lines written",
+        "1.5 MiB. Over the least: bytes moved when staged / when read in place / shared lines written",
     );
     for collective in COLLECTIVES {
         let cells = RANK_COUNTS.map(|ranks| {
             let per_rank = collective.input_per_rank() || collective.output_per_rank();
             let count = LARGE / 4 / if per_rank { ranks } else { 1 };
-            let [staged, lent] = [false, true].map(|lent| census(collective, ranks, count, lent));
+            let [staged, in_place] =
+                [false, true].map(|in_place| count_call(collective, ranks, count, in_place));
             let (output, needed) = floor(collective, ranks);
             let over = |counts, figure, least: usize| most(counts, figure) as f64 / least as f64;
             let bytes = over(&staged, |count| count.bytes, output + needed);
-            let lent_bytes = over(&lent, |count| count.bytes, output);
+            let in_place_bytes = over(&in_place, |count| count.bytes, output);
             let lines = over(&staged, |count| count.lines, needed / LINE);
-            let case = format!("{collective} on {ranks}: {bytes}, {lent_bytes}, {lines}");
-            assert!([bytes, lent_bytes].iter().all(|ratio| (1.0..1.01).contains(ratio)), "{case}");
+            let case = format!("{collective} on {ranks}: {bytes}, {in_place_bytes}, {lines}");
+            assert!(
+                [bytes, in_place_bytes].iter().all(|ratio| (1.0..1.01).contains(ratio)),
+                "{case}"
+            );
             // Each reader gets a cell for each frame, however few lines that has.
             assert!((1.0..1.4).contains(&lines), "{case}");
-            assert!(most(&lent, |count| count.lines) <= 12 * ranks, "{case}");
-            format!(" {bytes:.2} / {lent_bytes:.2} / {lines:.2} |")
+            assert!(most(&in_place, |count| count.lines) <= 12 * ranks, "{case}");
+            format!(" {bytes:.2} / {in_place_bytes:.2} / {lines:.2} |")
         });
         println!("| {collective} |{}", cells.concat());
     }
@@ -181,7 +185,8 @@ fn a_small_call_polls_as_the_logarithm_of_the_ranks() {
     print_header("Blocks of 32 bytes. The busiest rank's shared lines written / cells polled");
     for collective in COLLECTIVES.into_iter().chain([Barrier]) {
         let cells = RANK_COUNTS.map(|ranks| {
-            let counts = census(collective, ranks, 8 * usize::from(collective != Barrier), false);
+            let counts =
+                count_call(collective, ranks, 8 * usize::from(collective != Barrier), false);
             let polled = most(&counts, |count| count.cells);
             let allowed = 8.max(2 * ranks.ilog2() as usize);
             assert!((1..=allowed).contains(&polled), "{collective} on {ranks} polls {polled}");
