@@ -134,8 +134,10 @@ impl Communicator {
         let ((choices, occasion), child, call) = if parent.is_revoked() {
             (self.agree_on_choices(&parent.state, own)?, None, 0)
         } else {
-            let occasion = wire::encode(&("split", parent.state.children.fetch_add(1, Relaxed)));
+            let occasion = wire::encode(&("split", parent.state.children.load(Relaxed)));
             let (choices, child) = self.gather_choices(&parent.state, own, &occasion)?;
+            // A call that was refused on this rank alone must not count.
+            parent.state.children.fetch_add(1, Relaxed);
             ((choices, occasion), child, parent.completed())
         };
         vet(&choices)?;

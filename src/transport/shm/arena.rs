@@ -183,6 +183,7 @@ pub struct Region {
 
 impl Region {
     /// Takes region `index` of the arena that [`Geometry::create`] has just made with this `id`.
+    /// Its [first slot](Self::first_slot) is taken already, as another init may find the region at once.
     pub fn attach(
         mapping: Arc<Mapping>,
         geometry: Geometry,
@@ -203,7 +204,10 @@ impl Region {
             owner,
             budget,
             token: OnceLock::new(),
-            slots: Mutex::new((list(start..start + geometry.slots), VecDeque::new())),
+            slots: Mutex::new((
+                list(start + geometry.slot..start + geometry.slots),
+                VecDeque::new(),
+            )),
             blocks: Mutex::new(list(start + geometry.slots..end)),
             heaps: (0..geometry.ranks).map(|_| Heaps::default()).collect(),
             stagings: (0..=2 * geometry.ranks).map(|_| Mutex::default()).collect(),
@@ -287,7 +291,7 @@ impl Region {
     /// The head of the slot at `offset`, which [`index_of`](Self::index_of) accepts.
     #[inline]
     pub fn head(&self, offset: usize) -> &SlotHead {
-        assert!(offset % PAGE == 0 && offset < self.size());
+        assert!(offset.is_multiple_of(PAGE) && offset < self.size());
         // SAFETY: in bounds and aligned; a head is atomics, valid in any state.
         unsafe { &*self.at(offset).cast() }
     }
@@ -322,11 +326,12 @@ impl Region {
         retired.push_back(Retired { offset, peers, rings });
     }
 
-    /// Unpins staging that communicators have left behind, if their last ranks have gone by now.
+    /// Frees the blocks that communicators have left behind, and those that are idle in other stagings.
     #[cold]
-    fn unpin_abandoned(&self) {
+    fn recover_blocks(&self) {
         let (free, retired) = &mut *self.slots.lock();
         self.reclaim(free, retired, LOOKS);
+        self.stagings.iter().for_each(|staging| staging.lock().shrink(self));
     }
 
     /// Takes `len` bytes of staging `number` for a frame.
@@ -340,7 +345,7 @@ impl Region {
     ) -> Room {
         let room = self.staging(number).lock().take(len, sender, readers, self);
         if room == Room::Exhausted {
-            self.unpin_abandoned();
+            self.recover_blocks();
         }
         room
     }
@@ -377,7 +382,7 @@ impl Blocks for Region {
     fn take(&self, needed: bool) -> Option<usize> {
         let mut free = self.blocks.lock();
         let reserve = (self.geometry.region - self.geometry.slots) / 4;
-        if !needed && free.returned.is_empty() && free.fresh.len() < reserve {
+        if !needed && free.returned.len() * self.geometry.block + free.fresh.len() < reserve {
             return None;
         }
         free.take(self.geometry.block)

@@ -168,7 +168,7 @@ impl Segment {
         let (geometry, owner) = (geometry(offers, budget), Owner::new(processes, own));
         let region = Region::attach(mapping, geometry, proof.max(1), own, owner, budget)?;
         let slots = Vec::from_iter((0..offers.len()).map(|index| region.first_slot(index)));
-        let own = region.take_slot().expect("a new region has slots").offset;
+        let own = slots[own].offset;
         Ok(Self::shared(region, slots, own, OnceLock::new()))
     }
 

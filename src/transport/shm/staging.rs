@@ -182,7 +182,9 @@ impl<const N: usize> Staging<N> {
                 }
             }
         }
-        let may_grow = self.blocks.len() < full_count || is_shared && unread + len <= sender.share;
+        // Frames of others that have been read may still have spread the sender's over the blocks.
+        let allowed = if is_shared { sender.share } else { sender.share / 2 };
+        let may_grow = self.blocks.len() < full_count || unread + len <= allowed;
         match slowest {
             Some(peer) if !may_grow => Err(Room::HeldBy(peer as usize)),
             _ => self.add(source, true).then(|| self.calm = 0).ok_or(Room::Exhausted),
@@ -199,6 +201,13 @@ impl<const N: usize> Staging<N> {
     fn add(&mut self, source: &impl Blocks, needed: bool) -> bool {
         let block = source.take(needed).map(|offset| Block { offset, pins: Vec::new() });
         block.map(|block| self.blocks.push_back(block)).is_some()
+    }
+
+    /// Gives back the oldest blocks while they are free, down to two.
+    pub fn shrink(&mut self, source: &impl Blocks) {
+        while self.blocks.len() > 2 && self.blocks[0].is_free() {
+            self.blocks.pop_front().inspect(|block| source.give_back(block.offset));
+        }
     }
 
     /// Unpins the frames of the sender in `slot`, which nobody will read any more.

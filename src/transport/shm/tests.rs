@@ -118,6 +118,34 @@ fn messages_move_when_all_staging_is_pinned_and_it_comes_back() {
 }
 
 #[test]
+fn traffic_between_small_unread_frames_does_not_hold_their_sender_up() {
+    let parent = Segment::in_one_process(2, BUDGET);
+    let [mut slow, mut busy] = [(); 2].map(|()| split(&parent).unwrap().0);
+    for seed in 0..30 {
+        assert_eq!(slow.send(100, seed), Some(100));
+        // With the small frame and its gap, these fill a block to its end.
+        for len in std::iter::repeat_n(16 << 10, 3).chain([(16 << 10) - 128 - 2 * 2048]) {
+            busy.send(len, seed).and_then(|_| busy.read()).unwrap();
+        }
+    }
+    while slow.read().is_some() {}
+}
+
+#[test]
+fn a_lane_without_room_gets_the_idle_blocks_of_another() {
+    let parent = compact();
+    let mut pairs = Vec::from_iter(std::iter::from_fn(|| Some(split(&parent)?.0)));
+    pairs.iter_mut().for_each(|pair| _ = pair.fill());
+    pairs.iter_mut().for_each(|pair| while pair.read().is_some() {});
+    let (sender, data) = (pairs[0].ends[0].as_mut().unwrap(), [0; 4096]);
+    // SAFETY: the array is readable.
+    let send =
+        |_| unsafe { sender.send(LinkId::new(1, Lane::Message), &[0; 3], data.as_ptr(), 4096) };
+    let sent = Vec::from_iter((0..32).map_while(send));
+    assert!(sent.iter().filter(|len| **len < 4096).count() <= 1, "{sent:?}");
+}
+
+#[test]
 fn little_traffic_touches_little_memory() {
     let (mut pair, _) = split(&Segment::in_one_process(2, BUDGET)).unwrap();
     let mut pages = |frames: usize, len: usize| {
