@@ -15,7 +15,7 @@ const KEY: Key = Key([7; 16]);
 
 pub fn ids() -> Vec<Vec<u8>> {
     let addresses = vec![[192, 0, 2, 1].into(), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
-    let maker = |has_comm_id, addresses| Maker {
+    let maker = |has_comm_id: bool, addresses| Maker {
         name: [2; 16],
         is_public: !has_comm_id,
         has_comm_id,

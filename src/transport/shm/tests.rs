@@ -119,16 +119,16 @@ fn messages_move_when_all_staging_is_pinned_and_it_comes_back() {
 
 #[test]
 fn traffic_between_small_unread_frames_does_not_hold_their_sender_up() {
-    let parent = Segment::in_one_process(2, BUDGET);
-    let [mut slow, mut busy] = [(); 2].map(|()| split(&parent).unwrap().0);
-    for seed in 0..30 {
-        assert_eq!(slow.send(100, seed), Some(100));
-        // With the small frame and its gap, these fill a block to its end.
-        for len in std::iter::repeat_n(16 << 10, 3).chain([(16 << 10) - 128 - 2 * 2048]) {
-            busy.send(len, seed).and_then(|_| busy.read()).unwrap();
+    // Some of these counts end a block just before the small frame.
+    for between in 1..50 {
+        let parent = Segment::in_one_process(2, BUDGET);
+        let [mut slow, mut busy] = [(); 2].map(|()| split(&parent).unwrap().0);
+        for seed in 0..20 {
+            assert_eq!(slow.send(100, seed), Some(100), "{between} frames between");
+            (0..between).for_each(|_| _ = busy.send(100, seed).and_then(|_| busy.read()).unwrap());
         }
+        while slow.read().is_some() {}
     }
-    while slow.read().is_some() {}
 }
 
 #[test]
