@@ -1,36 +1,10 @@
 //! Modules import only from the rows above them in the table of `docs/architecture.md`.
-//!
-//! Source is read as tokens, so paths in macros count, and comments and strings do not.
 
-use proc_macro2::{TokenStream, TokenTree};
+use crate::source::Token::{self, Group, Word};
+use crate::source::{lex, sources};
 use std::collections::{BTreeSet, HashMap};
-use std::fs;
-use std::path::{Path, PathBuf};
 
 const COMMAND: &str = "bin/collrs";
-
-enum Token {
-    Word(String),
-    Group(Vec<Token>),
-}
-use Token::{Group, Word};
-
-fn lex(source: &str) -> Vec<Token> {
-    fn convert(stream: TokenStream) -> Vec<Token> {
-        let token = |tree| match tree {
-            TokenTree::Group(group) => Group(convert(group.stream())),
-            other => Word(other.to_string()),
-        };
-        stream.into_iter().map(token).collect()
-    }
-    convert(source.parse().unwrap())
-}
-
-impl Token {
-    fn is(&self, text: &str) -> bool {
-        matches!(self, Word(word) if word == text)
-    }
-}
 
 /// Follows the rest of a path from a module `depth` below the crate's root, and notes the names that
 /// it takes from the root. The root itself, under another name, counts as `*`.
@@ -125,34 +99,22 @@ impl Layers {
     }
 }
 
-fn files(path: &Path) -> Vec<PathBuf> {
-    match fs::read_dir(path) {
-        Ok(entries) => entries.flat_map(|entry| files(&entry.unwrap().path())).collect(),
-        Err(_) => vec![path.into()],
-    }
-}
-
 #[test]
 fn modules_import_only_from_above() {
-    let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let read = |file: &str| fs::read_to_string(src.join(file)).unwrap();
-    let layers = Layers::new(&read("../docs/architecture.md"), &read("lib.rs"));
+    let sources = sources();
+    let layers = Layers::new(include_str!("../../docs/architecture.md"), &sources["lib.rs"]);
     let (mut imports, mut offences) = (0, Vec::new());
-    for path in files(&src) {
-        let file = path.strip_prefix(&src).unwrap().to_str().unwrap();
-        if file.ends_with(".rs") && file != "lib.rs" {
-            let source = read(file);
-            imports += layers.imports(file, &source).1.len();
-            let describe = |other| format!("src/{file} imports {other}");
-            offences.extend(layers.offences(file, &source).iter().map(describe));
-        }
+    for (file, source) in sources.iter().filter(|(file, _)| *file != "lib.rs") {
+        imports += layers.imports(file, source).1.len();
+        let describe = |other| format!("src/{file} imports {other}");
+        offences.extend(layers.offences(file, source).iter().map(describe));
     }
     assert!(offences.is_empty(), "not from a row above:\n{}", offences.join("\n"));
     assert!(imports > 300, "only {imports} imports were recognised");
 }
 
 fn made_up() -> Layers {
-    let page = "| Modules | Job |\n|---|---|\n| `error`, `types` | `comm` |\n| `exec` | |\n\
+    let page = "| Modules | Job |\n|---|---|\n| `error`, `types` | `comm` |\n| `engine` | |\n\
                 | `comm` | |\n| `bin/collrs` | |\n| `fuzz` | |\n";
     Layers::new(page, "mod comm; pub use comm::{Communicator, scope}; pub use error::Error;")
 }
@@ -160,21 +122,21 @@ fn made_up() -> Layers {
 #[test]
 fn every_spelling_of_a_wrong_import_is_caught() {
     for (file, source, offence) in [
-        ("exec/run.rs", "use crate::comm::Group;", "comm"),
-        ("exec/run.rs", "use crate::{error::Error, comm::{Call, Group}};", "comm"),
-        ("exec/run.rs", "use crate::{types, {comm as api}};", "comm"),
-        ("exec/run.rs", "fn f(_: &crate::Communicator) {}", "comm"),
-        ("exec/run.rs", "use crate::{Error, scope};", "comm"),
-        ("exec/run.rs", "use super::super::comm;", "comm"),
-        ("exec/run.rs", "use super::{task, super::Communicator};", "comm"),
-        ("exec/mod.rs", "use super::comm;", "comm"),
-        ("exec/run/count.rs", "use self::super::super::super::comm;", "comm"),
-        ("exec.rs", "mod tests { use super::super::comm; }", "comm"),
-        ("exec.rs", "macro_rules! m { () => { $crate::comm::f() } }", "comm"),
-        ("exec.rs", "use crate::*;", "*"),
-        ("exec.rs", "use crate as root;", "*"),
-        ("exec.rs", "use super::{self as root};", "*"),
-        ("exec.rs", "use crate::unlisted;", "unlisted"),
+        ("engine/run.rs", "use crate::comm::Group;", "comm"),
+        ("engine/run.rs", "use crate::{error::Error, comm::{Call, Group}};", "comm"),
+        ("engine/run.rs", "use crate::{types, {comm as api}};", "comm"),
+        ("engine/run.rs", "fn f(_: &crate::Communicator) {}", "comm"),
+        ("engine/run.rs", "use crate::{Error, scope};", "comm"),
+        ("engine/run.rs", "use super::super::comm;", "comm"),
+        ("engine/run.rs", "use super::{task, super::Communicator};", "comm"),
+        ("engine/mod.rs", "use super::comm;", "comm"),
+        ("engine/run/count.rs", "use self::super::super::super::comm;", "comm"),
+        ("engine.rs", "mod tests { use super::super::comm; }", "comm"),
+        ("engine.rs", "macro_rules! m { () => { $crate::comm::f() } }", "comm"),
+        ("engine.rs", "use crate::*;", "*"),
+        ("engine.rs", "use crate as root;", "*"),
+        ("engine.rs", "use super::{self as root};", "*"),
+        ("engine.rs", "use crate::unlisted;", "unlisted"),
         ("error.rs", "use crate::types::DataType;", "types"),
         ("types.rs", "use crate::Error;", "error"),
         ("bin/collrs/main.rs", "use collrs::{Communicator, fuzz};", "fuzz"),
@@ -186,11 +148,11 @@ fn every_spelling_of_a_wrong_import_is_caught() {
 #[test]
 fn what_is_no_wrong_import_passes() {
     for (file, source) in [
-        ("exec/run.rs", "use crate::{Error, exec::task, types::{self, comm}};"),
-        ("exec/run.rs", "use super::comm; pub(crate) fn f() {} pub(super) fn g() {}"),
-        ("exec/run/count.rs", "use super::super::comm;"),
-        ("exec.rs", "mod tests { use super::*; }"),
-        ("exec.rs", "/// [`crate::comm`]\nconst S: &str = \"crate::comm\"; // crate::comm"),
+        ("engine/run.rs", "use crate::{Error, engine::task, types::{self, comm}};"),
+        ("engine/run.rs", "use super::comm; pub(crate) fn f() {} pub(super) fn g() {}"),
+        ("engine/run/count.rs", "use super::super::comm;"),
+        ("engine.rs", "mod tests { use super::*; }"),
+        ("engine.rs", "/// [`crate::comm`]\nconst S: &str = \"crate::comm\"; // crate::comm"),
         ("bin/collrs/run/mod.rs", "use {collrs::Communicator, crate::fuzz, super::fuzz};"),
         ("bin/collrs/main.rs", "struct Versions { collrs: String }"),
     ] {
