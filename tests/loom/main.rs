@@ -7,7 +7,7 @@ mod primitives;
 mod queue_models;
 mod ring_models;
 // The library's files have parts that no model uses.
-#[allow(dead_code)]
+#[allow(dead_code, clippy::clone_on_copy)]
 mod engine;
 #[allow(dead_code)]
 mod stand_ins;
