@@ -9,7 +9,7 @@ TEST_FLAGS := $(WARNINGS) -D_GNU_SOURCE -ffp-contract=off -pthread -Iinclude
 PLAIN := $(BUILD)/c_tests/plain
 SANITIZED := $(BUILD)/c_tests/sanitized
 TRANSPORT_TESTS := matrix p2p split fault recovery
-TRANSPORT_TESTS += varying blobs tags custom request complex
+TRANSPORT_TESTS += varying blobs tags custom request complex sharing
 
 $(SANITIZED)/%: SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 

@@ -265,6 +265,9 @@ fn a_late_receiver_gets_what_a_finished_rank_left_in_its_kernel() {
         // With no exit, the process lives on in another communicator of the same job.
         job.each((), |()| std::mem::forget(comm().split(Some(0), 0).unwrap()));
         let calls = [vec![Op::new(Broadcast, 250_000)], vec![Op::new(Send, 10_000).root(3); 20]];
+        // A receiver that runs would empty its kernel's queue before the sender has gone.
+        job.succeed(Op::new(Broadcast, 1), perform);
+        job.ranks[1..].iter().for_each(|rank| rank.stop());
         calls.concat().into_iter().for_each(|op| job[0].call(op, perform).unwrap());
         let queued = || {
             let sockets = lan.hosts[0].sh("ss -Htn state connected");
@@ -278,6 +281,8 @@ fn a_late_receiver_gets_what_a_finished_rank_left_in_its_kernel() {
             Some(exit) => _ = job[0].start(exit, leave),
             None => promptly(|| job[0].call((), |()| drop(take_comm()))),
         }
+        sleep(0.5);
+        job.ranks[1..].iter().for_each(|rank| rank.signal(rustix::process::Signal::CONT));
         sleep(5.0);
         assert_eq!(queued(), None);
         assert_eq!(wait_all(job.start_without(&[0], calls[0][0], perform)), vec![Ok(()); 5]);

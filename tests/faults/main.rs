@@ -18,6 +18,7 @@ mod init;
 mod isolation;
 mod keys;
 mod lateness;
+mod links;
 mod mismatch;
 mod partitions;
 mod resources;

@@ -19,6 +19,7 @@ fn sockets_grow_with_the_logarithm_until_an_all_to_all() {
         // Two listeners, and a control channel to each neighbour on either side.
         let control = 2 + 2 * steps;
         await_sockets(&job, control);
+        // Each peer in a call takes one connection for data, and one for notices.
         job.succeed(Op::BARRIER, perform);
         job.succeed(Op::new(Broadcast, 10), perform);
         // Before a warning, a rank asks every other.
@@ -26,12 +27,12 @@ fn sockets_grow_with_the_logarithm_until_an_all_to_all() {
         job[0].await_log(&["allreduce #3", &job.describe(5)]);
         pending.push(job[5].start(Op::SMALL, perform));
         assert_eq!(wait_all(pending), vec![Ok(()); size]);
-        await_sockets(&job, control + 3 * steps);
+        await_sockets(&job, control + 2 * 3 * steps);
 
         job.succeed(Op::new(AllToAll, 4096), perform);
         let remote = if layout == Layout::Tcp { size - 1 } else { size / 2 };
         assert!(job.each((), own::sockets).iter().all(|count| *count > remote));
-        await_sockets(&job, control + remote);
+        await_sockets(&job, control + 2 * remote);
     }
 }
 

@@ -51,7 +51,7 @@ pub struct Prefix {
     pub stream: StreamId,
     pub kind: Kind,
     pub next: u8,
-    /// Whether the chunk ends what its sender had to send.
+    /// Whether the chunk ends what its sender had to send. In a query: whether the rank has gone.
     pub is_last: bool,
     pub sequence: u32,
     pub amount: u32,

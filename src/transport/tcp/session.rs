@@ -165,7 +165,7 @@ impl Session {
         let now = Instant::now();
         let mut delay = |place: usize| {
             let path = self.paths[place].as_mut()?;
-            if path.meter.backlog > 0 || place == current {
+            if path.meter.backlog >= LEAST_BYTES as u64 {
                 path.sample(now);
             }
             let is_idle = path.meter.backlog < LEAST_BYTES as u64;

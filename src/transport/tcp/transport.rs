@@ -68,7 +68,7 @@ impl Tcp {
             own: (setup.context, setup.rank as u16),
             owner: Owner { control: setup.control.clone(), first_window },
             remotes: setup.members.iter().map(remote).collect(),
-            encrypts: true,
+            encrypts: setup.settings.encrypt,
             silence_limit: setup.settings.host_timeout.unwrap_or(Duration::MAX),
             is_closed: false,
             network,

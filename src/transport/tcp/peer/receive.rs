@@ -108,7 +108,9 @@ impl Peer {
         let is_wanted = kind != Kind::Padding
             && (self.streams.contains_key(&id) || !self.common.is_closed(id.own));
         if kind == Kind::Query {
-            self.answer(id, is_wanted);
+            // A rank that is known to have gone may have closed too long ago to be remembered.
+            let is_owned = self.streams.get(&id).is_some_and(|stream| stream.owner.is_some());
+            self.answer(id, if prefix.is_last { is_owned } else { is_wanted });
             return Ok(());
         }
         let stream =
@@ -224,7 +226,7 @@ impl Peer {
         let (kept, place) = (len.min(chunk.kept.len()), chunk.connection);
         if kept > 0 {
             chunk.kept.consume(kept);
-        } else if let Some(path) = self.path(place).filter(|_| len > 0) {
+        } else if let Some(path) = self.path(place).filter(|path| len > 0 && path.front.is_some()) {
             path.connection.consume(len);
             path.advance(len);
         }

@@ -33,10 +33,15 @@ impl Peer {
             return false;
         }
         let sending = &stream.sending;
+        let path = self.session.as_mut().and_then(|session| session.path(sending.connection));
         let (place, more) = match sending.unflushed {
             _ if reading => (stream.receiving.source(), EventFlags::empty()),
             Some((place, ..)) => (place, EventFlags::OUT),
-            None if sending.needs_credit(owner) => (NOTICES, EventFlags::empty()),
+            None if sending.needs_credit(owner)
+                && path.is_none_or(|it| it.connection.has_room()) =>
+            {
+                (NOTICES, EventFlags::empty())
+            }
             None => (sending.connection, EventFlags::OUT),
         };
         let (now, receiving) = (Instant::now(), &mut stream.receiving);
@@ -46,7 +51,11 @@ impl Peer {
         }
         let Some(session) = &mut self.session else { return is_due && !is_gone };
         if (is_due || is_gone) && reading && receiving.end.is_none() && !receiving.awaits_answer {
-            receiving.awaits_answer = session.post(NOTICES, Prefix::notice(id, Kind::Query), &[]);
+            receiving.awaits_answer = session.post(
+                NOTICES,
+                Prefix { is_last: is_gone, ..Prefix::notice(id, Kind::Query) },
+                &[],
+            );
         }
         let is_ready = session.is_ready();
         // Without a session to send on, room in the socket would wake the rank for nothing.
@@ -137,6 +146,9 @@ impl Peer {
         for place in 0..MOST_CONNECTIONS {
             if self.session.as_mut()?.path(place).is_some_and(|path| path.armed.is_empty()) {
                 self.flush(place);
+                if place != NOTICES && self.session.as_mut()?.path(place)?.connection.has_room() {
+                    self.wake_writers();
+                }
                 is_armed &= self.take_unread(place);
             }
         }
