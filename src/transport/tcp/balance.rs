@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 pub const LEAST_BYTES: usize = 8 << 10;
 /// The busy time that the estimate remembers, in nanoseconds.
 const MEMORY: u64 = 32_000_000;
-/// Before any measurement: 10 Gbit/s, with the weight of 0.2 ms.
-const GUESS: (u64, u64) = (250_000, 200_000);
+/// Before any measurement: 20 Gbit/s, with the weight of 0.2 ms.
+const GUESS: (u64, u64) = (500_000, 200_000);
 
 pub struct Meter {
     /// The last sample: its time, the bytes acknowledged by then, and those that were not.
@@ -49,6 +49,12 @@ impl Meter {
 
     fn time_for(&self, bytes: u64) -> u64 {
         (u128::from(bytes) * u128::from(self.rate.1) / u128::from(self.rate.0)) as u64
+    }
+
+    /// Whether the path, and not a core, seems to hold the connection back: it moves under 10.5 Gbit/s,
+    /// or has 2 ms of backlog. Only then can another connection on the same route help.
+    pub fn is_held_back(&self) -> bool {
+        self.time_for(1 << 20) > 800_000 || self.time_for(self.backlog) > 2_000_000
     }
 
     /// The nanoseconds until `len` more bytes would have arrived. A connection that has been passed

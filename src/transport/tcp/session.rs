@@ -61,6 +61,8 @@ pub struct Path {
     pub is_polled: bool,
     pub armed: EventFlags,
     meter: Meter,
+    /// An earlier data connection with the same route.
+    beside: Option<usize>,
 }
 
 pub struct Session {
@@ -86,6 +88,13 @@ impl Session {
     pub fn add(&mut self, place: usize, connection: Connection) {
         self.common.further_connections.fetch_add(usize::from(place > PRIMARY), Relaxed);
         let (writer, armed) = (StreamId::default(), EventFlags::empty());
+        let route = socket::route(&connection.socket);
+        let is_same = |other: &usize| {
+            self.paths[*other]
+                .as_ref()
+                .is_some_and(|it| socket::route(&it.connection.socket) == route)
+        };
+        let beside = (PRIMARY..MOST_CONNECTIONS).find(is_same).filter(|_| place > PRIMARY);
         let meter = Meter::new(Instant::now());
         self.paths[place] = Some(Box::new(Path {
             connection,
@@ -95,6 +104,7 @@ impl Session {
             is_polled: false,
             armed,
             meter,
+            beside,
         }));
     }
 
@@ -153,8 +163,17 @@ impl Session {
         data.map(|path| path.connection.socket.recv_buffer_size().unwrap_or(0)).sum()
     }
 
+    /// Whether a connection beyond the first is worth using.
+    fn may_help(&self, place: usize) -> bool {
+        self.paths[place].as_ref().is_some_and(|path| {
+            path.beside
+                .and_then(|it| self.paths[it].as_ref())
+                .is_none_or(|it| it.meter.is_held_back())
+        })
+    }
+
     fn is_striped(&self) -> bool {
-        self.paths[PRIMARY + 1..].iter().any(Option::is_some)
+        (PRIMARY + 1..MOST_CONNECTIONS).any(|place| self.may_help(place))
     }
 
     /// The connection for the chunk that will follow one of `len` bytes on `current`.
@@ -163,47 +182,55 @@ impl Session {
             return PRIMARY;
         }
         let now = Instant::now();
-        let mut delay = |place: usize| {
-            let path = self.paths[place].as_mut()?;
-            if path.meter.backlog >= LEAST_BYTES as u64 {
-                path.sample(now);
-            }
-            let is_idle = path.meter.backlog < LEAST_BYTES as u64;
-            Some((is_idle, path.meter.delay(now, if place == current { 2 * len } else { len })))
-        };
+        self.sample_busy(now);
         // One connection that keeps up is cheaper than several.
-        if let (PRIMARY, Some((true, _))) = (current, delay(current)) {
-            return current;
+        if current == PRIMARY && self.path(PRIMARY).is_some_and(|path| !path.is_busy()) {
+            return PRIMARY;
         }
-        let delays = (PRIMARY..MOST_CONNECTIONS).filter_map(|place| Some((delay(place)?.1, place)));
-        delays.min().map_or(PRIMARY, |best| best.1)
+        let delay = |place: usize| {
+            let len = if place == current { 2 * len } else { len };
+            (place == PRIMARY || self.may_help(place)).then_some(())?;
+            Some((self.path(place)?.meter.delay(now, len), place))
+        };
+        (PRIMARY..MOST_CONNECTIONS).filter_map(delay).min().map_or(PRIMARY, |best| best.1)
     }
 
-    /// Notes the backlog that a large chunk has left.
+    /// Notes the backlog that a large chunk has left: each time if it decides a choice.
     pub fn sample(&mut self, place: usize) {
-        if self.is_striped() {
-            self.paths[place].iter_mut().for_each(|path| path.sample(Instant::now()));
+        if self.paths[PRIMARY + 1..].iter().any(Option::is_some) {
+            let now = Instant::now();
+            if self.is_striped() || now >= self.sampled + 4 * SAMPLE_EVERY {
+                self.sampled = now;
+                self.paths[place].iter_mut().for_each(|path| path.sample(now));
+            }
         }
+    }
+
+    fn sample_busy(&mut self, now: Instant) {
+        self.sampled = now;
+        self.paths
+            .iter_mut()
+            .flatten()
+            .filter(|path| path.is_busy())
+            .for_each(|path| path.sample(now));
     }
 
     /// For a rank that waits: a slow connection shows itself while nothing is being sent.
     pub fn sample_backlogs(&mut self) {
-        let is_busy = |path: &Path| path.meter.backlog >= LEAST_BYTES as u64;
-        if self.paths.iter().flatten().any(|path| is_busy(path)) {
+        if self.paths.iter().flatten().any(|path| path.is_busy()) {
             let now = Instant::now();
             if now >= self.sampled + SAMPLE_EVERY {
-                self.sampled = now;
-                self.paths
-                    .iter_mut()
-                    .flatten()
-                    .filter(|path| is_busy(path))
-                    .for_each(|path| path.sample(now));
+                self.sample_busy(now);
             }
         }
     }
 }
 
 impl Path {
+    fn is_busy(&self) -> bool {
+        self.meter.backlog >= LEAST_BYTES as u64
+    }
+
     fn sample(&mut self, now: Instant) {
         let Connection { socket, written, .. } = &self.connection;
         let unsent = self.connection.unsent() as u64;

@@ -8,6 +8,7 @@ use super::poller::Poller;
 use super::session::Common;
 use crate::auth;
 use crate::os::fork::Private;
+use crate::reduce::Store;
 use crate::wire::Header;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -62,7 +63,8 @@ impl Receiver {
         let front = self.peer.front(id, owner, copying)?;
         let mut bytes = Vec::with_capacity(most);
         if copying {
-            let read = self.peer.read(id, owner, &mut bytes.spare_capacity_mut()[..most]);
+            let read =
+                self.peer.read(id, owner, &mut bytes.spare_capacity_mut()[..most], Store::Cached);
             // SAFETY: that many have been written.
             unsafe { bytes.set_len(read) };
         } else {

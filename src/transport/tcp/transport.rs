@@ -221,12 +221,12 @@ impl Transport for Tcp {
         _: &Frame,
         into: *mut u8,
         len: usize,
-        _: Store,
+        store: Store,
     ) -> usize {
         // SAFETY: the caller's promise.
         let into =
             if len == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(into.cast(), len) } };
-        self.with_peer(link, |peer, id, owner| peer.read(id, owner, into))
+        self.with_peer(link, |peer, id, owner| peer.read(id, owner, into, store))
     }
 
     fn arm(&mut self, waits: &[Wait]) {

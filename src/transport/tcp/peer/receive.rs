@@ -4,6 +4,7 @@
 //! kernel. Those of any other are copied to its chunks.
 
 use super::state::{Owner, Peer};
+use crate::reduce::{self, Store};
 use crate::transport::Frame;
 use crate::transport::tcp::balance::LEAST_BYTES;
 use crate::transport::tcp::buffer::{BLOCK_BYTES, Block};
@@ -234,7 +235,13 @@ impl Peer {
     }
 
     /// Moves bytes of the front frame to `into`: from memory, or else straight from the kernel.
-    pub fn read(&mut self, id: StreamId, owner: &Owner, into: &mut [MaybeUninit<u8>]) -> usize {
+    pub fn read(
+        &mut self,
+        id: StreamId,
+        owner: &Owner,
+        into: &mut [MaybeUninit<u8>],
+        store: Store,
+    ) -> usize {
         let Some(&mut Chunk { prefix, connection: place, unread, .. }) = self.chunk(id) else {
             return 0;
         };
@@ -262,7 +269,7 @@ impl Peer {
         let Some((bytes, _)) = self.at_hand(id) else { return 0 };
         let len = len.min(bytes.len());
         // SAFETY: both have `len` bytes.
-        unsafe { into.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), len) };
+        unsafe { reduce::copy(into.as_mut_ptr().cast(), bytes.as_ptr(), len, store) };
         self.release(id, owner, len);
         len
     }
