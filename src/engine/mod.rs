@@ -18,6 +18,8 @@ mod idle;
 mod inquiry;
 mod last_calls;
 mod matching;
+#[cfg(test)]
+mod matrix_tests;
 mod messages;
 mod order;
 #[cfg(test)]

@@ -20,7 +20,8 @@ impl RankTable {
         let mut next = 0..;
         let shares = |other: usize| {
             other == rank
-                || (transport != Transport::Tcp && members[other].group == members[rank].group)
+                || (crate::transport::capabilities(transport).within_host.polls_memory
+                    && members[other].group == members[rank].group)
         };
         let local_ranks = (0..members.len())
             .map(|other| if shares(other) { next.next() } else { None })
