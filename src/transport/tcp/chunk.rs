@@ -44,6 +44,9 @@ pub enum Kind {
     /// Asks whether the stream has ended. The answer is `End`, `Lost` or `Open`.
     Query,
     Open,
+    /// Asks whether the session still works, and says so. Both have the same `sequence`.
+    Ping,
+    Pong,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,7 +87,8 @@ impl Prefix {
                 other: address as u16,
                 lane,
             },
-            kind: *[Data, Padding, Credit, End, Lost, Query, Open].get(usize::from(kind))?,
+            kind: *[Data, Padding, Credit, End, Lost, Query, Open, Ping, Pong]
+                .get(usize::from(kind))?,
             next,
             is_last: last != 0,
             sequence: numbers as u32,

@@ -1,7 +1,7 @@
 //! The connections to one process.
 
 use super::balance::{LEAST_BYTES, Meter};
-use super::chunk::{Endpoint, MOST_CONNECTIONS, NOTICES, PRIMARY, Prefix, StreamId};
+use super::chunk::{Endpoint, Kind, MOST_CONNECTIONS, NOTICES, PRIMARY, Prefix, StreamId};
 use super::connection::Connection;
 use super::poller::{Poller, Token};
 use super::socket;
@@ -74,6 +74,8 @@ pub struct Session {
     /// Why nothing more can be sent. Each connection is still read to its end.
     pub broken: Option<String>,
     pub broken_at: Option<Instant>,
+    /// While pings are unanswered: the numbers of the first, and of the last.
+    pub pings: Option<(u64, u64)>,
     /// The bytes of large chunks that have moved, until further connections are asked for.
     pub bulk: Option<usize>,
     sampled: Instant,
@@ -82,7 +84,17 @@ pub struct Session {
 impl Session {
     pub fn new(common: Arc<Common>, token: Token, number: u64) -> Self {
         let (paths, sampled) = (Default::default(), Instant::now());
-        Self { common, token, number, paths, broken: None, broken_at: None, bulk: Some(0), sampled }
+        Self {
+            common,
+            token,
+            number,
+            paths,
+            broken: None,
+            broken_at: None,
+            pings: None,
+            bulk: Some(0),
+            sampled,
+        }
     }
 
     pub fn add(&mut self, place: usize, connection: Connection) {
@@ -118,6 +130,24 @@ impl Session {
 
     pub fn is_ready(&self) -> bool {
         self.broken.is_none() && self.paths[NOTICES].is_some() && self.paths[PRIMARY].is_some()
+    }
+
+    /// A reset may reach one end alone, and what the other then sends is lost. So when a communicator
+    /// fails, those that are made later wait until the peer has answered on this session.
+    pub fn ping(&mut self) {
+        let number = self.common.next_number();
+        self.pings = Some((self.pings.map_or(number, |pings| pings.0), number));
+        let ping =
+            Prefix { sequence: number as u32, ..Prefix::notice(StreamId::default(), Kind::Ping) };
+        // Without a connection for notices, nothing has been sent on the session yet.
+        if !self.post(NOTICES, ping, &[]) {
+            self.pings = None;
+        }
+    }
+
+    /// Whether the rank with this number must wait for an answer before it sends.
+    pub fn is_in_doubt_for(&self, number: u64) -> bool {
+        self.pings.is_some_and(|(first, _)| first < number)
     }
 
     /// Stops all sending. The peer sees each connection end, and does the same.

@@ -43,7 +43,10 @@ impl Receiver {
             );
             theirs
         });
-        (Self { peer, owner: Owner { control: Arc::new(()), first_window: 1 << 20 } }, ends)
+        (
+            Self { peer, owner: Owner { control: Arc::new(()), first_window: 1 << 20, number: 0 } },
+            ends,
+        )
     }
 
     /// Does what the network's thread would.

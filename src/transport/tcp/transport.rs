@@ -5,6 +5,7 @@ use super::chunk::{Endpoint, PRIMARY, StreamId};
 use super::greeting::PeerKey;
 use super::network::{Network, SharedPeer};
 use super::peer::{Owner, Peer};
+use super::session::Session;
 use super::socket;
 use super::{routes, stream};
 use crate::cost::Capabilities;
@@ -53,6 +54,7 @@ pub struct Tcp {
     remotes: Vec<Remote>,
     encrypts: bool,
     silence_limit: Duration,
+    is_cancelled: bool,
     is_closed: bool,
     network: Arc<Network>,
 }
@@ -66,10 +68,15 @@ impl Tcp {
         let first_window = stream::first_window(setup.members.len());
         Self {
             own: (setup.context, setup.rank as u16),
-            owner: Owner { control: setup.control.clone(), first_window },
+            owner: Owner {
+                control: setup.control.clone(),
+                first_window,
+                number: network.common().next_number(),
+            },
             remotes: setup.members.iter().map(remote).collect(),
             encrypts: setup.settings.encrypt,
             silence_limit: setup.settings.host_timeout.unwrap_or(Duration::MAX),
+            is_cancelled: false,
             is_closed: false,
             network,
         }
@@ -261,6 +268,14 @@ impl Transport for Tcp {
 
     fn peer_gone(&mut self, peer: usize) {
         self.remotes[peer].is_gone = true;
+    }
+
+    fn cancel(&mut self) {
+        if !std::mem::replace(&mut self.is_cancelled, true) && !self.network.is_inherited() {
+            for used in self.remotes.iter().flat_map(|remote| &remote.used) {
+                used.peer.lock().session.iter_mut().for_each(Session::ping);
+            }
+        }
     }
 
     fn close(&mut self) {

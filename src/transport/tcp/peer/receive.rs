@@ -91,8 +91,12 @@ impl Peer {
             let prefix = Prefix::decode(bytes).ok_or_else(nonsense)?;
             path.connection.consume(PREFIX);
             self.accept(place, prefix)?;
-            Some(prefix.stream)
-                .filter(|_| !matches!(prefix.kind, Kind::Padding | Kind::Query | Kind::Open))
+            Some(prefix.stream).filter(|_| {
+                !matches!(
+                    prefix.kind,
+                    Kind::Padding | Kind::Query | Kind::Open | Kind::Ping | Kind::Pong
+                )
+            })
         };
         if let Some(id) = stream.filter(|id| caller != Some(*id)) {
             self.wake(id);
@@ -104,6 +108,14 @@ impl Peer {
         let Prefix { stream: id, kind, sequence, amount, .. } = prefix;
         if (place == NOTICES) == matches!(kind, Kind::Data | Kind::Padding) {
             return Err(nonsense());
+        }
+        if let (Kind::Ping | Kind::Pong, Some(session)) = (kind, &mut self.session) {
+            if kind == Kind::Ping {
+                session.post(NOTICES, Prefix { kind: Kind::Pong, ..prefix }, &[]);
+            } else if session.pings.take_if(|pings| pings.1 as u32 == sequence).is_some() {
+                self.wake_all();
+            }
+            return Ok(());
         }
         // A stream may come before its rank has made the communicator.
         let is_wanted = kind != Kind::Padding

@@ -3,6 +3,7 @@
 use super::state::{Owner, Peer};
 use crate::transport::tcp::balance::LEAST_BYTES;
 use crate::transport::tcp::chunk::{Kind, LARGEST_CHUNK, NOTICES, Prefix, StreamId};
+use crate::transport::tcp::session::Session;
 use crate::transport::tcp::stream::{CHUNK_COST, Sending};
 use crate::wire::Header;
 
@@ -52,11 +53,15 @@ impl Peer {
             return self.confirm(id, header, data.len());
         }
         let (place, wanted) = (sending.connection, data.len().min(LARGEST_CHUNK));
-        if sending.allowance(owner, wanted) != Some(wanted) {
+        let is_short = sending.allowance(owner, wanted) != Some(wanted);
+        let is_new = sending.spent == 0;
+        let is_in_doubt = |session: &Session| is_new && session.is_in_doubt_for(owner.number);
+        if is_short || self.session.as_ref().is_some_and(is_in_doubt) {
             self.poll_notices(id);
         }
         let stream = self.streams.get_mut(&id).filter(|stream| stream.lost.is_none())?;
-        let session = self.session.as_mut().filter(|session| session.is_ready())?;
+        let session =
+            self.session.as_mut().filter(|session| session.is_ready() && !is_in_doubt(session))?;
         let Some(mut len) = stream.sending.allowance(owner, wanted) else {
             session.sample_backlogs();
             return None;

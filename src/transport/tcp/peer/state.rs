@@ -9,13 +9,19 @@ use crate::transport::{ControlPlane, LinkState};
 use crate::wire::Header;
 use rustix::event::epoll::EventFlags;
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+/// How `os::net` reports the orderly end of a connection.
+const CLOSED: &str = "the connection was closed";
 
 /// The rank that is calling.
 pub struct Owner {
     pub control: Arc<dyn ControlPlane>,
     pub first_window: usize,
+    /// From [`Common::next_number`], when its communicator was made.
+    pub number: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -35,6 +41,8 @@ pub struct Peer {
     pub session: Option<Session>,
     /// The number of the last session that has ended.
     pub(super) ended: u64,
+    /// Whether the peer may not know of that end, and so must be told with the next connection.
+    was_reset: bool,
     pub dials: [Dial; MOST_CONNECTIONS],
     /// How long its host may stay silent.
     pub silence_limit: Duration,
@@ -53,6 +61,7 @@ impl Peer {
             key,
             session: None,
             ended: 0,
+            was_reset: false,
             dials: Default::default(),
             silence_limit: Duration::from_secs(180),
             streams: BTreeMap::new(),
@@ -62,7 +71,7 @@ impl Peer {
     }
 
     pub fn is_unused(&self) -> bool {
-        self.session.is_none() && self.streams.is_empty()
+        self.session.is_none() && self.streams.is_empty() && !self.was_reset
     }
 
     pub fn has_lost_a_session(&self) -> bool {
@@ -114,6 +123,9 @@ impl Peer {
         }
         let Some(session) = self.session.take() else { return };
         self.ended = session.number;
+        let is_closed = |end: &io::Error| end.kind() == io::ErrorKind::UnexpectedEof;
+        self.was_reset = session.broken.as_deref() != Some(CLOSED)
+            || !session.connections().all(|it| it.ended.as_ref().is_some_and(is_closed));
         for stream in self.streams.values_mut() {
             if stream.is_used && stream.lost.is_none() {
                 stream.lost = session.broken.clone();

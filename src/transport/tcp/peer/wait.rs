@@ -33,10 +33,12 @@ impl Peer {
             return false;
         }
         let sending = &stream.sending;
+        let is_in_doubt = self.session.as_ref().is_some_and(|it| it.is_in_doubt_for(owner.number));
         let path = self.session.as_mut().and_then(|session| session.path(sending.connection));
         let (place, more) = match sending.unflushed {
             _ if reading => (stream.receiving.source(), EventFlags::empty()),
             Some((place, ..)) => (place, EventFlags::OUT),
+            None if is_in_doubt && sending.spent == 0 => (NOTICES, EventFlags::empty()),
             None if sending.needs_credit(owner)
                 && path.is_none_or(|it| it.connection.has_room()) =>
             {
