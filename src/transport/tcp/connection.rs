@@ -15,6 +15,7 @@ const JOINED: usize = 2048;
 /// The longest pause between retransmissions, and so what an outage costs beyond its length. Linux
 /// gives up after 15 unanswered probes, whatever the timeout, and those must outlast a minute.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(6);
+const GREETING_LIMIT: Duration = Duration::from_secs(90);
 const DEFAULT_BACKOFF: Duration = Duration::from_secs(120);
 
 pub struct Connection {
@@ -39,9 +40,9 @@ impl Connection {
     pub fn new(connection: auth::Connection) -> io::Result<Self> {
         let (socket, secrets) = connection.into_parts()?;
         socket::avoid_pacing(&socket);
-        // A stopped process may leave data unread for any time, so only notices get a limit.
-        let _ = socket.set_keepalive(false);
-        if socket::give_up_after(&socket, Duration::MAX).is_ok() {
+        // The limit holds until the connection has its place in a session.
+        socket::keep_alive(&socket);
+        if socket::give_up_after(&socket, GREETING_LIMIT).is_ok() {
             socket::limit_backoff(&socket, LONGEST_BACKOFF);
         }
         Ok(Self {
@@ -59,6 +60,12 @@ impl Connection {
 
     pub fn is_encrypted(&self) -> bool {
         self.ciphers.is_some()
+    }
+
+    /// Whether nobody on the network can read or change its bytes.
+    pub fn is_private(&self) -> bool {
+        self.is_encrypted()
+            || socket::route(&self.socket).is_some_and(|route| route.1.is_loopback())
     }
 
     /// Sends all of `prefix` and `payload`, and keeps what the kernel does not take. Gives the value

@@ -24,6 +24,11 @@ use std::time::{Duration, Instant};
 /// A connection that the leader has kept arrives at about the time that it closes the other.
 const REDIAL_AFTER: Duration = Duration::from_millis(50);
 
+/// `exit` may be called from a signal handler that interrupted the holder of a lock.
+const LOCK_LIMIT: Duration = Duration::from_millis(20);
+/// A receiver that takes nothing for this long is stopped, or out of reach.
+const STALL_LIMIT: Duration = Duration::from_millis(300);
+
 pub type SharedPeer = Arc<Mutex<Peer>>;
 
 /// For the exit hook.
@@ -43,6 +48,8 @@ struct Shared {
     /// The control plane adds to this under its own locks, so no other is taken while it is held.
     arrivals: Mutex<Vec<Arrival>>,
     is_closing: AtomicBool,
+    /// Whether the last rank to close had failed or aborted. An abort waits for nothing.
+    is_hurried: AtomicBool,
 }
 
 enum Origin {
@@ -70,9 +77,9 @@ impl Drop for PendingDial {
 impl Network {
     pub fn new(name: Name) -> Result<Arc<Self>> {
         let poller = Poller::new().map_err(|error| Error::system("create a poller", error))?;
-        let (common, (peers, arrivals, is_closing)) =
+        let (common, (peers, arrivals, is_closing, is_hurried)) =
             (Arc::new(Common::new(poller)), Default::default());
-        let shared = Arc::new(Shared { name, common, peers, arrivals, is_closing });
+        let shared = Arc::new(Shared { name, common, peers, arrivals, is_closing, is_hurried });
         let worker = Worker {
             shared: shared.clone(),
             greeted: HashMap::new(),
@@ -114,7 +121,8 @@ impl Network {
     }
 
     /// Drops a rank's streams, and whatever still comes for them.
-    pub(super) fn close(&self, endpoint: Endpoint) {
+    pub(super) fn close(&self, endpoint: Endpoint, has_failed: bool) {
+        self.shared.is_hurried.store(has_failed, Relaxed);
         self.shared.common.note_closed(endpoint);
         self.shared.peers.lock().retain(|_, peer| {
             let is_held = Arc::strong_count(peer) > 1;
@@ -133,25 +141,39 @@ impl Drop for Network {
         self.shared.is_closing.store(true, Relaxed);
         self.shared.common.poller.nudge();
         self.thread.take().map(JoinHandle::join);
+        self.shared.finish_sending();
         // A dial that has not ended holds its peer.
         self.shared.peers.lock().values().for_each(|peer| peer.lock().session = None);
         buffer::free_spares();
     }
 }
 
-/// `exit` may be called from a signal handler that interrupted the holder of a lock.
 extern "C" fn prepare_to_exit() {
-    let limit = Duration::from_millis(20);
-    let networks = NETWORKS.existing().and_then(|networks| networks.try_lock_for(limit));
+    let networks = NETWORKS.existing().and_then(|networks| networks.try_lock_for(LOCK_LIMIT));
     for shared in networks.iter().flat_map(|networks| networks.iter()).filter_map(Weak::upgrade) {
-        let peers = shared.peers.try_lock_for(limit);
-        for peer in peers.iter().flat_map(|peers| peers.values()) {
-            peer.try_lock_for(limit).iter_mut().for_each(|peer| peer.prepare_to_exit());
-        }
+        shared.finish_sending();
     }
 }
 
 impl Shared {
+    /// Waits while the kernel sends what it holds. Once a socket is closed, any byte from its peer
+    /// would reset it and drop the rest.
+    fn finish_sending(&self) {
+        let (mut least, mut moved) = (u64::MAX, Instant::now());
+        while let Some(peers) = self.peers.try_lock_for(LOCK_LIMIT) {
+            let locked = peers.values().filter_map(|peer| peer.try_lock_for(LOCK_LIMIT));
+            let unsent: u64 = locked.map(|mut peer| peer.prepare_to_exit()).sum();
+            drop(peers);
+            if unsent < least {
+                (least, moved) = (unsent, Instant::now());
+            }
+            if unsent == 0 || moved.elapsed() > STALL_LIMIT || self.is_hurried.load(Relaxed) {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
     fn arrive(&self, arrival: Arrival) {
         self.arrivals.lock().push(arrival);
         self.common.poller.nudge();
@@ -255,7 +277,9 @@ impl Worker {
             }
             return self.end_dial(origin, Dial::NotBefore(Instant::now() + REDIAL_AFTER));
         };
-        if let Some(greeting) = Greeting::decode(bytes) {
+        // On a clear connection, anyone on the path could have written the greeting.
+        let is_honest = |greeting: &Greeting| !greeting.encrypts || connection.is_private();
+        if let Some(greeting) = Greeting::decode(bytes).filter(is_honest) {
             connection.consume(Greeting::BYTES);
             let Greeting { place, is_from_leader, encrypts, session } = greeting;
             let peer = match &origin {

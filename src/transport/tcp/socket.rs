@@ -37,9 +37,19 @@ pub fn is_writable(socket: &Socket) -> bool {
 
 /// The bytes that the kernel has taken, and the peer's has not acknowledged.
 pub fn unacknowledged(socket: &Socket) -> u64 {
+    queued(socket, libc::TIOCOUTQ as _)
+}
+
+/// Those of them that it has not sent even once.
+pub fn unsent(socket: &Socket) -> u64 {
+    const SIOCOUTQNSD: u32 = 0x894b;
+    queued(socket, SIOCOUTQNSD)
+}
+
+fn queued(socket: &Socket, request: u32) -> u64 {
     let mut bytes: libc::c_int = 0;
     // SAFETY: the request writes one integer.
-    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), request as _, &mut bytes) };
     bytes as u64
 }
 

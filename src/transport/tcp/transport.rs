@@ -105,7 +105,7 @@ impl Tcp {
     fn used(&mut self, rank: usize) -> &mut Used {
         if self.remotes[rank].used.is_none() {
             let peer = self.network.peer(self.key(rank));
-            peer.lock().silence_limit = self.silence_limit;
+            peer.lock().allow_silence(self.silence_limit);
             self.remotes[rank].used =
                 Some(Box::new(Used { peer, unreachable: Arc::default(), leases: [None, None] }));
         }
@@ -281,7 +281,7 @@ impl Transport for Tcp {
     fn close(&mut self) {
         if !std::mem::replace(&mut self.is_closed, true) && !self.network.is_inherited() {
             self.remotes.iter_mut().for_each(|remote| remote.used = None);
-            self.network.close(self.own);
+            self.network.close(self.own, self.is_cancelled);
         }
     }
 }

@@ -13,10 +13,25 @@ use std::time::{Duration, Instant};
 /// Further connections are made once so many bytes have moved in large chunks.
 const BULK_BYTES: usize = 1 << 20;
 /// The control plane gives a silent host up first, since it can name all of that host's ranks.
-pub(super) const SILENCE_SLACK: Duration = Duration::from_secs(15);
+const SILENCE_SLACK: Duration = Duration::from_secs(15);
 const REPLACED: &str = "the connection was reset";
 
 impl Peer {
+    pub(super) fn longest_silence(&self) -> Duration {
+        self.host_timeout.map_or(Duration::MAX, |limit| limit.saturating_add(SILENCE_SLACK))
+    }
+
+    /// The session lasts for the longest timeout of the communicators that use it.
+    pub fn allow_silence(&mut self, host_timeout: Duration) {
+        if self.host_timeout < Some(host_timeout) {
+            self.host_timeout = Some(host_timeout);
+            let limit = self.longest_silence();
+            if let Some(path) = self.session.as_mut().and_then(|session| session.path(NOTICES)) {
+                let _ = socket::give_up_after(&path.connection.socket, limit);
+            }
+        }
+    }
+
     /// The places that a session lacks before data can move. They then count as being dialed.
     pub fn start_dials(&mut self) -> Vec<usize> {
         let session = self.session.as_ref().filter(|session| session.broken.is_none());
@@ -76,18 +91,15 @@ impl Peer {
         if number <= self.ended {
             return;
         }
+        let limit = self.longest_silence();
         let new = || Session::new(self.common.clone(), self.token, number);
         let session = self.session.get_or_insert_with(new);
         if session.number != number || session.paths[place].is_some() {
             return;
         }
-        if place == NOTICES {
-            socket::keep_alive(&connection.socket);
-            let _ = socket::give_up_after(
-                &connection.socket,
-                self.silence_limit.saturating_add(SILENCE_SLACK),
-            );
-        }
+        // A stopped process may leave data unread for any time, so only notices get a limit.
+        let limit = if place == NOTICES { limit } else { Duration::MAX };
+        let _ = socket::give_up_after(&connection.socket, limit);
         // A process that has sent its data and exited may have closed another connection already.
         if session.broken.is_some() {
             let _ = connection.socket.shutdown(std::net::Shutdown::Write);

@@ -126,6 +126,8 @@ impl Peer {
             self.answer(id, if prefix.is_last { is_owned } else { is_wanted });
             return Ok(());
         }
+        let is_reply = matches!(kind, Kind::Credit | Kind::Open);
+        let is_wanted = is_wanted && (!is_reply || self.streams.contains_key(&id));
         let stream =
             is_wanted.then(|| self.streams.entry(id).or_default()).filter(|it| it.lost.is_none());
         let mut target = None;

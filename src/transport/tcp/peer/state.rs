@@ -4,6 +4,7 @@ use crate::transport::tcp::chunk::{Endpoint, Kind, MOST_CONNECTIONS, NOTICES, Pr
 use crate::transport::tcp::greeting::PeerKey;
 use crate::transport::tcp::poller::Token;
 use crate::transport::tcp::session::{Common, Session};
+use crate::transport::tcp::socket;
 use crate::transport::tcp::stream::Stream;
 use crate::transport::{ControlPlane, LinkState};
 use crate::wire::Header;
@@ -44,8 +45,8 @@ pub struct Peer {
     /// Whether the peer may not know of that end, and so must be told with the next connection.
     was_reset: bool,
     pub dials: [Dial; MOST_CONNECTIONS],
-    /// How long its host may stay silent.
-    pub silence_limit: Duration,
+    /// How long its host may stay silent, once a rank has said.
+    pub(super) host_timeout: Option<Duration>,
     pub(super) streams: BTreeMap<StreamId, Stream>,
     /// The streams that a sleeping rank waits for, each with whether it is to read.
     pub(super) sleepers: Vec<(StreamId, bool)>,
@@ -63,7 +64,7 @@ impl Peer {
             ended: 0,
             was_reset: false,
             dials: Default::default(),
-            silence_limit: Duration::from_secs(180),
+            host_timeout: None,
             streams: BTreeMap::new(),
             sleepers: Vec::new(),
             is_draining: false,
@@ -78,12 +79,15 @@ impl Peer {
         self.ended > 0
     }
 
-    pub fn prepare_to_exit(&mut self) {
+    /// Gives the bytes that the kernel has yet to send.
+    pub fn prepare_to_exit(&mut self) -> u64 {
         // The kernel would reset a connection that has unread data.
         for place in 0..MOST_CONNECTIONS {
             self.drain(place, 16, None);
         }
         self.session.iter().flat_map(Session::connections).for_each(|it| it.restore_defaults());
+        let open = self.session.iter().filter(|session| session.broken.is_none());
+        open.flat_map(Session::connections).map(|it| socket::unsent(&it.socket)).sum()
     }
 
     /// The stream of a rank that is calling, and so is awake.

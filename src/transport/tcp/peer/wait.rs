@@ -1,6 +1,5 @@
 //! Waiting: what a rank does before it sleeps, and what the network's thread does meanwhile.
 
-use super::connect::SILENCE_SLACK;
 use super::state::{Owner, Peer};
 use crate::transport::tcp::chunk::{Kind, MOST_CONNECTIONS, NOTICES, PRIMARY, Prefix, StreamId};
 use crate::transport::tcp::records::LARGEST_CONTENT;
@@ -105,7 +104,7 @@ impl Peer {
 
     /// The control plane watches one path to a host, and data may take another.
     fn check_silence(&mut self) {
-        let limit = self.silence_limit.saturating_add(SILENCE_SLACK);
+        let limit = self.longest_silence();
         let Some(session) = &mut self.session else { return };
         for path in session.paths.iter_mut().flatten() {
             if path.connection.silence() > limit {
