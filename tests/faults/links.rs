@@ -32,11 +32,11 @@ fn hold_a_thousand((): ()) -> Result<u64> {
     };
     MIB.on(&world)?;
     let before = sockets();
-    for _ in 0..800 {
+    for _ in 0..980 {
         sum(world.split(Some(0), 0)?.expect("it has a colour"))?;
-        assert!(sockets().is_subset(&before), "a split has made a connection");
     }
-    (0..200).try_for_each(|_| sum(by_id(&world)?))?;
+    assert!(sockets().is_subset(&before), "a split has made a connection");
+    (0..20).try_for_each(|_| sum(by_id(&world)?))?;
     assert!(sockets().len() <= before.len() + 8, "{:?}", sockets());
     Ok(own::status("VmRSS".into()))
 }

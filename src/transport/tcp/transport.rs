@@ -272,8 +272,17 @@ impl Transport for Tcp {
 
     fn cancel(&mut self) {
         if !std::mem::replace(&mut self.is_cancelled, true) && !self.network.is_inherited() {
-            for used in self.remotes.iter().flat_map(|remote| &remote.used) {
-                used.peer.lock().session.iter_mut().for_each(Session::ping);
+            for rank in 0..self.remotes.len() {
+                let Remote { is_gone, used: Some(used), .. } = &self.remotes[rank] else {
+                    continue;
+                };
+                let mut peer = used.peer.lock();
+                peer.session.iter_mut().for_each(Session::ping);
+                // A new connection tells a peer that still waits on the old ones.
+                let places =
+                    if peer.was_reset() && !is_gone { peer.start_dials() } else { Vec::new() };
+                drop(peer);
+                places.into_iter().for_each(|place| self.dial(rank, place, None));
             }
         }
     }

@@ -75,6 +75,14 @@ impl Peer {
         self.session.is_none() && self.streams.is_empty() && !self.was_reset
     }
 
+    /// Whether the last session has broken in a way that the peer may not have seen.
+    pub fn was_reset(&self) -> bool {
+        match &self.session {
+            Some(session) => session.broken.as_ref().is_some_and(|why| why != CLOSED),
+            None => self.was_reset,
+        }
+    }
+
     pub fn has_lost_a_session(&self) -> bool {
         self.ended > 0
     }
