@@ -1,6 +1,6 @@
 //! Which communicators an entry of a tuning applies to.
 
-use crate::config::Settings;
+use crate::config::{Settings, Transport};
 use crate::schedule::Topology;
 use crate::wire::Member;
 use std::fmt;
@@ -18,8 +18,7 @@ pub struct Shape {
 
 impl Shape {
     pub(crate) fn new(topology: &Topology, settings: &Settings, crowded: bool) -> Self {
-        let shared_memory =
-            crate::transport::capabilities(settings.transport).within_host.polls_memory;
+        let shared_memory = settings.transport != Transport::Tcp;
         Self { hosts: topology.to_string(), shared_memory, crowded }
     }
 

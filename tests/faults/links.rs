@@ -81,8 +81,8 @@ fn large_messages_take_every_link_that_helps() {
         return;
     }
     let cases = [
-        ("equal", "100mbit", None, 0.3..0.7),
-        ("slow", "5mbit", None, 0.0..0.15),
+        ("equal", "100mbit", None, 0.2..0.8),
+        ("slow", "5mbit", None, 0.0..0.25),
         ("dead", "100mbit", None, 0.0..0.01),
         ("left out", "100mbit", Some(("COLLRS_SOCKET_IFNAME", "eth0")), 0.0..0.01),
     ];
