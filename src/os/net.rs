@@ -115,6 +115,26 @@ fn option<const N: usize>(socket: &Socket, name: i32) -> Option<[i32; N]> {
     (status == 0).then_some(value)
 }
 
+/// Whether a TCP socket has sent data or a keepalive probe that was never acknowledged. The kernel
+/// still knows that after a reset.
+pub fn is_unacknowledged(socket: &Socket) -> bool {
+    let (mut queued, mut info) = (0_i32, [0_u8; 4]);
+    let (fd, mut size) = (socket.as_fd().as_raw_fd(), info.len() as libc::socklen_t);
+    // SAFETY: the kernel writes one integer, and at most `size` bytes.
+    unsafe {
+        libc::ioctl(fd, libc::TIOCOUTQ, &mut queued);
+        libc::getsockopt(
+            fd,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            info.as_mut_ptr().cast(),
+            &mut size,
+        );
+    }
+    let [_state, _congestion, _retransmits, probes] = info;
+    queued > 0 || probes > 0
+}
+
 /// Whether this is a Unix socket, and our user runs its other end.
 pub fn is_same_user(socket: &Socket) -> bool {
     option(socket, libc::SO_DOMAIN) == Some([libc::AF_UNIX])

@@ -154,6 +154,26 @@ fn after_a_partition_only_the_quorum_goes_on() {
     });
 }
 
+/// To each side, the other's connections are reset and its ports refuse, as if it had died.
+#[test]
+fn a_firewall_that_rejects_leaves_one_group_too() {
+    if !is_root() {
+        return;
+    }
+    let (lan, job) = start(&[2, 2], &[SHORT]);
+    let pending = job.start_without(&[], (), work_then_recover);
+    lan.hosts[0].sh("nft 'add table inet test
+        add chain inet test input { type filter hook input priority 0; }
+        add chain inet test output { type filter hook output priority 0; }
+        add rule inet test input iifname eth0 tcp flags & rst == 0 reject with tcp reset
+        add rule inet test output oifname eth0 tcp flags & rst == 0 reject with tcp reset'");
+    let results = wait_all(pending);
+    assert_eq!(results[..2], [Ok(vec![0, 1]), Ok(vec![0, 1])]);
+    results[2..]
+        .iter()
+        .for_each(|result| assert_says(result.as_ref().unwrap_err(), &["no quorum"]));
+}
+
 #[test]
 fn groups_without_a_quorum_go_on_together_once_the_network_heals() {
     if !is_root() {

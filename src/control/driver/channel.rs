@@ -115,6 +115,9 @@ impl Channel {
         if let Err(error) = self.read() {
             let error = self.failure.take().unwrap_or(error);
             return Err(match error.kind() {
+                ConnectionReset if net::is_unacknowledged(&self.connection.socket) => {
+                    Loss::Rejected
+                }
                 BrokenPipe | ConnectionAborted | ConnectionReset | InvalidData | UnexpectedEof => {
                     Loss::Closed
                 }

@@ -19,7 +19,7 @@ pub struct Group {
     pub intents: Intents,
     /// The latest answers of ranks that were asked.
     pub reports: BTreeMap<u32, Report>,
-    /// Since when each rank has owed an answer, and in which generation it was last asked.
+    /// Since when each rank has left a probe unanswered, and in which generation it was last asked.
     pub asked: BTreeMap<u32, (Instant, u64)>,
     /// The attempts at a child that cannot succeed.
     pub withdrawn: BTreeMap<u64, Error>,

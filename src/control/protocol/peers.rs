@@ -47,6 +47,9 @@ pub struct Owner {
 pub enum Loss {
     /// It was closed or reset, or carried nonsense.
     Closed,
+    /// A reset answered what this end had sent. A firewall does that too, and then refuses new
+    /// connections, so a death that follows is not certain.
+    Rejected,
     /// The other host stopped answering.
     TimedOut(String),
 }
@@ -431,6 +434,8 @@ impl Peers {
             if let Loss::TimedOut(why) = loss {
                 let since = self.now.checked_sub(ANSWER_LIMIT).unwrap_or(self.now);
                 self.fall_silent(name, since, why, false);
+            } else if matches!(loss, Loss::Rejected) && stage == Stage::Open {
+                self.events.push_back(Event::Silent(name));
             }
             self.want(name, self.now);
         }
