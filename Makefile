@@ -6,7 +6,7 @@ Build
   make header ptx      Regenerates include/collrs.h, and the CUDA kernels' PTX
 Test
   make test            The quick suites: Rust, C (test-c) and the manual (test-docs)
-  make test-slow       test-faults, test-sanitized, test-transports, test-install and test-cuda
+  make test-slow       test-faults, test-scale, test-sanitized, test-transports, test-install and test-cuda
   make test-clients    The Python package (test-python) and NCCL's clients; downloads 2 GB
   make test-mpi        MPI and JAX programs under --mpi and --jax
   make test-slurm      Jobs on a real Slurm, in namespaces; downloads its Debian packages

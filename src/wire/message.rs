@@ -76,8 +76,8 @@ pub enum Step {
     Placed(Option<Client>),
     /// From the server: its process is this rank's.
     Host(u32),
-    /// To a parent.
-    Attach(Client),
+    /// To a parent, with the ticket.
+    Attach(Client, Name),
     /// To a parent: the parts of a subtree.
     Up {
         round: u8,

@@ -181,6 +181,8 @@ impl Driver {
                 connection,
                 is_local,
             )) => {
+                let from = connection.socket.peer_addr().ok().and_then(|it| it.as_socket());
+                self.reached.extend(from.map(|from| from.ip().to_canonical()));
                 self.open_channel(peer, connection, is_local);
             }
             Some(Arrival::Proved(Greeting { peer, .. }, connection, _)) => {
@@ -243,9 +245,10 @@ impl Driver {
                 self.poller.forget(&connection.socket);
                 done(Ok(connection));
             }
-            (requester @ Requester::Transport { until, .. }, Err(Failure::Silent(_)))
-                if until.is_none_or(|until| now < until) =>
-            {
+            (
+                requester @ Requester::Transport { until, .. },
+                Err(Failure::Silent(_) | Failure::NoRoute(_)),
+            ) if until.is_none_or(|until| now < until) => {
                 self.dials.insert(
                     token,
                     (Dial::new(dial.request, &self.reached, now + REDIAL), requester),

@@ -469,7 +469,10 @@ impl Peers {
         self.needs_tidying = true;
         match failure {
             _ if self.is_connected(&name) => {}
-            Failure::Missing(_) if was_lost => self.gone(name, None, Departure::Died),
+            // During an outage it may have said goodbye unheard.
+            Failure::Missing(_) if was_lost && !self.silent.contains_key(&name) => {
+                self.gone(name, None, Departure::Died)
+            }
             Failure::Missing(why) => self.gone(name, None, Departure::Missing(why)),
             Failure::Stranger(why) | Failure::Refused(why) => {
                 self.gone(name, Some(job), Departure::Missing(why));

@@ -322,7 +322,7 @@ impl Protocol {
                     (_, Some(client)) if client.root.job == job => {
                         client.hear(peers, (from, token), step)
                     }
-                    _ if matches!(step, Step::Attach(_) | Step::Up { .. } | Step::Down { .. }) => {
+                    _ if matches!(step, Step::Attach(..) | Step::Up { .. } | Step::Down { .. }) => {
                         peers.reply(from, answer(Step::Unknown))
                     }
                     _ => {}

@@ -157,7 +157,7 @@ impl Waiter<'_> {
             // It waits for the nearest rank before it that has not come, or that it cannot reach.
             let before = (1..size).map(|step| (own + size - step) % size);
             let late =
-                before.take(4).find(|rank| communicator.statuses[*rank][0].load(Relaxed) < number);
+                before.take(32).find(|rank| communicator.statuses[*rank][0].load(Relaxed) < number);
             let awaited = late.into_iter().chain(self.cut_off().take(1));
             self.waits = awaited
                 .map(|rank| Wait {

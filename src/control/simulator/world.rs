@@ -488,15 +488,16 @@ impl World {
     fn end(&mut self, index: usize) {
         let (now, node) = (self.now(), &mut self.nodes[index]);
         node.ended.get_or_insert(now);
-        let (dials, backlog) = (std::mem::take(&mut node.dials), std::mem::take(&mut node.backlog));
+        // A connection may have been accepted that the dialer has yet to hear of.
+        let may_have_more = node.is_harmed || !node.dials.is_empty();
+        let backlog = std::mem::take(&mut node.backlog);
+        node.dials.clear();
         let mut ends = std::mem::take(&mut node.ends);
         self.network(|network| {
             let own = (0..network.sockets.len())
                 .step_by(2)
                 .filter(|end| network.sockets[*end].process == index);
-            ends.extend(
-                own.take(if dials.is_empty() { 0 } else { usize::MAX }).map(|end| end as End),
-            );
+            ends.extend(own.take(if may_have_more { usize::MAX } else { 0 }).map(|end| end as End));
             ends.into_iter().for_each(|end| network.close(end));
         });
         backlog.into_iter().for_each(|dial| self.schedule(now, index, Event::Connect(dial, now)));

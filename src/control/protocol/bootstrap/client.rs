@@ -135,19 +135,21 @@ impl BootstrapClient {
         let (is_parent, is_server) =
             (from == id_of(&self.parent), from == (self.root.address.name, SERVER));
         match step {
-            Step::Attach(child) if id_of(&child) == from => match &self.failure {
-                Some(error) => self.children.send(peers, &child, Step::Abort(error.clone())),
-                None => {
-                    self.children.add(peers, child);
-                    self.children.repeat(peers, from.0);
+            Step::Attach(child, ticket) if id_of(&child) == from && ticket == self.root.ticket => {
+                match &self.failure {
+                    Some(error) => self.children.send(peers, &child, Step::Abort(error.clone())),
+                    None => {
+                        self.children.add(peers, child);
+                        self.children.repeat(peers, from.0);
+                    }
                 }
-            },
+            }
             _ if self.failure.is_some() => {}
             Step::Placed(Some(parent)) if is_parent && is_server => {
                 peers.release(self.children.owner, from.0);
                 peers.hold(self.children.target(&parent), true);
                 self.parent = parent;
-                self.tell_parent(peers, Step::Attach(self.own.clone()));
+                self.tell_parent(peers, Step::Attach(self.own.clone(), self.root.ticket));
             }
             Step::Host(rank) if is_server => self.root.rank = Some(rank),
             Step::Up { round, parts, .. } => {
