@@ -100,7 +100,7 @@ impl Communicators {
             let (rank, size) = mpi.position(comm);
             let status = match (is_inter, size) {
                 (0, 1) => Status::PassedOn(Reason::OneRank),
-                (0, _) => Status::New { calls: 0, next_try: 2 },
+                (0, _) => Status::New { calls: 0, next_try: 1 },
                 _ => Status::PassedOn(Reason::Intercommunicator),
             };
             let state = Communicator { rank, size, status };

@@ -281,16 +281,21 @@ unsafe fn measure(mpi: &Mpi, handle: Handle) -> Option<Layout> {
 }
 
 /// How the type was made: 0 if it is predefined, 1 as a duplicate, 2 as a contiguous type.
+///
+/// The type of a Fortran kind has a combiner of its own, but is predefined too, and cannot be freed.
+/// It is made of no other type.
 unsafe fn combiner(mpi: &Mpi, handle: Handle) -> c_int {
-    let mut combiner = -1;
+    let (mut combiner, mut types, mut wide_types) = (-1, 0, 0);
     // SAFETY: the handle is valid. Only the `_c` form takes a type that was made with large counts.
     unsafe {
         match mpi.call.envelope_c {
-            Some(envelope) => envelope(handle, &mut 0, &mut 0, &mut 0, &mut 0, &mut combiner),
-            None => (mpi.call.envelope)(handle, &mut 0, &mut 0, &mut 0, &mut combiner),
+            Some(envelope) => {
+                envelope(handle, &mut 0, &mut 0, &mut 0, &mut wide_types, &mut combiner)
+            }
+            None => (mpi.call.envelope)(handle, &mut 0, &mut 0, &mut types, &mut combiner),
         }
     };
-    combiner - mpi.abi.named
+    if combiner >= 0 && (types, wide_types) == (0, 0) { 0 } else { combiner - mpi.abi.named }
 }
 
 /// Whether a type with no holes only repeats a predefined one.

@@ -9,6 +9,7 @@ use crate::counts::{Counts, Reason};
 use crate::layer::{self, Layer};
 use crate::loader::{self, Next};
 use crate::moves::{self, PerRank::*};
+use crate::narrow::narrow;
 use crate::reductions::{self, Kind};
 use std::ffi::c_int;
 use std::time::Instant;
@@ -32,10 +33,23 @@ macro_rules! export {
             unsafe { std::mem::transmute::<usize, Function>(next)($($word),*) }
         }
 
+        // Stands in for a function that the MPI lacks.
+        unsafe extern "C" fn missing($($word: Word),*) -> c_int {
+            let mut words = [$($word),*];
+            // SAFETY: the arguments are the program's, and both forms have as many.
+            unsafe {
+                let call = narrow($name, &mut words);
+                let [$($word),*] = words;
+                std::mem::transmute::<usize, Function>(call.function)($($word),*)
+            }
+        }
+
         #[inline(never)]
         unsafe extern "C" fn decide($($word: Word),*) -> c_int {
             let $real = move || {
-                let real = REAL.get(|| loader::real(concat!("PMPI_", $name)));
+                let real = REAL.get(|| {
+                    loader::find(concat!("PMPI_", $name)).unwrap_or(missing as Function as usize)
+                });
                 // SAFETY: the MPI gets the arguments that the program passed.
                 unsafe { std::mem::transmute::<usize, Function>(real)($($word),*) }
             };
@@ -147,7 +161,13 @@ taken! {
 }
 
 /// Exports collectives that we only count, and their `_c` forms.
+///
+/// Those with arrays are listed under `@plain`, and get none: on an MPI that lacks it, `narrow` could
+/// not tell how long the arrays are, or how long they must last.
 macro_rules! passed_on {
+    (@plain $reason:ident: $($($name:literal)* => $words:tt;)*) => {$($(
+        passed_on!(@one $reason, $name, $words);
+    )*)*};
     ($reason:ident: $($($name:literal)* => $words:tt;)*) => {$($(
         passed_on!(@one $reason, $name, $words);
         passed_on!(@one $reason, concat!($name, "_c"), $words);
@@ -162,17 +182,24 @@ macro_rules! passed_on {
 passed_on! { Routine:
     "Scan" "Exscan" => (a, b, c, d, e, f);
     "Neighbor_allgather" "Neighbor_alltoall" => (a, b, c, d, e, f, g);
+}
+
+passed_on! { @plain Routine:
     "Neighbor_allgatherv" => (a, b, c, d, e, f, g, h);
     "Alltoallw" "Neighbor_alltoallv" "Neighbor_alltoallw" => (a, b, c, d, e, f, g, h, i);
 }
 
-passed_on!(@one NonBlocking, "Ibarrier", (a, b));
-
 passed_on! { NonBlocking:
     "Ibcast" => (a, b, c, d, e, f);
-    "Iallreduce" "Ireduce_scatter" "Ireduce_scatter_block" "Iscan" "Iexscan" => (a, b, c, d, e, f, g);
+    "Iallreduce" "Ireduce_scatter_block" "Iscan" "Iexscan" => (a, b, c, d, e, f, g);
     "Ireduce" "Iallgather" "Ialltoall" => (a, b, c, d, e, f, g, h);
-    "Igather" "Iscatter" "Iallgatherv" => (a, b, c, d, e, f, g, h, i);
+    "Igather" "Iscatter" => (a, b, c, d, e, f, g, h, i);
+}
+
+passed_on! { @plain NonBlocking:
+    "Ibarrier" => (a, b);
+    "Ireduce_scatter" => (a, b, c, d, e, f, g);
+    "Iallgatherv" => (a, b, c, d, e, f, g, h, i);
     "Igatherv" "Iscatterv" "Ialltoallv" "Ialltoallw" => (a, b, c, d, e, f, g, h, i, j);
 }
 

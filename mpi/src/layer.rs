@@ -159,8 +159,8 @@ unsafe extern "C" fn finish(_: Word, _: c_int, _: Word, _: Word) -> c_int {
 impl Layer {
     /// Counts a call on a new communicator, and takes the communicator if it is time.
     ///
-    /// A first call is passed on, so that a communicator that is used once costs nothing, unless
-    /// collrs `is_needed` for its bits.
+    /// Once the process has made many inits, calls are passed on until they would make up for
+    /// another, unless collrs `is_needed` for their bits.
     #[cold]
     pub unsafe fn consider(&self, comm: Handle, state: &mut Communicator, is_needed: bool) {
         let Status::New { calls, next_try } = &mut state.status else { return };
@@ -171,7 +171,7 @@ impl Layer {
         if calls < next_try && !is_needed {
             return;
         }
-        *next_try = 32 * *calls;
+        *next_try = (32 * *calls).max(64);
         let is_needed = is_needed || *calls >= MANY_CALLS;
         let host = |rank: &c_int| self.hosts[*rank as usize];
         // SAFETY: `comm` is valid, and all its ranks are in this call.

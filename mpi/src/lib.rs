@@ -21,5 +21,6 @@ mod layer;
 mod loader;
 mod moves;
 mod mpi;
+mod narrow;
 mod operators;
 mod reductions;

@@ -104,10 +104,14 @@ impl Next {
     }
 }
 
-/// The MPI's own function of that `PMPI_` name. Without one, the program cannot go on.
+/// The MPI's own function of that `PMPI_` name.
+pub fn find(name: &str) -> Option<usize> {
+    Library::mpi()?.address(&CString::new(name).ok()?)
+}
+
+/// The same, where the program cannot go on without it.
 pub fn real(name: &str) -> usize {
-    let symbol = CString::new(name).unwrap_or_default();
-    Library::mpi().and_then(|mpi| mpi.address(&symbol)).unwrap_or_else(|| {
+    find(name).unwrap_or_else(|| {
         warn(format_args!(
             "the program called {name}, which no library that it has loaded defines"
         ));

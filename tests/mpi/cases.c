@@ -59,6 +59,100 @@ static void progress(void) {
   }
 }
 
+/* Absolute addresses, and a type that runs backwards. */
+static void addresses(void) {
+  int value = rank + 7, one = 1, values[2] = {rank, 5}, all[4];
+  MPI_Aint address;
+  MPI_Datatype absolute, backwards;
+  MPI_Get_address(&value, &address);
+  MPI_Type_create_hindexed(1, &one, &address, MPI_INT, &absolute);
+  MPI_Type_create_resized(MPI_INT, 0, -(MPI_Aint)sizeof(int), &backwards);
+  MPI_Type_commit(&absolute), MPI_Type_commit(&backwards);
+  MPI_Bcast(MPI_BOTTOM, 1, absolute, 1, MPI_COMM_WORLD);
+  MPI_Allgather(values, 2, MPI_INT, all + 3, 2, backwards, MPI_COMM_WORLD);
+  CHECK(value == 8 && all[3] == 0 && all[2] == 5 && all[1] == 1 && all[0] == 5);
+}
+
+/* The type of a Fortran kind is predefined, though it has no name. */
+static void kinds(void) {
+  double values[2] = {rank, rank + 2};
+  MPI_Datatype real, two;
+  MPI_Type_create_f90_real(15, MPI_UNDEFINED, &real);
+  MPI_Type_contiguous(2, real, &two);
+  MPI_Type_commit(&two);
+  MPI_Bcast(values, 1, two, 1, MPI_COMM_WORLD);
+  CHECK(values[0] == 1 && values[1] == 3);
+}
+
+/* The blocks that are sent lie between those that are received, or on each other. */
+static void interleaved(void) {
+  int ones[2] = {1, 1}, even[2] = {0, 2}, same[2] = {0, 0}, data[4] = {rank, -1, rank + 2, -1};
+  MPI_Alltoallv(data, ones, even, MPI_INT, data + 1, ones, even, MPI_INT, MPI_COMM_WORLD);
+  CHECK(data[1] == 2 * rank && data[3] == 2 * rank + 1);
+  MPI_Allgatherv(data + 2, 1, MPI_INT, data + 1, ones, even, MPI_INT, MPI_COMM_WORLD);
+  CHECK(data[1] == 2 && data[3] == 3);
+  MPI_Alltoallv(data, ones, same, MPI_INT, data + 1, ones, even, MPI_INT, MPI_COMM_WORLD);
+  CHECK(data[1] == 0 && data[3] == 1);
+  MPI_Gatherv(data + 2, 1, MPI_INT, data + 1, ones, even, MPI_INT, 0, MPI_COMM_WORLD);
+  CHECK(rank || (data[1] == 2 && data[3] == 3));
+  MPI_Scatterv(data, ones, even, MPI_INT, data + 1, 1, MPI_INT, 1, MPI_COMM_WORLD);
+  CHECK(data[1] == 1 + 2 * rank);
+}
+
+/* Nothing to move, arguments that only the root reads, and the least alignment that C allows. */
+static void sparse(void) {
+  int none[2] = {0}, last[2] = {0, 1}, value = rank + 1, all[2] = {0};
+  MPI_Allreduce(MPI_IN_PLACE, NULL, 0, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  MPI_Bcast(NULL, 0, MPI_INT, 0, MPI_COMM_WORLD);
+  MPI_Alltoallv(NULL, none, none, MPI_INT, NULL, none, none, MPI_INT, MPI_COMM_WORLD);
+  MPI_Gatherv(rank ? &value : NULL, rank, MPI_INT, rank ? NULL : all, rank ? NULL : last,
+              rank ? NULL : none, rank ? MPI_DATATYPE_NULL : MPI_INT, 0, MPI_COMM_WORLD);
+  MPI_Reduce_scatter(&value, rank ? all : NULL, last, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  CHECK(all[0] == 2 + rank);
+  _Alignas(16) float parts[3] = {0, 1, rank};
+  _Alignas(16) int pair[3] = {0, 4, 3 - rank};
+  MPI_Allreduce(MPI_IN_PLACE, parts + 1, 1, MPI_C_FLOAT_COMPLEX, MPI_SUM, MPI_COMM_WORLD);
+  MPI_Allreduce(MPI_IN_PLACE, pair + 1, 1, MPI_2INT, MPI_MAXLOC, MPI_COMM_WORLD);
+  CHECK(parts[1] == 2 && parts[2] == 1 && pair[2] == 2);
+}
+
+/* Rank 0 may reach MPI_Finalize with a message that rank 1 needs before it joins the broadcast. */
+static void buffered(void) {
+  enum { COUNT = 1 << 20 };
+  static int data[COUNT], room[2 * COUNT];
+  MPI_Buffer_attach(room, sizeof room);
+  if (rank == 0) MPI_Bsend(data, COUNT, MPI_INT, 1, 0, MPI_COMM_WORLD);
+  else usleep(50000), MPI_Recv(data, COUNT, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  data[0] = rank + 1;
+  MPI_Bcast(data, 1, MPI_INT, 0, MPI_COMM_WORLD);
+  CHECK(data[0] == 1);
+}
+
+static void unusual(void) { addresses(), kinds(), interleaved(), sparse(), buffered(); }
+
+#if MPI_VERSION < 4
+/* This MPI lacks the large forms, so a program that looks for them finds the layer's. */
+__attribute__((weak)) int MPI_Allreduce_c(), MPI_Alltoallv_c(), MPI_Gatherv_c(), MPI_Scatterv_c(),
+    MPI_Reduce_scatter_c(), MPI_Allgather_c();
+#endif
+
+static void large(void) {
+  MPI_Count one = 1, ones[2] = {1, 1};
+  MPI_Aint swapped[2] = {1, 0};
+  MPI_Comm world = MPI_COMM_WORLD;
+  int value = rank + 1, all[2];
+  void *volatile ignored = (void *)8;
+  MPI_Allgather_c(&value, one, MPI_INT, all, one, MPI_INT, world);
+  MPI_Alltoallv_c(MPI_IN_PLACE, ignored, ignored, MPI_INT, all, ones, swapped, MPI_INT, world);
+  CHECK(all[0] == 2 - rank && all[1] == 2 - rank);
+  MPI_Gatherv_c(&value, one, MPI_INT, all, rank ? ignored : ones, swapped, MPI_INT, 0, world);
+  MPI_Scatterv_c(all, rank ? ignored : ones, swapped, MPI_INT, &value, one, MPI_INT, 0, world);
+  CHECK(value == rank + 1);
+  MPI_Reduce_scatter_c(all, &value, ones, MPI_INT, MPI_SUM, world);
+  MPI_Allreduce_c(MPI_IN_PLACE, &value, one, MPI_INT, MPI_PROD, world);
+  CHECK(value == 6);
+}
+
 static void *churn(void *parent) {
   for (int i = 0; i < (parent ? 10 : 2000); i++) {
     MPI_Comm comm;
@@ -70,6 +164,13 @@ static void *churn(void *parent) {
 }
 
 static void communicators(void) { churn(NULL); }
+
+/* None is freed, so each needs an init. */
+static void many(void) {
+  MPI_Comm comm;
+  for (int i = 0; i < 70; i++) MPI_Comm_dup(MPI_COMM_WORLD, &comm), CHECK(sum(i, comm) == size * i);
+  for (int i = 1; i < 2048; i++) CHECK(sum(i, comm) == size * i);
+}
 
 static void threads(void) {
   MPI_Comm comms[3];
@@ -124,6 +225,12 @@ static int mismatched(void) {
 
 static void fatal(void) { mismatched(); }
 
+static void first(void) {
+  MPI_Comm comm;
+  MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+  rank ? MPI_Barrier(comm) : sum(1, comm);
+}
+
 static void handler(void) {
   MPI_Errhandler ours;
   MPI_Comm_create_errhandler(handle, &ours);
@@ -152,7 +259,7 @@ int main(int argc, char **argv) {
   const struct { const char *name; void (*run)(void); } cases[] = {
       CASE(plain),  CASE(bits),  CASE(progress), CASE(communicators), CASE(threads),
       CASE(passed), CASE(fatal), CASE(handler),  CASE(aborted),       CASE(late),
-      CASE(counted)};
+      CASE(counted), CASE(unusual), CASE(first), CASE(large), CASE(many)};
   int level = strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, provided;
   MPI_Init_thread(&argc, &argv, level, &provided);
   CHECK(provided >= level);

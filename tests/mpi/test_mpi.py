@@ -62,20 +62,40 @@ class Layer(unittest.TestCase):
 
         self.check_every_mpi(check)
 
+    def test_unusual_arguments(self):
+        def check(mpi):
+            self.assertEqual(total(case(mpi, "unusual")[1], "mpi-taken-"), 32)
+
+        self.check_every_mpi(check)
+
+    def test_large_forms_on_an_mpi_that_lacks_them(self):
+        self.assertEqual(total(case("openmpi", "large")[1], "mpi-taken-"), 12)
+        self.assertEqual(total(case("openmpi", "large", COLLRS_MPI="off")[1], "mpi-passed"), 12)
+
+    def test_a_mismatch_in_a_communicators_first_call_is_named(self):
+        with self.assertRaisesRegex(
+            AssertionError, "(?s)ended with.*MPI_(Allreduce|Barrier): .*rank"
+        ):
+            case("openmpi", "first")
+
     def test_floats_follow_the_tree(self):
         self.assertEqual(case("openmpi", "bits", 3)[1]["mpi-taken-Allreduce"], 15)
 
     def test_short_lived_communicators_share_one_of_ours(self):
         def check(mpi):
             _, counts = case(mpi, "communicators")
-            self.assertEqual(counts["mpi-taken-Allreduce"], 8000)
-            self.assertEqual(counts["mpi-passed-on-Allreduce-new-communicator"], 4000)
+            self.assertEqual(counts["mpi-taken-Allreduce"], 12000)
 
         self.check_every_mpi(check)
 
+    def test_after_many_inits_a_communicator_must_be_busy(self):
+        _, counts = case("openmpi", "many")
+        self.assertEqual(counts["mpi-taken-Allreduce"], 2 * (63 + 1))
+        self.assertEqual(counts["mpi-passed-on-Allreduce-new-communicator"], 2 * (6 + 2047))
+
     def test_threads(self):
         def check(mpi):
-            self.assertEqual(case(mpi, "threads")[1]["mpi-taken-Allreduce"], 120)
+            self.assertEqual(case(mpi, "threads")[1]["mpi-taken-Allreduce"], 180)
 
         self.check_every_mpi(check)
 
