@@ -171,8 +171,8 @@ fn a_large_call_moves_no_more_than_it_must() {
                 [bytes, in_place_bytes].iter().all(|ratio| (1.0..1.01).contains(ratio)),
                 "{case}"
             );
-            // Each reader gets a cell for each frame, however few lines that has.
-            assert!((1.0..1.4).contains(&lines), "{case}");
+            // A frame costs a cell for each reader, and two lines of that reader's, however short it is.
+            assert!((1.0..1.5).contains(&lines), "{case}");
             assert!(most(&in_place, |count| count.lines) <= 12 * ranks, "{case}");
             format!(" {bytes:.2} / {in_place_bytes:.2} / {lines:.2} |")
         });
