@@ -107,10 +107,10 @@ impl Transport for Memory {
         let (len, delay) = (len.min(1 + self.below(longest) as usize), self.below(4));
         let fails = self.fabric.failure_period > 0 && self.below(self.fabric.failure_period) == 0;
         let is_refused = self.below(4) == 0;
-        // SAFETY: the caller's promise.
         let bytes = if len == 0 {
             Vec::new()
         } else {
+            // SAFETY: the caller's promise.
             unsafe { std::slice::from_raw_parts(data, len) }.into()
         };
         self.with_pipe(link, false, |pipe| {

@@ -230,9 +230,9 @@ impl Transport for Tcp {
         len: usize,
         store: Store,
     ) -> usize {
+        let into = if len == 0 { std::ptr::dangling_mut() } else { into.cast() };
         // SAFETY: the caller's promise.
-        let into =
-            if len == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(into.cast(), len) } };
+        let into = unsafe { slice::from_raw_parts_mut(into, len) };
         self.with_peer(link, |peer, id, owner| peer.read(id, owner, into, store))
     }
 
