@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 # How long a destroy waits for unfinished calls before it leaves them to the background, and how
 # long a process waits for them after an uncaught exception. In seconds.
-_PATIENCE = 5.0
+_FLUSH_LIMIT = 5.0
 _SLICE = 0.02
 # How long it waits for its sends before it tells its peers that it makes no more collectives.
 _NOTICE = 1.0
@@ -120,15 +120,15 @@ class Member:
         try:
             if self.owes():
                 self.messages.announce_closing()
-            if self.flush(_PATIENCE):
+            if self.flush(_FLUSH_LIMIT):
                 self._free()
             else:
-                threads.soon(self._linger)
+                threads.soon(self._close_when_idle)
         except BaseException:
             self.abort()
             raise
 
-    def _linger(self) -> None:
+    def _close_when_idle(self) -> None:
         self.flush(self.limit or math.inf)
         self._free()
 
@@ -219,17 +219,17 @@ class _Exit:
             for member in members:
                 member.messages.announce_closing()
         for member in members:
-            if not member.flush(_PATIENCE if has_failed else member.limit or math.inf):
+            if not member.flush(_FLUSH_LIMIT if has_failed else member.limit or math.inf):
                 member.abort()
             elif is_last:
                 member.close()
             elif member.messages.unfinished:
                 # Python must not free tensors that the library may still use.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(member))
-        threads.finish(_PATIENCE)
+        threads.finish(_FLUSH_LIMIT)
         if has_callers:
             # Their calls have failed. They too must be out of torch before Python ends.
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _FLUSH_LIMIT
             while any(each.messages.running for each in members) and time.monotonic() < deadline:
                 time.sleep(0.001)
             time.sleep(5 * _SLICE)

@@ -34,7 +34,7 @@ pub(super) fn keep(
     process::set_child_subreaper(Some(process::getpid()))?;
     process::set_parent_process_death_signal(Some(Signal::CHILD))?;
     let mut job =
-        Job { front, signals, ranks: HashMap::new(), failures: 0, code: 0, stopping: false };
+        Keeper { front, signals, ranks: HashMap::new(), failures: 0, code: 0, stopping: false };
     let name = random_name()?;
     let torchrun = torchrun::Variables::new(&name, size, args);
     let started = job.start(args, program, size, &name, &torchrun);
@@ -76,7 +76,7 @@ fn is_being_killed(pid: Pid) -> bool {
         && signal != i64::from(libc::SIGABRT)
 }
 
-struct Job<'a> {
+struct Keeper<'a> {
     front: Pid,
     signals: &'a Signals,
     /// The ranks that have not been reaped.
@@ -88,7 +88,7 @@ struct Job<'a> {
     stopping: bool,
 }
 
-impl Job<'_> {
+impl Keeper<'_> {
     fn start(
         &mut self,
         args: &Args,
