@@ -34,6 +34,8 @@ BLOCKS_NOT_RUN = {
     ("cuda-testing.md", "without-a-gpu"): "these are parts of `make test-cuda`",
     ("benchmarks.md", "beside-mpi"): "they install three MPIs, and time them for minutes",
     ("failures.md", "failures"): "a message, whose wording tests/faults/mismatch.rs checks",
+    ("recovery.md", "quorum"): "a message, whose wording tests/faults/partitions.rs checks",
+    ("architecture.md", "architecture"): "a picture",
 }
 # By how it starts: why a line of a shell block is left out.
 LINES_NOT_RUN = {
@@ -53,7 +55,7 @@ LINES_NOT_RUN = {
 HERE = Path(__file__).parent
 BUILT = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / PROFILE
 HOSTS = ROOT / "benches/hosts"
-LAUNCHERS = {"mpirun": "openmpi", "mpiexec": "mpich", "torchrun": "torch"}
+LAUNCHERS = {"mpirun": "openmpi", "prterun": "openmpi", "mpiexec": "mpich", "torchrun": "torch"}
 COMPILERS = {"c": ["cc", "-std=c11"], "cpp": ["c++", "-std=c++11"]}
 # For the launchers: as root, on few cores, and with no real ssh.
 LAUNCHING = {
