@@ -20,11 +20,14 @@ fn sum_of_ranks(comm: &Communicator) -> u64 {
 
 fn be_a_rank() {
     let world = Communicator::from_env().unwrap();
+    println!("\nthis rank has joined");
     assert_eq!(sum_of_ranks(&world), RANKS * (RANKS - 1) / 2);
     // A recovery stops the calls of ranks that are behind, so the first of them must be over.
     let _ = world.barrier();
+    println!("\nthis rank has summed");
     if world.rank() > 0 {
         let (rest, recovery) = world.recover().unwrap();
+        println!("\nthis rank has recovered");
         assert_eq!(recovery.members, Vec::from_iter(1..RANKS as usize));
         assert_eq!(sum_of_ranks(&rest), (RANKS - 1) * (RANKS - 2) / 2);
     }
@@ -40,6 +43,9 @@ fn a_thousand_ranks_start_and_recover_with_256_descriptors() {
     setrlimit(Resource::Nofile, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
     let mut job = collrs(&format!("run -n {RANKS} --"));
     job.arg(std::env::current_exe().unwrap()).args(["--nocapture", "--ignored", "--exact", TEST]);
-    let output = Running::start(job.env("COLLRS_SOCKET_IFNAME", "lo")).succeed();
+    let mut running = Running::start(job.env("COLLRS_SOCKET_IFNAME", "lo"));
+    // Each line has a deadline of its own, since a host with few cores takes long over the whole.
+    let lines = running.lines(usize::MAX);
+    let output = lines.join("\n") + &running.succeed();
     assert_eq!(output.matches("this rank is done").count() as u64, RANKS);
 }

@@ -254,6 +254,12 @@ impl Dialer {
             Some(key) => key,
             None if !may_prove => return Ok(None),
             None => {
+                // A process that cannot be the init's host gets no proof, and no say.
+                let peer = stream.tls.as_ref().and_then(|tls| tls.peer());
+                if request.listener.is_none() && peer.is_some_and(|it| keyring.has_other_host(&it))
+                {
+                    return Err(Refusal::OtherJob.into());
+                }
                 let key = keyring.proof_key(request.wants_key, stream.is_private);
                 let key = *self.proved.insert(key.map_err(Failure::NoKey)?);
                 request.proof = prove(&key, &binding, b"dialer");
@@ -265,17 +271,18 @@ impl Dialer {
             return Ok(None);
         }
         let Some(reply) = stream.read(socket)? else { return Ok(None) };
-        let wrong_key = || Refusal::WrongKey(keyring.cure()).into();
-        let (listener, proof, job_key) = match records::decode(reply)? {
-            Reply::Accepted { listener, proof, key } => (listener, proof, key),
+        let wrong_key = || Failure::from(Refusal::WrongKey(keyring.cure()));
+        let (listener, accepted) = match records::decode(reply)? {
+            Reply::Accepted { listener, proof, key } => (listener, Some((proof, key))),
             Reply::OtherJob => return Err(Refusal::OtherJob.into()),
-            Reply::WrongKey => return Err(wrong_key()),
+            Reply::WrongKey { listener } => (listener, None),
         };
         if !stream.is_true(&listener)
             || request.listener.is_some_and(|name| name != listener.name())
         {
             return Err(Refusal::OtherJob.into());
         }
+        let (proof, job_key) = accepted.ok_or_else(wrong_key)?;
         if !is_proof(&proof, &key, &binding, b"listener")
             || (request.wants_key
                 && !job_key.is_some_and(|key| keyring.take(Key(key), &listener.public)))
@@ -318,7 +325,10 @@ impl Acceptor {
                 Some(reply) => (reply, None),
                 None => {
                     keyring.note_refusal(&socket);
-                    (Reply::WrongKey, Some(Refusal::WrongKey(keyring.cure())))
+                    (
+                        Reply::WrongKey { listener: stream.identity.claim },
+                        Some(Refusal::WrongKey(keyring.cure())),
+                    )
                 }
             },
         };

@@ -68,6 +68,14 @@ impl Keyring {
         self.proof_key(true, false).map(|_| self)
     }
 
+    /// The keys for the communicators of the init that has just given this process its key, if
+    /// another init at the same address could replace that key.
+    pub fn for_communicators(&self) -> Option<Self> {
+        let key =
+            self.key.lock().filter(|_| matches!(self.admission, Admission::KeyFile { .. }))?;
+        Some(Self::shared(wire::digest(&[b"tag", &self.tag, &key.0]), &key.0, None))
+    }
+
     pub fn has_same_secret(&self, other: &Self) -> bool {
         let digest = |keyring: &Self| keyring.secret.as_ref().map(|secret| secret.digest);
         digest(self) == digest(other)
@@ -118,10 +126,14 @@ impl Keyring {
         }
     }
 
+    /// Whether the init's host is known to have another key pair than this.
+    pub(super) fn has_other_host(&self, public: &PublicKey) -> bool {
+        matches!(&self.admission, Admission::PublicKeys { host: Some(host), .. } if host != public)
+    }
+
     /// Takes `key` as the job's, unless `giver` is not its host.
     pub(super) fn take(&self, key: Key, giver: &PublicKey) -> bool {
-        if matches!(&self.admission, Admission::PublicKeys { host: Some(host), .. } if host != giver)
-        {
+        if self.has_other_host(giver) {
             return false;
         }
         *self.key.lock() = Some(key);

@@ -73,7 +73,7 @@ pub struct Request {
 pub enum Reply {
     Accepted { listener: Claim, proof: Proof, key: Option<[u8; 16]> },
     OtherJob,
-    WrongKey,
+    WrongKey { listener: Claim },
 }
 
 pub fn encode(record: &impl Serialize) -> [u8; RECORD_BYTES] {

@@ -156,6 +156,21 @@ fn no_process_can_take_the_name_of_another() {
 }
 
 #[test]
+fn only_the_process_that_was_dialed_can_say_that_the_key_differs() {
+    let mut pair = Pair::new(with_secret("a"), with_secret("b"));
+    pair.listener = Some(pair.identities[1].name());
+    assert!(pair.refusal().starts_with("its key differs"));
+    pair.identities[1].pair = process().pair;
+    assert_eq!(pair.refusal(), Refusal::OtherJob.to_string());
+
+    let ranks = Keyring::of_public_keys(TAG, Some(process().claim.public), &[], None);
+    let ends = Pair::new(Arc::new(ranks), with_secret("b")).run();
+    assert!(matches!(ends[0], Some(Err(Failure::Refused(Refusal::OtherJob)))));
+    // The listener never had a proof to refuse.
+    assert!(!matches!(ends[1], Some(Err(Failure::Refused(_)))));
+}
+
+#[test]
 fn the_host_gives_the_key_to_the_public_keys_that_it_lists() {
     let [host, rank, stranger] = [process(), process(), process()];
     let keyring = |ranks: &[PublicKey], secret: Option<&str>| {

@@ -73,7 +73,13 @@ impl Process {
             group.intents.enter(Intent { list: 0, attempt: 1, round: 0 }, Vec::new())
         });
         protocol.admit(JOB, Admission { ticket: JOB, host_timeout: None });
-        let root = Root { job: JOB, ticket: JOB, address: address(OWN), rank: None };
+        let root = Root {
+            job: JOB,
+            communicator_job: JOB,
+            ticket: JOB,
+            address: address(OWN),
+            rank: None,
+        };
         let client = Client { rank: 0, token: 1, address: address(OWN) };
         let client =
             BootstrapClient::join(&mut protocol.peers, root, client, true, 2, Ok(Parts::default()));

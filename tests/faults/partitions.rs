@@ -1,7 +1,8 @@
 //! The network fails for a while, splits, or resets a connection, and the ranks go on.
 
 use crate::harness::{Kind::*, *};
-use collrs::Result;
+use collrs::{Communicator, Result};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const SHORT: (&str, &str) = ("COLLRS_HOST_TIMEOUT", "4");
@@ -218,4 +219,43 @@ fn a_rank_that_was_shrunk_away_never_goes_on_alone() {
         job[0].signal(rustix::process::Signal::CONT);
         assert_says(promptly(|| job[0].call((), recover)).unwrap_err(), &["no quorum"]);
     });
+}
+
+const KNOWN_ADDRESS: (&str, &str) = ("COLLRS_COMM_ID", "192.0.2.1:5000");
+
+#[test]
+fn an_outage_after_the_ranks_have_met_at_a_known_address_costs_only_the_wait() {
+    if !is_root() {
+        return;
+    }
+    let lan = Lan::ipv4(2);
+    let env = [KNOWN_ADDRESS, ("COLLRS_SECRET", "s"), ("COLLRS_WARN_INTERVAL", "0.2")];
+    let job = lan.job(&[2, 1], &env);
+    let mut pending = job.start_init(Way::Environment, [(0, 0, 3), (2, 2, 3)]);
+    job[2].await_log(&["for rank 1 of 3"]);
+    cut(&lan, 0, 1);
+    pending.extend(job.start_init(Way::Environment, [(1, 1, 3)]));
+    sleep(6.0);
+    // Rank 2's dial gets through before rank 0's.
+    lan.hosts[1].sh("nft flush ruleset");
+    lan.hosts[1].drop_input("tcp flags == syn");
+    lan.hosts[0].sh("nft flush ruleset");
+    sleep(3.0);
+    heal(&lan);
+    assert_eq!(wait_all(pending), vec![Ok(()); 3]);
+    job.exercise();
+}
+
+#[test]
+fn an_init_with_another_rank_0_leaves_the_key_of_a_live_communicator() {
+    static FIRST: std::sync::Mutex<Option<Arc<Communicator>>> = std::sync::Mutex::new(None);
+    let job = Job::spawn(Layout::Tcp, 3, &[]);
+    let join = |seats| wait_all(job.start_init(Way::Environment, seats));
+    assert_eq!(join([(0, 0, 2), (1, 1, 2)]), [Ok(()), Ok(())]);
+    wait_all(job.start_without(&[2], (), |()| *FIRST.lock().unwrap() = Some(comm())));
+    assert_eq!(join([(2, 0, 2), (1, 1, 2)]), [Ok(()), Ok(())]);
+    assert_eq!(wait_all(job.start_without(&[0], (), exercise)), [Ok(()), Ok(())]);
+    // The first communicator has yet to make its data connection.
+    let first = |()| Op::SMALL.on(&FIRST.lock().unwrap().take().unwrap());
+    assert_eq!(wait_all(job.start_without(&[2], (), first)), [Ok(()), Ok(())]);
 }

@@ -285,6 +285,15 @@ impl Dial {
         limits.chain(self.wants_another().then_some(self.next_at)).min()
     }
 
+    /// A route to another host goes with its link, and comes back. One to this host does not.
+    pub fn may_be_an_outage(&self, failure: &Failure) -> bool {
+        let mut ips = self.request.endpoints.iter().filter_map(Endpoint::ip);
+        match failure {
+            Failure::NoRoute(_) => ips.any(|ip| !ip.is_loopback()),
+            failure => matches!(failure, Failure::Silent(_)),
+        }
+    }
+
     /// What has been learnt so far.
     pub fn failure(&self) -> Failure {
         let pending =

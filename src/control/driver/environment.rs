@@ -225,7 +225,8 @@ impl Environment for Deadline<'_> {
             Reservation::new(&processes, sharers.partition_point(|other| *other < rank), budget);
         let arena = thread::with(|driver| {
             driver.memories.retain(|_, slot| slot.strong_count() > 0);
-            let known = driver.memories.entry((context, sharers[0] as u32)).or_default();
+            let known =
+                driver.memories.entry((context, sharers[0] as u32, processes[0])).or_default();
             let arena = known.upgrade().unwrap_or_default();
             *known = Arc::downgrade(&arena);
             arena

@@ -17,8 +17,8 @@ pub struct JobHandle {
 /// A job that is open already keeps its keys.
 pub fn open_job(driver: &mut Driver, keyring: &Arc<Keyring>) -> Result<()> {
     let job = driver.jobs.entry(keyring.tag).or_insert_with(|| {
-        let (refusal, users, listeners, is_shared, own_holders) = Default::default();
-        Job { keyring: keyring.clone(), refusal, users, listeners, is_shared, own_holders }
+        let (refusal, users, listeners, is_shared, own_holders, parent) = Default::default();
+        Job { keyring: keyring.clone(), refusal, users, listeners, is_shared, own_holders, parent }
     });
     if !job.keyring.has_same_secret(keyring) {
         return Err(Error::argument(
@@ -34,6 +34,17 @@ impl JobHandle {
             open_job(driver, keyring)?;
             Ok(Self::of(driver, keyring.tag))
         })
+    }
+
+    /// Opens a job that keeps this one open.
+    pub fn open_child(&self, keyring: Keyring) -> Result<Self> {
+        let child = Self::open(&Arc::new(keyring))?;
+        thread::with(|driver| {
+            if driver.job(child.tag).parent.replace(self.tag).is_none() {
+                driver.job(self.tag).users += 1;
+            }
+        });
+        Ok(child)
     }
 
     /// Another hold on a job that is open.

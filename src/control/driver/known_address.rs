@@ -169,6 +169,7 @@ pub fn dial_host(
     timer: &mut Timer,
 ) -> Result<Address> {
     let (mut pause, mut dial_limit) = (Duration::from_millis(1), DIAL_LIMIT);
+    let mut stalls = 0;
     let absent = || Vec::from_iter(listener.is_none().then_some(0));
     loop {
         let own = |driver: &mut Driver| {
@@ -181,10 +182,14 @@ pub fn dial_host(
         if let Some(own) = thread::with(own) {
             return Ok(own);
         }
-        let (unresolved, endpoints) = match endpoints() {
+        let (unresolved, mut endpoints) = match endpoints() {
             Ok(all) => (String::new(), all),
             Err((why, some)) => (format!("; {why}"), some),
         };
+        // A listener that stalls holds up the addresses after it, so they take turns to go first.
+        if let [_unix, remote @ ..] = &mut endpoints[..] {
+            remote.rotate_left(stalls % remote.len().max(1));
+        }
         let (keyring, purpose) = (keyring.clone(), Purpose::Control);
         let request = Request { keyring, listener, purpose, encrypts: true, endpoints };
         let token = thread::with(|driver| driver.dial(request, Requester::Init));
@@ -206,6 +211,7 @@ pub fn dial_host(
         let end = thread::with(|driver| match driver.dials.remove(&token) {
             Some((unfinished, _)) => {
                 dial_limit *= 2;
+                stalls += 1;
                 Err(match unfinished.failure() {
                     refused @ Failure::Refused(_) => refused,
                     so_far => Failure::Silent(so_far.to_string()),

@@ -134,6 +134,10 @@ impl Listeners {
         Ok(token)
     }
 
+    pub fn is_unix(&self, token: Token) -> bool {
+        self.sockets.get(&token).is_some_and(|(_, is_unix)| *is_unix)
+    }
+
     pub fn remove(&mut self, token: Token) {
         self.sockets.remove(&token);
     }

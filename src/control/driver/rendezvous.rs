@@ -97,10 +97,11 @@ pub(super) fn init_noting(
     if rank >= size {
         return Err(Error::argument(format!("rank is {rank}; expected 0 to {}", size - 1)));
     }
-    let (job, root) =
+    let (_job, root) =
         rendezvous.find(rank, deadline, timer).map_err(|error| error.context("init"))?;
+    let tag = root.job;
     run(calls::init(deadline, root, [rank as u32, size as u32], timer, all_came)).map_err(|error| {
-        let refusal = thread::with(|driver| driver.job(job.tag).refusal.take());
+        let refusal = thread::with(|driver| driver.job(tag).refusal.take());
         refusal.map_or(error, refused_by_maker).context("init")
     })
 }
@@ -165,7 +166,12 @@ impl Rendezvous {
                 (address.clone(), None)
             }
         };
-        let root = Root { job: job.tag, ticket: keyring.ticket()?, address, rank };
+        let job = match keyring.for_communicators() {
+            Some(own) => job.open_child(own)?,
+            None => job,
+        };
+        let ticket = keyring.ticket()?;
+        let root = Root { job: keyring.tag, communicator_job: job.tag, ticket, address, rank };
         Ok((job, root))
     }
 }

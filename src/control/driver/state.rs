@@ -27,11 +27,13 @@ pub struct Job {
     /// Why a peer has refused this process, for the init to report.
     pub refusal: Option<String>,
     pub users: usize,
-    /// The listeners at a known address, while its init is admitting ranks.
+    /// The listeners at a known address, while its init needs them.
     pub listeners: Vec<Token>,
     /// For an id made here: whether its ranks meet here, and how many of this process wait to hear.
     pub is_shared: Arc<AtomicBool>,
     pub own_holders: usize,
+    /// The job of its init, if that is another. A rank that missed the last round still dials with it.
+    pub parent: Option<Name>,
 }
 
 /// Who wants a connection.
@@ -56,8 +58,8 @@ pub struct Driver {
     pub found: HashMap<Token, Result<Address, Failure>>,
     /// By communicator and rank.
     pub ranks: HashMap<(u64, u32), Arc<RankState>>,
-    /// Where a host's memory is expected, by communicator and first rank.
-    pub memories: HashMap<(u64, u32), Weak<OnceLock<Received>>>,
+    /// Where a host's memory is expected, by communicator, first rank and that rank's process.
+    pub memories: HashMap<(u64, u32, Name), Weak<OnceLock<Received>>>,
     pub network: Option<Arc<Network>>,
     channels: HashMap<Token, Channel>,
     /// The addresses that have led to the right host.
@@ -97,10 +99,14 @@ impl Driver {
     /// Closes a job that has no users, unless its init is being hosted here.
     pub fn close_if_done(&mut self, tag: Name) {
         if self.jobs.get(&tag).is_some_and(|job| job.users == 0) && self.protocol.close_job(tag) {
-            self.jobs.remove(&tag);
+            let parent = self.jobs.remove(&tag).and_then(|job| job.parent);
             self.dials.retain(|_, (dial, requester)| {
                 matches!(requester, Requester::Protocol(_)) || dial.request.keyring.tag != tag
             });
+            if let Some(parent) = parent {
+                self.job(parent).users -= 1;
+                self.close_if_done(parent);
+            }
         }
     }
 
@@ -245,10 +251,9 @@ impl Driver {
                 self.poller.forget(&connection.socket);
                 done(Ok(connection));
             }
-            (
-                requester @ Requester::Transport { until, .. },
-                Err(Failure::Silent(_) | Failure::NoRoute(_)),
-            ) if until.is_none_or(|until| now < until) => {
+            (requester @ Requester::Transport { until, .. }, Err(failure))
+                if dial.may_be_an_outage(&failure) && until.is_none_or(|until| now < until) =>
+            {
                 self.dials.insert(
                     token,
                     (Dial::new(dial.request, &self.reached, now + REDIAL), requester),
@@ -309,7 +314,7 @@ impl Driver {
                         rank.tell(|events| events.health.clone_from(&view.health));
                     }
                 }
-                Output::File(label, file) => self.deliver(label, file),
+                Output::File(sender, label, file) => self.deliver(sender, label, file),
                 Output::Joined(tag) => self
                     .jobs
                     .get(&tag)
@@ -321,29 +326,41 @@ impl Driver {
         }
     }
 
-    /// Closes the listeners of a job that admits no more ranks, and the job if that was all.
+    /// Closes the listeners of a job that admits no more ranks, and the job if that was all. Ranks
+    /// on other hosts know only the TCP port, so that stays for them until the bootstrap is over.
     pub fn stop_listening_for(&mut self, tag: Name) {
         if let Some(job) =
             self.jobs.get_mut(&tag).filter(|_| !self.protocol.admissions.contains_key(&tag))
         {
-            job.listeners.drain(..).for_each(|token| self.listeners.remove(token));
+            let keeps_tcp = self.protocol.serves_other_hosts(tag);
+            job.listeners.retain(|token| {
+                let stays = keeps_tcp && !self.listeners.is_unix(*token);
+                if !stays {
+                    self.listeners.remove(*token);
+                }
+                stays
+            });
         }
         self.close_if_done(tag);
     }
 
-    fn deliver(&self, label: Label, Attachment(file): Attachment) {
+    fn deliver(&self, sender: Name, label: Label, Attachment(file): Attachment) {
         let lost = || Err(Error::system("receive shared memory", rustix::io::Errno::TOOMANYREFS));
         let mapping =
             file.and_then(|file| file.downcast_ref::<Received>().cloned()).unwrap_or_else(lost);
         match label {
             Label::Memory { context, first } => {
                 self.memories
-                    .get(&(context, first))
+                    .get(&(context, first, sender))
                     .and_then(Weak::upgrade)
                     .map(|slot| slot.set(mapping));
             }
             Label::Slab { context, from, to, slab, .. } => {
-                if let (Some(rank), Ok(mapping)) = (self.ranks.get(&(context, to)), mapping) {
+                let rank = self.ranks.get(&(context, to)).filter(|rank| {
+                    let member = rank.rank_table.members.get(from as usize);
+                    member.is_some_and(|member| member.address.name == sender)
+                });
+                if let (Some(rank), Ok(mapping)) = (rank, mapping) {
                     mapping.forbid_writes();
                     rank.tell(|events| {
                         events.deliveries.push(Delivery::Slab {

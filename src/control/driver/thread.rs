@@ -15,6 +15,9 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+/// After two panics in a row, the work that is left waits this long.
+const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);
+
 struct Running {
     driver: Driver,
     thread: JoinHandle<()>,
@@ -162,8 +165,11 @@ fn run(poller: &Arc<Poller>) {
         alarm = turn.unwrap_or_else(|panic| {
             let error = Error::from_panic(&*panic);
             emit!(Error, "the control thread failed: {error}");
-            running.driver.protocol.fail_everything(&error);
-            running.settle()
+            let failing = catch_unwind(AssertUnwindSafe(|| {
+                running.driver.protocol.fail_everything(&error);
+                running.settle()
+            }));
+            failing.unwrap_or_else(|_| Some(Instant::now() + PAUSE_AFTER_PANIC))
         });
         running.alarm = alarm;
         if stop_if_done(&mut guard).is_some() {

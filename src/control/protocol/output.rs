@@ -28,7 +28,8 @@ pub enum Output {
     WatchProcess(ConnectionId),
     /// A rank's health, or what it knows of its peers, has changed.
     Changed(GroupId),
-    File(Label, Attachment),
+    /// A descriptor, with the process that sent it.
+    File(Name, Label, Attachment),
     /// A rank has come to the bootstrap of this job, which this process hosts.
     Joined(Name),
     /// That bootstrap admits no more ranks, and may be over.

@@ -126,6 +126,11 @@ impl Protocol {
         }
     }
 
+    /// Whether this process hosts a bootstrap of the job that has ranks on other hosts.
+    pub fn serves_other_hosts(&self, job: Name) -> bool {
+        self.servers.get(&job).is_some_and(|(server, _)| server.spans_hosts())
+    }
+
     /// Forgets the job's bootstrap and gives true, unless this process is still hosting it.
     pub fn close_job(&mut self, job: Name) -> bool {
         let is_serving = self.servers.get(&job).is_some_and(|(server, _)| !server.is_over());
@@ -146,6 +151,11 @@ impl Protocol {
         host_timeout: Option<Duration>,
     ) -> Option<GroupId> {
         let place = table.place_of(&self.peers.name)?;
+        for client in self.clients.values_mut().filter(|it| it.root.communicator_job == job) {
+            if let Some(place) = table.place_of(&client.root.address.name) {
+                client.move_server(&table.at(place).address);
+            }
+        }
         let owner = Owner { job, number: context };
         let new = || Overlay::new(owner, table, place, host_timeout, &mut self.peers);
         let table = self.overlays.entry(context).or_insert_with(new).table.clone();
@@ -365,7 +375,9 @@ impl Protocol {
                     _ => {}
                 }
             }
-            Message::File { label, file } => peers.outputs.push_back(Output::File(label, file)),
+            Message::File { label, file } => {
+                peers.outputs.push_back(Output::File(from, label, file))
+            }
             Message::Ready | Message::Goodbye | Message::Retire => {}
         }
     }

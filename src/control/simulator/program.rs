@@ -23,7 +23,13 @@ pub fn make_id(thread: &Thread, number: u64) -> Root {
     thread.with(|protocol| {
         protocol.admit(job, Admission { ticket: job, host_timeout: thread.limits().host })
     });
-    Root { job, ticket: job, address: Address { name, ..Address::default() }, rank: None }
+    Root {
+        job,
+        communicator_job: job,
+        ticket: job,
+        address: Address { name, ..Address::default() },
+        rank: None,
+    }
 }
 
 /// A rank in a barrier, as the failure detector sees it.

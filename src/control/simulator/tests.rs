@@ -55,6 +55,12 @@ fn every_schedule_keeps_the_invariants() {
     assert!(failures.is_empty(), "{}", failures[..failures.len().min(40)].join("\n"));
 }
 
+/// The schedule has a timeout of 3.3 s, and cuts a path that the recovery does not use.
+#[test]
+fn a_short_timeout_does_not_hide_a_cut_path() {
+    assert_eq!(simulate(45566, NO_BUG).check(), Ok(()));
+}
+
 #[test]
 fn a_seed_replays_its_run_exactly() {
     let traces = || Vec::from_iter((0..100).map(|seed| simulate(seed, NO_BUG).trace));

@@ -390,7 +390,7 @@ impl World {
                     });
                 }
                 Output::Close(end) => self.close(index, end),
-                Output::File(Label::Memory { context, .. }, _) => {
+                Output::File(_, Label::Memory { context, .. }, _) => {
                     node.process.memories.borrow_mut().push(context)
                 }
                 Output::Warning(text) => self.warnings.push((now - self.start, text)),

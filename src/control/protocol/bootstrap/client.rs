@@ -16,6 +16,8 @@ const ASK_PAUSE: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub struct Root {
     pub job: Name,
+    /// The job of the communicator that it makes. At a known address, `job` is that of every init.
+    pub communicator_job: Name,
     /// Follows from the job's key.
     pub ticket: Name,
     pub address: Address,
@@ -75,6 +77,14 @@ impl BootstrapClient {
         peers.hold(client.children.target(&client.parent), true);
         client.tell_parent(peers, join);
         client
+    }
+
+    /// Takes the server's own address, which outlasts a known one.
+    pub fn move_server(&mut self, address: &Address) {
+        self.root.address = address.clone();
+        if self.parent.token == SERVER {
+            self.parent.address = address.clone();
+        }
     }
 
     fn tell_parent(&mut self, peers: &mut Peers, step: Step) {

@@ -58,6 +58,10 @@ impl BootstrapServer {
         self.is_over && self.failure.is_none()
     }
 
+    pub fn spans_hosts(&self) -> bool {
+        !self.trees[0].is_empty()
+    }
+
     pub fn admits(&self) -> bool {
         !self.is_over && self.children.round == 0
     }
@@ -223,7 +227,8 @@ impl BootstrapServer {
         let owner = self.children.owner;
         *self = Self { failure: self.failure.take(), is_over: true, ..Self::new(owner.job) };
         peers.forget(owner);
-        peers.outputs.push_back(Output::Closed(owner.job));
+        // The port must be free before a rank hears of the end, and starts another init there.
+        peers.outputs.push_front(Output::Closed(owner.job));
     }
 
     pub fn run_short(&mut self, peers: &mut Peers, error: &Error) {

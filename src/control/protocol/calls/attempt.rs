@@ -18,6 +18,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 /// After this long it looks for ranks that wait in another call.
 const CONFLICT_DELAY: Duration = Duration::from_millis(50);
+/// A path is known to be cut this long after a probe was sent over it.
+const CUT_NOTICED: Duration = Duration::from_secs(7);
 
 pub struct Attempt<'a, E> {
     pub env: &'a E,
@@ -52,6 +54,44 @@ impl<E: Environment> Attempt<'_, E> {
         }
         let notice = Notice::Withdrawn(self.number, error);
         self.env.with(|protocol| protocol.with(self.parent, |_, scope| scope.publish(notice)));
+    }
+
+    /// A short timeout ends a call before a cut path is noticed. A recovery that did not use that
+    /// path would keep both its ends, so it first lets the probes to other hosts have their time.
+    pub async fn await_probes(&self, timer: &mut Timer) -> Result<()> {
+        let env = self.env;
+        if env.limits().timeout.is_none_or(|timeout| timeout >= CUT_NOTICED) {
+            return Ok(());
+        }
+        let unanswered = |protocol: &mut Protocol| {
+            protocol.with(self.parent, |group, scope| {
+                let is_awaited = |rank: u32| {
+                    scope.host_of(rank) != scope.overlay.host
+                        && scope.view.health.departure(rank as usize).is_none()
+                };
+                let asked = group.asked.iter().filter(|(rank, (since, _))| {
+                    scope.peers.now < *since + CUT_NOTICED && is_awaited(**rank)
+                });
+                Vec::from_iter(asked.map(|(rank, _)| *rank))
+            })
+        };
+        loop {
+            env.check(self.parent.rank as usize)?;
+            let ranks = env.with(unanswered);
+            if ranks.is_empty() {
+                return Ok(());
+            }
+            if env.now() >= timer.due {
+                timer.look(env, &list(&widen(&ranks)), widen(&ranks))?;
+            }
+            env.with(|protocol| {
+                protocol.with(self.parent, |group, scope| {
+                    ranks.iter().for_each(|rank| group.probe(scope, *rank))
+                })
+            });
+            let ready = |protocol: &mut Protocol| unanswered(protocol).is_empty().then_some(());
+            env.wait(timer.due.min(env.now() + FIRST_PAUSE), ready).await;
+        }
     }
 
     /// Votes, and waits for the decision. After the outer error this rank's vote stands, and another
@@ -150,6 +190,12 @@ impl<E: Environment> Attempt<'_, E> {
             recovered.is_some_and(|id| protocol.with(id, |_, scope| scope.overlay.is_established))
         };
         let rule = Rule::Commit { needs_quorum: recovered.is_some() };
-        Ok(self.agree_unless(rule, vote, &mut timer, is_used).await?.map(drop))
+        let decision = self.agree_unless(rule, vote, &mut timer, is_used).await?;
+        if decision.is_ok() {
+            // Every rank has voted, so none needs the offers any more.
+            let offers = Topic { attempt: self.number, step: 1 };
+            self.env.with(|it| it.with(self.parent, |group, _| group.agreements.remove(&offers)));
+        }
+        Ok(decision.map(drop))
     }
 }

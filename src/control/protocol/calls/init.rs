@@ -90,7 +90,7 @@ impl<'a, E: Environment> Rounds<'a, E> {
 
     /// If this rank fails, so does every other, with its reason.
     async fn run(self, root: Root, timer: &mut Timer) -> Result<Child<E::Rank>> {
-        let (env, job) = (self.env, root.job);
+        let (env, job) = (self.env, root.communicator_job);
         // Other hosts must be able to reach a rank that may become their parent.
         let near = env.find_near(&[root.address.name])?;
         let own = env.listen(near.is_none()).and_then(|address| Ok((address, env.introduce()?)));

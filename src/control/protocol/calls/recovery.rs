@@ -123,6 +123,7 @@ impl<R> Attempts<R> {
         let ranks = self.survivors.clone().unwrap_or_else(everyone);
         let attempt = Attempt { env, parent, number: self.round, ranks, call: 0 };
         let (vote, mut timer) = (Parts::one(parent.rank, vote), Timer::new(env, purpose));
+        attempt.await_probes(&mut timer).await?;
         let votes = attempt.agree(Rule::Survivors, vote, &mut timer).await??;
         let survivors = votes.shared(|| {
             let valid = votes.iter().filter(|vote| attempt.ranks.binary_search(&vote.0).is_ok());
