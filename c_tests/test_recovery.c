@@ -372,11 +372,20 @@ static void newcomer_never_comes(int rank, int size) {
   OK(collrsCommDestroy(comm));
 }
 
+static void grow_reads_the_environment_again(int rank, int size) {
+  collrsComm_t comm = prepare_growth(rank, size), next;
+  setenv("COLLRS_INIT_TIMEOUT", "0.5", 1);
+  CHECK(grow(comm, rank, size + 1, &next) != collrsSuccess && !next);
+  CHECK(strstr(collrsGetLastError(NULL), "COLLRS_INIT_TIMEOUT"));
+  OK(collrsCommDestroy(comm));
+}
+
 TEST(recovery_grow) {
   shared = shared_memory(sizeof *shared);
   run_processes(5, grown);
   run_processes(5, member_dies_before_growth);
   run_processes(3, newcomer_never_comes);
+  run_processes(2, grow_reads_the_environment_again);
 }
 
 static void *watch_then_time_out(void *comm) {

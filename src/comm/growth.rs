@@ -52,7 +52,8 @@ impl Communicator {
         let outcome = share_id(parent, formed, id)
             .and_then(|id| {
                 let UniqueId(id) = used.insert(id);
-                self.among(&parent.state, |member, deadline| {
+                // A grow is an init, so it has the settings that the newcomers read.
+                self.among_under(&self.state.settings, &parent.state, |member, deadline| {
                     control::grow(member, id, size, deadline)
                 })
             })

@@ -149,7 +149,13 @@ fn memory_runs_out_on_one_rank() {
                 let used = own::status("VmSize".into()) << 10;
                 own::limit(Resource::As, Some(used + (48 << 20)));
             });
-            assert_all_blame(promptly(|| join_and_work(&job)), poor, "ulimit -v");
+            let results = promptly(|| join_and_work(&job));
+            if layout == Layout::Tcp {
+                // Its buffers do not grow with the setting.
+                results.into_iter().for_each(Result::unwrap);
+            } else {
+                assert_all_blame(results, poor, "ulimit -v");
+            }
         }
     });
 }
