@@ -151,7 +151,9 @@ def open_mpi_options(layout: Layout, ranks: int) -> list[str]:
     crowded = "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
     tcp = "--mca btl self,tcp --mca btl_tcp_if_include"
     hosts = ",".join(f"h{host + 1}" for host in range(ranks))
-    apart = f"--host {hosts} --leave-session-attached --mca plm_rsh_agent {shlex.quote(str(ON_HOST))}"
+    apart = (
+        f"--host {hosts} --leave-session-attached --mca plm_rsh_agent {shlex.quote(str(ON_HOST))}"
+    )
     # Each host would bind its one rank to its first core, and all have the same cores.
     cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     own = f"$(echo {cpus} | cut -d, -f$((OMPI_COMM_WORLD_RANK + 1)))"

@@ -100,7 +100,7 @@ class _Rendezvous:
                         ready_at = time.monotonic() + 3 * _CHECK_PERIOD
                     tokens[rank] = token
             latest = self._read("replaced")
-            if latest != replaced and latest in map(str.encode, tokens.values()):
+            if latest != replaced and latest in [token.encode() for token in tokens.values()]:
                 replaced, ready_at = latest, time.monotonic() + 3 * _CHECK_PERIOD
             self._hear_objection(tokens)
             others = [token for rank, token in tokens.items() if rank]
