@@ -61,6 +61,8 @@ COMPILERS = {"c": ["cc", "-std=c11"], "cpp": ["c++", "-std=c++11"]}
 LAUNCHING = {
     "OMPI_ALLOW_RUN_AS_ROOT": 1,
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+    "PRTE_ALLOW_RUN_AS_ROOT": 1,
+    "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
     "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
     "HYDRA_LAUNCHER_EXEC": HOSTS / "on-host",
