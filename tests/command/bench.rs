@@ -133,9 +133,9 @@ fn the_suites_have_their_variants_and_sizes() {
 
 #[test]
 fn a_variant_has_its_setting_and_its_root() {
-    let mut command = collrs("bench -n 2 -s chunk --values 64 -o allreduce -b 64K -e 64K");
+    let mut command = collrs("bench -n 2 -s chunk --values 64 -o allreduce -b 4M -e 4M");
     let rows = rows_of(command.env("COLLRS_ALGO", "two-shot"));
-    assert!(rows[1]["ratio"].as_f64().unwrap() > 1.5, "512 segments cost nothing: {}", rows[1]);
+    assert!(rows[1]["ratio"].as_f64().unwrap() > 1.5, "segments cost nothing: {}", rows[1]);
 
     let stats = folder("roots");
     let mut command = collrs("bench -n 3 -s roots -o scatter -b 12 -e 12");
