@@ -312,6 +312,13 @@ impl Protocol {
                             peers.outputs.push_back(Output::Joined(job));
                         }
                         _ if self.servers.get(&job).is_some_and(|it| it.1.ticket == *ticket) => {}
+                        // A moment later, its dial would have failed in the same way.
+                        _ if from != peers.name => {
+                            let text = "the process that made the unique id no longer waits for \
+                                        it; an id serves one init, while its maker lives";
+                            let error = Error::remote(text).with_fault(Fault::Left, Vec::new());
+                            return peers.reply(from, answer(Step::Abort(error)));
+                        }
                         _ => return peers.reply(from, answer(BootstrapServer::refusal(None))),
                     }
                 }
