@@ -61,6 +61,7 @@ include tests/rules.mk
 include tests/cuda/rules.mk
 include tests/mpi/rules.mk
 include benches/rules.mk
+include tests/arm/rules.mk
 
 lint: lint-python
 	$(CARGO) fmt --check
