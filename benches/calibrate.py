@@ -1,8 +1,11 @@
 """Compares the simulator with real ranks on rate-limited network namespaces.
 
 A link's bandwidth and latency are fitted on two hosts, and its congestion on five and seven. The
-comparison uses other layouts, and fails if its median error from 1 MiB up is over 20%.
-This needs root, or unprivileged user namespaces, and an idle machine.
+comparison has 8 ranks on 8, 4 and 2 hosts, with links of 200 Mbit/s. It predicts four collectives in
+groups of 8, 4 and 2, with the library's own algorithms and with eight forced ones.
+It fails if its median error from 1 MiB up is over 20%.
+
+This takes two minutes. It needs root, or unprivileged user namespaces, and an idle machine.
 """
 
 import argparse

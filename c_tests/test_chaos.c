@@ -1,4 +1,11 @@
-/* The supervisor of the chaos soak. CHAOS_SEED and CHAOS_FAULTS choose the run. */
+/* The supervisor of the chaos soak. CHAOS_SEED and CHAOS_FAULTS choose the run, and a failure prints
+ * its seed. The seed fixes the random choices, but not the timing.
+ *
+ * Up to 8 workers make random collectives, splits and messages, over shared memory, TCP and mixed
+ * hosts in turn. The supervisor kills them (also in an init, a grow, a shrink or a recovery), stops
+ * them, has them abort, revoke and exit, and adds new ones. It fails on a wrong result, on survivors
+ * that disagree, on an unharmed rank that is left out, on 30 s without progress, and on a descriptor,
+ * thread or shared mapping that outlasts a worker's communicators. */
 #include "chaos.h"
 
 #include <signal.h>

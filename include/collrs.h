@@ -4,11 +4,15 @@
  * Each collrsX has the arguments, enum values and meaning of NCCL's ncclX, and the library exports
  * both names. These rules hold for every call:
  *
- * - A null, destroyed or aborted handle, or an enum value out of range, is refused.
+ * - A null, destroyed or aborted handle, or an enum value out of range, is refused. A handle is a
+ *   checked number, so that holds even if another thread frees it during the call. A process can
+ *   hold 65,536 communicators.
  * - Any other pointer is NULL, or valid for what its parameter describes until the call returns.
  *   In a group, buffers and a split's newcomm stay valid until the outermost end returns.
  *   The buffers of a call in stream order stay valid until the stream has passed it.
- * - Counts are in elements. A call's two buffers are apart, or in its in-place form.
+ * - Counts are in elements. A call's two buffers are apart, or in its in-place form; any other
+ *   overlap is refused. A buffer that a rank does not use may be NULL.
+ * - A collective with a count of zero returns at once, but all ranks must still make it.
  * - The library owns the strings that it returns, and frees nothing that the caller allocated.
  * - All ranks make the same collective calls in the same order, so one thread at a time makes them
  *   on a handle. Any thread may send, receive, query or abort.
@@ -153,7 +157,8 @@
 
 /**
  * If the peer has gone or failed, this call alone fails, and the communicator goes on. An abort
- * drops it without failing the peers. It does not wait for earlier work on the same memory.
+ * drops it without failing the peers. It does not wait for earlier work on the same memory. Use it
+ * with `collrsExitFailsDependents`, or a death still fails the communicator.
  */
 #define COLLRS_MESSAGE_INDEPENDENT 2
 
@@ -263,8 +268,8 @@ typedef enum {
    */
   collrsStatMemPersist = 2,
   /**
-   * The bytes of host memory that this rank sets aside for staging and scratch. Pages that no
-   * call has touched are counted, though they cost nothing.
+   * The bytes that this rank sets aside for staging and scratch, on the host and for its device.
+   * Pages that no call has touched are counted, though they cost nothing.
    */
   collrsStatMemTotal = 3,
 } collrsCommMemStat_t;
@@ -360,7 +365,9 @@ typedef enum {
    */
   collrsExitFailsAll = 0,
   /**
-   * It fails only once a call needs that peer. This is the default under NCCL's names.
+   * It fails only once a call needs that peer, or a rank that has failed for want of it. Every
+   * collective that the peer had not finished may count as such a call. This is the default
+   * under NCCL's names.
    */
   collrsExitFailsDependents = 1,
 } collrsExitPolicy_t;
@@ -753,7 +760,8 @@ typedef struct {
  * is gone. They lie back to back, from an address that is aligned as `malloc`'s are.
  *
  * A call sets its `*result` to NULL at once, and to a new object when it succeeds. In a group,
- * `result` must stay valid as long as the buffers.
+ * `result` must stay valid as long as the buffers. If a rank cannot allocate its result, it gets
+ * `collrsSystemError`, and the communicator fails on every rank.
  */
 typedef collrsBlobs *collrsBlobs_t;
 
@@ -911,6 +919,10 @@ collrsResult_t collrsCommInitRank(collrsComm_t *comm, int nranks, collrsUniqueId
  * `collrsCommInitRank` with options; a NULL `config` means the defaults. With `blocking` 0 it
  * returns `collrsInProgress` at once: poll `collrsCommGetAsyncError`, and free the handle
  * whatever the outcome.
+ *
+ * While it is in progress, only that call and `collrsCommAbort` accept it. Its communication on
+ * host memory still completes before the call returns. After a non-blocking split, shrink or
+ * recovery has failed or timed out, the parent serves only queries, destroy and abort.
  */
 collrsResult_t collrsCommInitRankConfig(collrsComm_t *comm,
                                         int nranks,
@@ -948,6 +960,9 @@ collrsResult_t collrsCommInitAll(collrsComm_t *comms, int ndev, const int *devli
  * new communicator, ordered by `key` and then by their rank in `comm`. `COLLRS_SPLIT_NOCOLOR`
  * gives NULL. A NULL `config` inherits the parent's. If `comm` is non-blocking, `*newcomm` is
  * filled later: poll `comm` with `collrsCommGetAsyncError`.
+ *
+ * It is one collective call on `comm`. The new communicator has the settings of `comm`, and does
+ * not read the environment again.
  */
 collrsResult_t collrsCommSplit(collrsComm_t comm,
                                int color,
@@ -960,6 +975,10 @@ collrsResult_t collrsCommSplit(collrsComm_t comm,
  * that differ from it only along `axes`. They keep their order. `shape` has `ndims` lengths, whose
  * product is the rank count; `axes` has `naxes` different indices into it, in any order. All ranks
  * call it, with the same shape and set of axes. The rest is as for `collrsCommSplit`.
+ *
+ * With the shape {4, 4, 2} and the axes {0, 2}, rank 0 is with ranks 1, 8, 9, 16, 17, 24 and 25.
+ * With no axis, each rank is alone. If ranks give different shapes or axes, all get
+ * `collrsInvalidUsage`, and `comm` stays usable.
  */
 collrsResult_t collrsCommSplitMesh(collrsComm_t comm,
                                    int ndims,
@@ -1015,6 +1034,10 @@ collrsResult_t collrsCommAbort(collrsComm_t comm);
  * was when it timed out. Both arrays need room for every rank, and are filled in ascending order.
  * Any output may be NULL. Any thread may call this. While another waits in a call, finding the
  * absent ranks takes about a third of a second.
+ *
+ * The ranks that a fault is about are those that died, left, aborted, revoked or broke, or the two
+ * that disagree. A timeout has only absent ranks. After any other fault, the absent ranks are
+ * those that hold up a recovery.
  */
 collrsResult_t collrsCommGetFault(collrsComm_t comm,
                                   collrsFault_t *fault,
@@ -1033,6 +1056,7 @@ collrsResult_t collrsCommGetCompleted(collrsComm_t comm, unsigned long long *com
  * Sets how long a call of this rank may wait for a peer before it gives `collrsTimeout`, in place
  * of `COLLRS_TIMEOUT`. Zero is for ever. Any thread may call this. It reaches a collective or a
  * message that is waiting already, and the communicators that are made from `comm` afterwards.
+ * When it expires in a collective, ranks that have no timeout get `collrsRemoteError`.
  */
 collrsResult_t collrsCommSetTimeout(collrsComm_t comm, double seconds);
 
@@ -1041,6 +1065,10 @@ collrsResult_t collrsCommSetTimeout(collrsComm_t comm, double seconds);
  * waits for no peer. Calls that cannot finish fail, and later ones give `collrsInvalidUsage`.
  * Shrink, recover, destroy and abort remain valid, and split once all ranks have revoked; a
  * finalize or a second revoke is refused. It acts at once, even in a group. NULL is accepted.
+ *
+ * Such a split fails if another rank recovers instead. On a rank that has revoked,
+ * `collrsCommGetAsyncError` gives success, which is how an NCCL program learns that the revoke is
+ * over; `collrsCommGetFault` still gives the fault.
  */
 collrsResult_t collrsCommRevoke(collrsComm_t comm, int revokeFlags);
 
@@ -1049,6 +1077,14 @@ collrsResult_t collrsCommRevoke(collrsComm_t comm, int revokeFlags);
  * that stay call, with the same list in any order; the excluded may be alive, stopped or dead, and
  * `comm` may have failed. The list must not be empty or name the caller. Either all callers that
  * survive get the communicator, or none does. `config` and `newcomm` are as in `collrsCommSplit`.
+ *
+ * Callers can differ only if one times out or aborts in the last step. If a rank that should stay
+ * has gone, the shrink fails and names it, and another list can be tried. It asks for no quorum.
+ *
+ * Ranks that would wait for each other, because their lists differ or some of them recover, get
+ * `collrsInvalidUsage` and can try again. So does a rank that waits for one which has shrunk a
+ * failed `comm` without it. A healthy `comm` may be shrunk several times with different lists, so
+ * there such a rank counts as late.
  */
 collrsResult_t collrsCommShrink(collrsComm_t comm,
                                 const int *excludeRanksList,
@@ -1059,14 +1095,23 @@ collrsResult_t collrsCommShrink(collrsComm_t comm,
 
 /**
  * A shrink that needs no list. It revokes `comm`, and makes a communicator of the ranks that are
- * left, in their order. A rank is left out if it has died, or has aborted or destroyed `comm`;
- * every other rank must call. All get the same answers: `members`, which needs room for every rank
- * of `comm`, gets each new rank's old number, and `*completed` the number of the last collective
- * on `comm` that all of them completed. Both may be NULL, and stay valid as long as `newcomm`.
- * `config` and `newcomm` are as in `collrsCommSplit`.
+ * left, in their order. A rank is left out if its process has ended, its host was given up, or it
+ * has aborted, finalized or destroyed `comm`; every other rank must call. Both ends of a
+ * connection that was reset stay in. After a split of the network, the ranks without a quorum get
+ * `collrsRemoteError`.
  *
- * The new communicator can have lost a rank already; it then fails, and is recovered in its turn.
- * After `collrsTimeout`, call again to go on waiting, or shrink without the absent ranks.
+ * All get the same answers: `members`, which needs room for every rank of `comm`, gets each new
+ * rank's old number, and `*completed` the number of the last collective on `comm` that all of them
+ * completed. Both may be NULL, and stay valid as long as `newcomm`. `config` and `newcomm` are as
+ * in `collrsCommSplit`.
+ *
+ * Any rank may die during the call. So the new communicator can have lost a rank already; it then
+ * fails, and is recovered in its turn.
+ *
+ * A stopped or late rank is waited for, with a warning. With a timeout the call gives
+ * `collrsTimeout`, and `collrsCommGetFault` lists the absent ranks. Then call again to go on
+ * waiting, kill them and call again, or have all the others shrink without them. A cut path takes
+ * up to 7 s to show, so a shorter timeout may expire first.
  */
 collrsResult_t collrsCommRecover(collrsComm_t comm,
                                  collrsComm_t *newcomm,
@@ -1087,6 +1132,10 @@ collrsResult_t collrsCommGetUniqueId(collrsComm_t comm, collrsUniqueId *uniqueId
  * Either all members that survive get the new communicator, or none does; `comm` stays usable
  * unless one of its own ranks failed. `*newcomm` is set as by `collrsCommInitRankConfig`, and a
  * member's NULL `config` inherits from `comm`.
+ *
+ * `comm` must be healthy, and its members call this as they would a collective. A newcomer that
+ * never comes is waited for until `COLLRS_INIT_TIMEOUT`, or the timeout of `comm`. If the members
+ * give up just as a newcomer finishes, its first collective fails.
  */
 collrsResult_t collrsCommGrow(collrsComm_t comm,
                               int nRanks,
@@ -1096,7 +1145,8 @@ collrsResult_t collrsCommGrow(collrsComm_t comm,
                               const collrsConfig_t *config);
 
 /**
- * Sets this rank's policy, on `comm` and on the communicators that are made from it afterwards.
+ * Sets this rank's policy, on `comm` and on the communicators that are made from it afterwards. A
+ * mismatch, a timeout or a revoke stops the communicator under either policy.
  */
 collrsResult_t collrsCommSetExitPolicy(collrsComm_t comm, collrsExitPolicy_t policy);
 
@@ -1130,6 +1180,17 @@ collrsResult_t collrsCommQueryProperties(collrsComm_t comm, collrsCommProperties
  * Stores in `*ptr` the address of `size` zeroed bytes of host memory, or NULL if `size` is zero or
  * the call fails. The other ranks of the host map it, and reduce and copy straight from it. Any
  * other memory serves as a buffer too, and ranks may mix the kinds in one call.
+ *
+ * - It takes whole pages, which `collrsMemFree` gives back to the system.
+ * - From 2 MiB it is put on huge pages, where Linux (from 6.1) has them. That makes it resident at
+ *   once, on the calling thread's NUMA node.
+ * - Allocations share a few sealed `memfd` files, so a peer that may read one can read the others
+ *   in its file. If no file can be made, the memory is ordinary.
+ * - A forked child gets its own copy. Shared pages cannot be copied on write, so `fork` copies
+ *   those in use at once. If the address space has no room for that, the child keeps its own
+ *   writes but sees its parent's later ones. `posix_spawn` and `vfork` copy nothing.
+ * - If this process dies, its pages are released when its peers have destroyed their communicators
+ *   with it.
  */
 collrsResult_t collrsMemAllocHost(void **ptr, size_t size);
 
@@ -1188,6 +1249,12 @@ collrsResult_t collrsRedOpCreatePreMulSum(collrsRedOp_t *op,
  * call that uses it counts in these elements, whatever its `datatype`. `combine` sees the ranks in
  * the fixed tree, so it need be neither commutative nor associative. `context` is passed to it, and
  * must stay valid until those calls have ended.
+ *
+ * An element has from 1 byte to 4 GiB - 1. The order is the same whatever `COLLRS_ALGO` and
+ * `COLLRS_DETERMINISTIC` say. `combine` must compute the same on every rank, which no library can
+ * check. One reduction may call it many times, each with a batch of whole elements, and a
+ * communicator of one rank never does. Its communicator is busy until it returns, so a request
+ * there cannot complete meanwhile. It may abort the communicator.
  */
 collrsResult_t collrsRedOpCreateCustom(collrsRedOp_t *op,
                                        collrsReduceFn_t combine,
@@ -1273,7 +1340,7 @@ collrsResult_t collrsReduceScatter(const void *sendbuff,
 
 /**
  * Both buffers hold a block of `count` elements for each rank. Block `j` of rank `i`'s `sendbuff`
- * becomes block `i` of rank `j`'s `recvbuff`.
+ * becomes block `i` of rank `j`'s `recvbuff`. In place when `sendbuff == recvbuff`.
  */
 collrsResult_t collrsAlltoAll(const void *sendbuff,
                               void *recvbuff,
@@ -1314,7 +1381,8 @@ collrsResult_t collrsBarrier(collrsComm_t comm, collrsStream_t stream);
 /**
  * Sends `count` elements to `peer`, whose `collrsRecv` must give the same count and type. Messages
  * to one peer keep their order. It may block until the peer receives, so put sends and receives
- * that depend on each other in one group. A send to self needs its receive in the same group.
+ * that depend on each other in one group. A send to self needs its receive in the same group. An
+ * empty message counts as one.
  */
 collrsResult_t collrsSend(const void *sendbuff,
                           size_t count,
@@ -1336,6 +1404,11 @@ collrsResult_t collrsRecv(void *recvbuff,
 /**
  * `collrsSend` with a `tag` of 0 or more, which only a receive with the same tag takes. The tag of
  * `collrsSend` and `collrsRecv` is 0. Messages with one tag from one rank keep their order.
+ *
+ * A send of up to 64 KiB does not wait for its receive while the link has room, and the receiver
+ * keeps such messages that it has to read past. A larger send waits, because keeping every message
+ * would take unbounded memory. So start it in a group or in the background if its receiver takes
+ * another tag first.
  */
 collrsResult_t collrsSendTagged(const void *sendbuff,
                                 size_t count,
@@ -1348,6 +1421,9 @@ collrsResult_t collrsSendTagged(const void *sendbuff,
 /**
  * Receives the next message with `tag` from `peer`, which may be `COLLRS_ANY_SOURCE`. Unless
  * `source` is NULL it gets the sender's rank. It is host memory, and stays valid as long as the buffer.
+ *
+ * There is no wildcard tag. If the count or the type differs from the message's, the communicator
+ * fails. A receive from any source fails once every other rank has left.
  */
 collrsResult_t collrsRecvTagged(void *recvbuff,
                                 size_t count,
@@ -1485,6 +1561,10 @@ collrsResult_t collrsScatterConfig(const void *sendbuff,
  * In every call whose name ends in V, the arrays have an entry for each rank, and are read before
  * the call returns, even in a group. NULL offsets put the blocks back to back. Blocks may be empty,
  * leave gaps and lie in any order, but those that are written may not overlap.
+ *
+ * Sizes that overflow are refused, and so are different counts for this rank's own block in its
+ * two buffers. If two ranks disagree on the count of a block between them, the communicator fails
+ * with an error that names both. A rank that only sent may see that in a later call.
  */
 collrsResult_t collrsAllGatherV(const void *sendbuff,
                                 size_t sendcount,
@@ -1542,7 +1622,7 @@ collrsResult_t collrsScatterV(const void *sendbuff,
 
 /**
  * Block `j` of rank `i`'s `sendbuff` becomes block `i` of rank `j`'s `recvbuff`, and the two must
- * have the same count. In place when the buffers, the counts and the offsets are equal.
+ * have the same count. A block is in place if it is the same memory in both buffers.
  */
 collrsResult_t collrsAlltoAllV(const void *sendbuff,
                                const size_t *sendcounts,
@@ -1556,7 +1636,8 @@ collrsResult_t collrsAlltoAllV(const void *sendbuff,
 
 /**
  * Gives every rank the root's `bytes` bytes, as the one blob of `*result`. Other ranks' `sendbuff`
- * and `bytes` are unused. A root that wants no copy passes NULL for `result`.
+ * and `bytes` are unused. A root that wants no copy passes NULL for `result`. An allreduce of 40
+ * bytes goes before the payload.
  */
 collrsResult_t collrsBroadcastBytes(const void *sendbuff,
                                     size_t bytes,
@@ -1567,7 +1648,7 @@ collrsResult_t collrsBroadcastBytes(const void *sendbuff,
 
 /**
  * Gives every rank a `*result` whose blob `i` is rank `i`'s `bytes` bytes. The lengths may differ,
- * and may be zero.
+ * and may be zero. An allgather of 16 bytes a rank goes before the payload.
  */
 collrsResult_t collrsAllGatherBytes(const void *sendbuff,
                                     size_t bytes,
@@ -1584,6 +1665,11 @@ collrsResult_t collrsAllGatherBytes(const void *sendbuff,
  * All ranks make the call. A rank lists another as a source exactly if the other lists it as a
  * destination, with or without messages; otherwise all get `collrsInvalidUsage`, with a text that
  * names such a pair, and the communicator stays usable. A rank may list itself.
+ *
+ * A peer that is out of range or listed twice is refused. An allreduce of 40 bytes and two rounds
+ * among neighbours go before the payload. Apart from that allreduce, time and memory follow a
+ * rank's neighbours and messages, and not the size of the job. For that, the lists are compared by
+ * a 64-bit checksum, which misses a disagreement once in 2^64.
  */
 collrsResult_t collrsSparseAlltoAll(const int *destinations,
                                     size_t ndestinations,
@@ -1618,9 +1704,10 @@ collrsResult_t collrsBlobsFree(collrsBlobs_t blobs);
 
 /**
  * Sets the most bytes in one blob or message of this rank's later `collrsBroadcastBytes`,
- * `collrsAllGatherBytes` and `collrsSparseAlltoAll`. It is 1 GiB at first, and a split inherits it.
- * A length above the least of the ranks' limits gives `collrsInvalidArgument` on every rank, before
- * memory is allocated for it, and the communicator stays usable.
+ * `collrsAllGatherBytes` and `collrsSparseAlltoAll`. It is 1 GiB at first, and a split inherits
+ * it. A length above the least of the ranks' limits gives `collrsInvalidArgument` on every rank,
+ * before memory is allocated for it, and the communicator stays usable. The limit is on each
+ * length, and not on their sum.
  */
 collrsResult_t collrsCommSetLengthLimit(collrsComm_t comm, size_t bytes);
 
@@ -1639,6 +1726,11 @@ collrsResult_t collrsGroupStart(void);
  * Closes a group. The outermost end runs all that was queued, together, and returns when it is
  * done; non-blocking inits and splits give `collrsInProgress` instead. If a call in the group
  * failed, this returns that error and only the finalizes and destroys run.
+ *
+ * It runs the inits and splits first, side by side on temporary threads; then the communication of
+ * all communicators; then the finalizes and destroys. An init cannot share a group with
+ * communication, nor a blocking communicator with a non-blocking one. `collrsCommAbort`,
+ * `collrsCommInitAll` and queries are never queued.
  */
 collrsResult_t collrsGroupEnd(void);
 
@@ -1728,12 +1820,23 @@ collrsResult_t collrsSnapshotDestroy(collrsSnapshot_t snapshot);
 
 /**
  * Closes the outermost group as `collrsGroupEnd` does, but returns at once, with a request in
- * `*request`; after an error that is NULL, and nothing was started. The buffers must stay valid and
- * untouched until the request is complete. The group may hold only communication.
- *
- * Any number of requests can be in flight. A communicator's collectives, blocking or not, run in
- * the order made. Sends and receives run beside them, but wait for earlier work on the same memory.
+ * `*request`; after an error that is NULL, and nothing was started. The buffers must stay valid
+ * and untouched until the request is complete. The group may hold only communication.
  * `collrsCommDestroy` waits for requests, and `collrsCommAbort` ends them with an error.
+ *
+ * A communicator's collectives, blocking or not, run in the order made, and ranks need not agree
+ * on which of them block. Sends and receives run beside them. A group that shares written buffers
+ * with an earlier one on the same communicator waits for it. Later groups pass it, unless that
+ * would reorder collectives, or messages with the same peer and tag.
+ *
+ * The thread that starts a request begins its work, and a thread that tests it or waits for it
+ * goes on. If none does, the communicator's progress thread takes over within 2 ms; it does so at
+ * once for a call of over 1 MiB, a custom operator or a callback. That thread starts with the
+ * first request, and sleeps from 16 ms after the last.
+ *
+ * A process can hold 16,777,216 requests, and as many `collrsBlobs_t`. The time for each request
+ * or message grows at most with the logarithm of the number outstanding, in whatever order they
+ * are posted, matched and waited for.
  */
 collrsResult_t collrsGroupEndAsync(collrsRequest_t *request);
 
@@ -1749,9 +1852,10 @@ collrsResult_t collrsRequestTest(collrsRequest_t request);
 collrsResult_t collrsRequestWait(collrsRequest_t request, double seconds);
 
 /**
- * Has `callback` called once, when the request is complete, or soon if it already is. Callbacks run
- * one at a time on a thread of their own, and may make any call; an error's text is the last error
- * when one starts. A wait can return before they have run.
+ * Has `callback` called once, when the request is complete, or soon if it already is. Callbacks
+ * run one at a time on a thread of their own, and may make any call; an error's text is the last
+ * error when one starts. A wait can return before they have run. One that blocks delays the rest,
+ * so if its peer may be a later callback, start a request instead.
  */
 collrsResult_t collrsRequestOnComplete(collrsRequest_t request,
                                        collrsCompletionFn_t callback,
@@ -1786,6 +1890,7 @@ collrsResult_t collrsSetIdleHook(collrsIdleFn_t hook, void *context);
  * Describes the latest failure of a call by this thread: its text, the fault if it stopped a
  * communicator or an init, and the ranks that this is about: the dead, the absent, or the two that
  * disagree. The text and the array last until the thread's next failure. Any output may be NULL.
+ * It serves a failed init too, which leaves no handle to ask.
  */
 collrsResult_t collrsGetErrorDetails(const char **text,
                                      collrsFault_t *fault,

@@ -38,7 +38,10 @@ inline bool check(collrsResult_t result) {
   return result == collrsSuccess;
 }
 
-/** Derive a specialisation of `DataType` from this, for a type of your own such as a half. */
+/**
+ * Derive a specialisation of `DataType` from this, for a type of your own:
+ * `template <> struct collrs::DataType<half> : collrs::Is<collrsFloat16> {};`
+ */
 template <collrsDataType_t Code> using Is = std::integral_constant<collrsDataType_t, Code>;
 
 /** The element type of `T`, as `DataType<T>::value`. Other types do not compile. */

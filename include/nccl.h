@@ -258,7 +258,7 @@ NCCL_DECLARE_(ncclResult_t, ncclRedOpDestroy, (ncclRedOp_t op, ncclComm_t comm))
 NCCL_DECLARE_(ncclResult_t, ncclGroupStart, (void));
 NCCL_DECLARE_(ncclResult_t, ncclGroupEnd, (void));
 
-/* Communication. It is complete when the call, or the outermost group end, returns. */
+/* Communication. Calls that only move data match on bytes, whatever their types. */
 NCCL_DECLARE_(ncclResult_t, ncclAllReduce, (const void *sendbuff, void *recvbuff, size_t count,
     ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream));
 NCCL_DECLARE_(ncclResult_t, ncclBroadcast, (const void *sendbuff, void *recvbuff, size_t count,
@@ -308,7 +308,10 @@ NCCL_DECLARE_(ncclResult_t, ncclScatterConfig, (const void *sendbuff, void *recv
     ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream,
     const ncclCollConfig_t *config));
 
-/* The NCCL_ variables that collrs reads. */
+/*
+ * The keys are the NCCL_ variables that collrs reads. A value is text, empty if unset, which the
+ * integer calls parse. ncclResetDebugInit reads the log's variables again.
+ */
 NCCL_DECLARE_(ncclResult_t, ncclParamBind, (ncclParamHandle_t *out, const char *key));
 NCCL_DECLARE_(ncclResult_t, ncclParamGetI8, (ncclParamHandle_t h, int8_t *out));
 NCCL_DECLARE_(ncclResult_t, ncclParamGetI16, (ncclParamHandle_t h, int16_t *out));
@@ -326,7 +329,7 @@ NCCL_DECLARE_(ncclResult_t, ncclParamGetAllParameterKeys, (const char ***table, 
 NCCL_DECLARE_(void, ncclParamDumpAll, (void));
 NCCL_DECLARE_(void, ncclResetDebugInit, (void));
 
-/* Accepted with no effect. Handles and windows are NULL. */
+/* Accepted with no effect, beyond a check of their arguments. Handles and windows are NULL. */
 NCCL_DECLARE_(ncclResult_t, ncclCommRegister, (ncclComm_t comm, void *buff, size_t size,
     void **handle));
 NCCL_DECLARE_(ncclResult_t, ncclCommDeregister, (ncclComm_t comm, void *handle));
@@ -338,9 +341,16 @@ NCCL_DECLARE_(ncclResult_t, ncclWinGetUserPtr, (ncclComm_t comm, ncclWindow_t wi
 NCCL_DECLARE_(ncclResult_t, ncclCommSuspend, (ncclComm_t comm, int flags));
 NCCL_DECLARE_(ncclResult_t, ncclCommResume, (ncclComm_t comm));
 
-/* Sets or clears the secret of later ids and inits. Traffic between hosts is encrypted either way. */
+/*
+ * The pre-shared key, of 32 bytes or more, becomes the secret of later ids and inits. NULL or the
+ * mode NONE clears it. Traffic between hosts is encrypted either way.
+ */
 NCCL_DECLARE_(ncclResult_t, ncclSetEncryption, (const ncclEncryptionConfig_t *config));
+
+/* Gives ncclInvalidUsage. It closes the group, and runs none of its communication. */
 NCCL_DECLARE_(ncclResult_t, ncclGroupSimulateEnd, (ncclSimInfo_t *simInfo));
+
+/* These give ncclInvalidArgument, as NCCL does without one-sided support. */
 NCCL_DECLARE_(ncclResult_t, ncclPutSignal, (const void *buff, size_t count, ncclDataType_t datatype,
     int peer, ncclWindow_t win, size_t offset, int sigIdx, int ctx, unsigned int flags,
     ncclComm_t comm, cudaStream_t stream));

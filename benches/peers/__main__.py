@@ -1,4 +1,11 @@
-"""Times collrs beside Open MPI, MPICH and Intel MPI. It needs a release build."""
+"""Times collrs beside Open MPI, MPICH and Intel MPI. It needs a release build.
+
+`make bench-peers` installs those under build/peers, from conda-forge (with micromamba) and PyPI.
+Each runs under its own launcher, through an adapter that gives it collrs's C names. Each job has a
+private network, which needs root or unprivileged user namespaces. `--with ucc` adds Open MPI with
+UCC's collectives to `patterns` and `grid`, and `--with oneccl` adds oneCCL to `grid`.
+src/bin/collrs/timer/patterns.rs describes each pattern.
+"""
 
 import argparse
 import dataclasses
@@ -43,7 +50,12 @@ def variant(text: str) -> Variant:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="benches/peers", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="benches/peers",
+        description=__doc__,
+        epilog="suites:\n" + "\n".join(f"  {name:9} {it.__doc__}" for name, it in SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     operations = [*ALL_OPERATIONS, *PATTERN_SIZES]
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")

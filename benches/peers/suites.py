@@ -109,6 +109,7 @@ def stream(
 
 
 def grid(runner: Runner, options: Options) -> Record:
+    """One call repeated on 2 pinned ranks, from 32 B to 64 MiB, beside all three MPIs."""
     libraries = EVERY_LIBRARY + options.extras("ucc", "oneccl")
     return stream(runner, options, Layout.PINNED, libraries, GRID_SIZES)
 
@@ -152,10 +153,12 @@ def narrow(runner: Runner, options: Options) -> Record:
 
 
 def crowded(runner: Runner, options: Options) -> Record:
+    """The grid to 4 MiB with 8 ranks on 2 cores, beside an Open MPI that yields when idle."""
     return stream(runner, options, Layout.TWO_CORES, [COLLRS, OPEN_MPI], GRID_SIZES[:-1])
 
 
 def tcp(runner: Runner, options: Options) -> Record:
+    """The grid over TCP on loopback, beside Open MPI."""
     return stream(runner, options, Layout.PINNED_TCP, [COLLRS, OPEN_MPI], GRID_SIZES)
 
 

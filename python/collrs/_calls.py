@@ -55,8 +55,24 @@ def _required(call: str, role: str, value: Any) -> Any:
 class Calls(Generic[Done, Received]):
     """The calls on arrays, which a communicator, its `start` and a group all have.
 
-    An array counts as its elements in C order, whatever its shape. `stream` is for arrays in
-    device memory.
+    A call blocks with the GIL released. An operator is "sum", "prod", "min", "max", "avg", "band",
+    "bor", "bxor" or a `PremulSum`.
+
+    An array counts as its elements in C order, whatever its shape or strides. The types are the
+    integers, bool, float16 to float64, the complex types, and bfloat16, float8_e4m3fn and
+    float8_e5m2, which NumPy gets from `ml_dtypes`. `__array_interface__` needs NumPy.
+
+    An output must be writable. An array is read-only if any of its protocols says so, if it is
+    JAX's, or if it takes DLPack's `max_version` and still does not say that it is writable. A torch
+    tensor has no such mark, even one that `torch.from_numpy` made of a read-only array.
+
+    An array in device memory must be C-contiguous. Its call goes on a stream, and returns at once.
+    `stream` is a handle, or a stream of CuPy, torch or `cuda.core`, and first waits for the stream
+    that the array's library is using; keep the array alive until it has used it. Without `stream`,
+    the call takes the current stream of CuPy or torch, or else the one in
+    `__cuda_array_interface__`, or else the legacy stream. A failure on the stream is raised by
+    `check` and by later calls. `start`, the calls on bytes and a receive from any rank take host
+    memory only.
     """
 
     rank: int

@@ -65,7 +65,20 @@ def _integers(name: str, values: Iterable[int]) -> bytes:
 class Communicator(BlobCalls[None, int, memoryview, list[memoryview], dict[int, list[memoryview]]]):
     """One rank's end of a group of ranks, which all make the same collective calls in one order.
 
-    As a context manager it closes when the block ends, and aborts if that raised.
+    As a context manager it closes when the block ends, and aborts if that raised. One thread at a
+    time makes collectives. Any thread may send, receive, wait, query or abort.
+
+    The main thread runs Python's signal handlers every 50 ms while it waits. If one raises, as
+    Ctrl-C's does, the call ends with that exception:
+
+    - After a blocking call, its arrays are no longer in use. The communicator has failed on every
+      rank, with an error that names this one, and `recover` makes a new one.
+    - The making of a communicator fails on the ranks that had come. It cannot be interrupted while
+      it asks Hydra for rank 0's host, or under `COLLRS_COMM_BLOCKING=0`.
+    - After `Request.wait`, the request goes on. After `close`, the communicator is aborted.
+
+    A handler may abort, close or revoke the communicator that its thread is waiting on, but not
+    communicate on it. It may use others.
     """
 
     _handle = 0

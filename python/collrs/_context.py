@@ -98,7 +98,12 @@ atexit.register(set_world, None)
 
 
 def world() -> Communicator:
-    """The communicator of all this job's ranks. The first use in a process waits for them all."""
+    """The communicator of all this job's ranks. The first use in a process waits for them all.
+
+    The job is the first of these that exists: the workers of Ray Train, the ranks of a launcher, or
+    those of torch's default group. Once that group exists, torch's variables may be partly set. A
+    process that is alone has one rank, on which every call works.
+    """
     return _current().comm
 
 
@@ -108,5 +113,10 @@ def barrier() -> None:
 
 
 def broadcast_from_rank_zero(value: T) -> T:
-    """Gives rank 0 its own `value`, and every other rank a copy of that, by pickle."""
+    """Gives rank 0 its own `value`, and every other rank a copy of that, by pickle.
+
+    The value may have any size, and a process that is alone does not pickle it. If rank 0 cannot
+    pickle it, every rank raises `ObjectError`, and the job goes on. If this call meets a `barrier`,
+    every rank raises `MismatchError`.
+    """
     return _current().broadcast_from_rank_zero(value)

@@ -1,6 +1,8 @@
 """Communicators among Ray's actors.
 
-Importing this registers the backend "collrs" of `ray.util.collective` in this process.
+Importing this registers the backend "collrs" of `ray.util.collective` in this process. It has
+every call but the `_multigpu` ones, and `get_group_handle(name).comm` is a group's `Communicator`.
+`COLLRS_INIT_TIMEOUT` and `COLLRS_TIMEOUT` apply to it, and `gloo_timeout` does not.
 """
 
 import contextlib
@@ -33,7 +35,7 @@ def connect(actors: Sequence[Any], *, timeout: float | None = None) -> None:
     In them, `collrs.world()` and the control collectives then use it. Their classes need no
     method for this, and no secret need be set: only public keys pass through Ray. If an actor is
     dead, this raises Ray's error, and if one has not started within `timeout` seconds,
-    `collrs.Timeout`.
+    `collrs.Timeout`. Connecting actors again replaces their job.
     """
     if not actors or len(set(actors)) != len(actors):
         raise ArgumentError("actors must be one or more actor handles, each listed once")

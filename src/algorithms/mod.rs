@@ -3,6 +3,9 @@
 //! Each file opens with its cost for `n` ranks on `h` hosts, where `α` is the latency of a round,
 //! `β` the time to move a byte, and `m` the bytes of the call's larger buffer. `lg n` is rounded
 //! up. Every reduction follows the fixed tree, except on a ring.
+//!
+//! To add one, write a function over a `Builder` in a new file, list it here, give it a formula in
+//! `cost::formulas`, and run `cargo test --lib verify`. `schedule` states the rules.
 
 mod binomial;
 mod bruck;

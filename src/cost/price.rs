@@ -1,4 +1,8 @@
 //! The model's constants, and the time that they give a formula.
+//!
+//! A round costs a latency, plus the time of its busiest resource: a rank, a host's cores, or a
+//! host's link. Where ranks outnumber cores, it also costs a pass of the scheduler over the host's
+//! ranks. The estimates rank the algorithms; they do not predict a call's time.
 
 use super::formulas::Formula;
 use super::patterns::{Layout, Stage, doublings};

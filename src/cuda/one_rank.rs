@@ -1,4 +1,7 @@
 //! With one rank, nearly every call is a copy, which the stream makes by itself.
+//!
+//! The bridge takes the few calls that are more than that: a pre-multiplied sum, a reduction of
+//! `bool` or `f8e5m2`, one with pageable memory or only pinned memory, and the rest of their group.
 
 use super::blocks::{given, taken};
 use super::context::Context;

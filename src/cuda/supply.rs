@@ -3,6 +3,8 @@
 //! Pinning can wait for all work on the process's GPUs, and a stream that a fault holds never ends
 //! by itself. So each communicator that may hold its streams pins enough for one more, and an init
 //! at a busy moment takes that.
+//!
+//! An init takes the reserve if the streams stay busy for 0.25 s, or are held.
 
 use super::context::Context;
 use super::live::{self, Unheld};

@@ -8,6 +8,11 @@
 //!
 //! A host's first rank runs the autotuner, and the others follow it. Left to themselves they would
 //! never stage, since the sender saves the copy and the reader loses the time.
+//!
+//! The unusual way gets a turn of up to four calls after 8 calls and 4 MiB, and then every few
+//! hundred calls. A way is judged by the best of its last three times, because a late peer only
+//! adds time, and must win by a tenth to displace the usual one. A receiver does the same for each
+//! peer's messages of over 64 KiB, by their power of two.
 
 use super::work::PlanKey;
 

@@ -2,6 +2,9 @@
 //! would hide it. One thread gives the real executors a pass each in turn, so the counts repeat.
 //!
 //! `make bench-counts` prints the tables.
+//!
+//! The tests fail if a cache line has two writers, if a large call moves 1% more bytes than the
+//! least, or if a rank in a small call polls more than `2 lg n` cells, and more than 8.
 
 use super::endpoints::Endpoints;
 use super::run::Run;

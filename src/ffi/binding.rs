@@ -49,6 +49,7 @@ pub unsafe extern "C" fn collrsSetIdleHook(
 /// Describes the latest failure of a call by this thread: its text, the fault if it stopped a
 /// communicator or an init, and the ranks that this is about: the dead, the absent, or the two that
 /// disagree. The text and the array last until the thread's next failure. Any output may be NULL.
+/// It serves a failed init too, which leaves no handle to ask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsGetErrorDetails(
     text: *mut *const c_char,

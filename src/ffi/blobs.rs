@@ -17,7 +17,8 @@ pub struct collrsBlobs {}
 /// is gone. They lie back to back, from an address that is aligned as `malloc`'s are.
 ///
 /// A call sets its `*result` to NULL at once, and to a new object when it succeeds. In a group,
-/// `result` must stay valid as long as the buffers.
+/// `result` must stay valid as long as the buffers. If a rank cannot allocate its result, it gets
+/// `collrsSystemError`, and the communicator fails on every rank.
 pub type collrsBlobs_t = *mut collrsBlobs;
 
 static RESULTS: Table<Blobs, MOST_HANDLES> = Table::new();
@@ -50,7 +51,8 @@ unsafe fn sink(result: *mut collrsBlobs_t) -> Result<Sink> {
 }
 
 /// Gives every rank the root's `bytes` bytes, as the one blob of `*result`. Other ranks' `sendbuff`
-/// and `bytes` are unused. A root that wants no copy passes NULL for `result`.
+/// and `bytes` are unused. A root that wants no copy passes NULL for `result`. An allreduce of 40
+/// bytes goes before the payload.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsBroadcastBytes(
     sendbuff: *const c_void,
@@ -72,7 +74,7 @@ pub unsafe extern "C" fn collrsBroadcastBytes(
 }
 
 /// Gives every rank a `*result` whose blob `i` is rank `i`'s `bytes` bytes. The lengths may differ,
-/// and may be zero.
+/// and may be zero. An allgather of 16 bytes a rank goes before the payload.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsAllGatherBytes(
     sendbuff: *const c_void,
@@ -100,6 +102,11 @@ pub unsafe extern "C" fn collrsAllGatherBytes(
 /// All ranks make the call. A rank lists another as a source exactly if the other lists it as a
 /// destination, with or without messages; otherwise all get `collrsInvalidUsage`, with a text that
 /// names such a pair, and the communicator stays usable. A rank may list itself.
+///
+/// A peer that is out of range or listed twice is refused. An allreduce of 40 bytes and two rounds
+/// among neighbours go before the payload. Apart from that allreduce, time and memory follow a
+/// rank's neighbours and messages, and not the size of the job. For that, the lists are compared by
+/// a 64-bit checksum, which misses a disagreement once in 2^64.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsSparseAlltoAll(
     destinations: *const c_int,
@@ -183,9 +190,10 @@ pub extern "C" fn collrsBlobsFree(blobs: collrsBlobs_t) -> collrsResult_t {
 }
 
 /// Sets the most bytes in one blob or message of this rank's later `collrsBroadcastBytes`,
-/// `collrsAllGatherBytes` and `collrsSparseAlltoAll`. It is 1 GiB at first, and a split inherits it.
-/// A length above the least of the ranks' limits gives `collrsInvalidArgument` on every rank, before
-/// memory is allocated for it, and the communicator stays usable.
+/// `collrsAllGatherBytes` and `collrsSparseAlltoAll`. It is 1 GiB at first, and a split inherits
+/// it. A length above the least of the ranks' limits gives `collrsInvalidArgument` on every rank,
+/// before memory is allocated for it, and the communicator stays usable. The limit is on each
+/// length, and not on their sum.
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsCommSetLengthLimit(comm: collrsComm_t, bytes: usize) -> collrsResult_t {
     guard("collrsCommSetLengthLimit", || {

@@ -244,7 +244,7 @@ pub unsafe extern "C" fn collrsReduceScatter(
 }
 
 /// Both buffers hold a block of `count` elements for each rank. Block `j` of rank `i`'s `sendbuff`
-/// becomes block `i` of rank `j`'s `recvbuff`.
+/// becomes block `i` of rank `j`'s `recvbuff`. In place when `sendbuff == recvbuff`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsAlltoAll(
     sendbuff: *const c_void,

@@ -210,6 +210,11 @@ pub extern "C" fn collrsGroupStart() -> collrsResult_t {
 /// Closes a group. The outermost end runs all that was queued, together, and returns when it is
 /// done; non-blocking inits and splits give `collrsInProgress` instead. If a call in the group
 /// failed, this returns that error and only the finalizes and destroys run.
+///
+/// It runs the inits and splits first, side by side on temporary threads; then the communication of
+/// all communicators; then the finalizes and destroys. An init cannot share a group with
+/// communication, nor a blocking communicator with a non-blocking one. `collrsCommAbort`,
+/// `collrsCommInitAll` and queries are never queued.
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsGroupEnd() -> collrsResult_t {
     guard_call(

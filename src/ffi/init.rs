@@ -32,6 +32,10 @@ pub unsafe extern "C" fn collrsCommInitRank(
 /// `collrsCommInitRank` with options; a NULL `config` means the defaults. With `blocking` 0 it
 /// returns `collrsInProgress` at once: poll `collrsCommGetAsyncError`, and free the handle
 /// whatever the outcome.
+///
+/// While it is in progress, only that call and `collrsCommAbort` accept it. Its communication on
+/// host memory still completes before the call returns. After a non-blocking split, shrink or
+/// recovery has failed or timed out, the parent serves only queries, destroy and abort.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommInitRankConfig(
     comm: *mut collrsComm_t,
@@ -131,6 +135,9 @@ pub unsafe extern "C" fn collrsCommInitAll(
 /// new communicator, ordered by `key` and then by their rank in `comm`. `COLLRS_SPLIT_NOCOLOR`
 /// gives NULL. A NULL `config` inherits the parent's. If `comm` is non-blocking, `*newcomm` is
 /// filled later: poll `comm` with `collrsCommGetAsyncError`.
+///
+/// It is one collective call on `comm`. The new communicator has the settings of `comm`, and does
+/// not read the environment again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommSplit(
     comm: collrsComm_t,
@@ -154,6 +161,10 @@ pub unsafe extern "C" fn collrsCommSplit(
 /// that differ from it only along `axes`. They keep their order. `shape` has `ndims` lengths, whose
 /// product is the rank count; `axes` has `naxes` different indices into it, in any order. All ranks
 /// call it, with the same shape and set of axes. The rest is as for `collrsCommSplit`.
+///
+/// With the shape {4, 4, 2} and the axes {0, 2}, rank 0 is with ranks 1, 8, 9, 16, 17, 24 and 25.
+/// With no axis, each rank is alone. If ranks give different shapes or axes, all get
+/// `collrsInvalidUsage`, and `comm` stays usable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommSplitMesh(
     comm: collrsComm_t,

@@ -25,8 +25,8 @@ pub enum collrsCommMemStat_t {
     collrsStatMemSuspended = 1,
     /// The bytes that a suspend keeps: all.
     collrsStatMemPersist = 2,
-    /// The bytes of host memory that this rank sets aside for staging and scratch. Pages that no
-    /// call has touched are counted, though they cost nothing.
+    /// The bytes that this rank sets aside for staging and scratch, on the host and for its device.
+    /// Pages that no call has touched are counted, though they cost nothing.
     collrsStatMemTotal = 3,
 }
 
@@ -36,6 +36,17 @@ pub type RawMemStat = c_int;
 /// Stores in `*ptr` the address of `size` zeroed bytes of host memory, or NULL if `size` is zero or
 /// the call fails. The other ranks of the host map it, and reduce and copy straight from it. Any
 /// other memory serves as a buffer too, and ranks may mix the kinds in one call.
+///
+/// - It takes whole pages, which `collrsMemFree` gives back to the system.
+/// - From 2 MiB it is put on huge pages, where Linux (from 6.1) has them. That makes it resident at
+///   once, on the calling thread's NUMA node.
+/// - Allocations share a few sealed `memfd` files, so a peer that may read one can read the others
+///   in its file. If no file can be made, the memory is ordinary.
+/// - A forked child gets its own copy. Shared pages cannot be copied on write, so `fork` copies
+///   those in use at once. If the address space has no room for that, the child keeps its own
+///   writes but sees its parent's later ones. `posix_spawn` and `vfork` copy nothing.
+/// - If this process dies, its pages are released when its peers have destroyed their communicators
+///   with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsMemAllocHost(ptr: *mut *mut c_void, size: usize) -> collrsResult_t {
     // SAFETY: the caller's pointer is valid if it is not null.

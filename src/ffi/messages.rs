@@ -81,7 +81,8 @@ unsafe fn message<const IS_SEND: bool, const TAGGED: bool>(
 
 /// Sends `count` elements to `peer`, whose `collrsRecv` must give the same count and type. Messages
 /// to one peer keep their order. It may block until the peer receives, so put sends and receives
-/// that depend on each other in one group. A send to self needs its receive in the same group.
+/// that depend on each other in one group. A send to self needs its receive in the same group. An
+/// empty message counts as one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsSend(
     sendbuff: *const c_void,
@@ -127,6 +128,11 @@ pub unsafe extern "C" fn collrsRecv(
 
 /// `collrsSend` with a `tag` of 0 or more, which only a receive with the same tag takes. The tag of
 /// `collrsSend` and `collrsRecv` is 0. Messages with one tag from one rank keep their order.
+///
+/// A send of up to 64 KiB does not wait for its receive while the link has room, and the receiver
+/// keeps such messages that it has to read past. A larger send waits, because keeping every message
+/// would take unbounded memory. So start it in a group or in the background if its receiver takes
+/// another tag first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsSendTagged(
     sendbuff: *const c_void,
@@ -151,6 +157,9 @@ pub unsafe extern "C" fn collrsSendTagged(
 
 /// Receives the next message with `tag` from `peer`, which may be `COLLRS_ANY_SOURCE`. Unless
 /// `source` is NULL it gets the sender's rank. It is host memory, and stays valid as long as the buffer.
+///
+/// There is no wildcard tag. If the count or the type differs from the message's, the communicator
+/// fails. A receive from any source fails once every other rank has left.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsRecvTagged(
     recvbuff: *mut c_void,
@@ -177,7 +186,8 @@ pub unsafe extern "C" fn collrsRecvTagged(
 /// The receive takes any message of at most its size, and leaves the rest of its buffer alone.
 pub const COLLRS_MESSAGE_UP_TO: c_int = 1;
 /// If the peer has gone or failed, this call alone fails, and the communicator goes on. An abort
-/// drops it without failing the peers. It does not wait for earlier work on the same memory.
+/// drops it without failing the peers. It does not wait for earlier work on the same memory. Use it
+/// with `collrsExitFailsDependents`, or a death still fails the communicator.
 pub const COLLRS_MESSAGE_INDEPENDENT: c_int = 2;
 /// The communicator's timeout does not run while only such calls are waiting.
 pub const COLLRS_MESSAGE_NO_TIMEOUT: c_int = 4;

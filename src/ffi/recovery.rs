@@ -58,6 +58,10 @@ pub(super) fn fault_code(fault: Option<Fault>) -> collrsFault_t {
 /// was when it timed out. Both arrays need room for every rank, and are filled in ascending order.
 /// Any output may be NULL. Any thread may call this. While another waits in a call, finding the
 /// absent ranks takes about a third of a second.
+///
+/// The ranks that a fault is about are those that died, left, aborted, revoked or broke, or the two
+/// that disagree. A timeout has only absent ranks. After any other fault, the absent ranks are
+/// those that hold up a recovery.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommGetFault(
     comm: collrsComm_t,
@@ -101,6 +105,7 @@ pub unsafe extern "C" fn collrsCommGetCompleted(
 /// Sets how long a call of this rank may wait for a peer before it gives `collrsTimeout`, in place
 /// of `COLLRS_TIMEOUT`. Zero is for ever. Any thread may call this. It reaches a collective or a
 /// message that is waiting already, and the communicators that are made from `comm` afterwards.
+/// When it expires in a collective, ranks that have no timeout get `collrsRemoteError`.
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsCommSetTimeout(comm: collrsComm_t, seconds: f64) -> collrsResult_t {
     guard("collrsCommSetTimeout", || {
@@ -115,6 +120,10 @@ pub extern "C" fn collrsCommSetTimeout(comm: collrsComm_t, seconds: f64) -> coll
 /// waits for no peer. Calls that cannot finish fail, and later ones give `collrsInvalidUsage`.
 /// Shrink, recover, destroy and abort remain valid, and split once all ranks have revoked; a
 /// finalize or a second revoke is refused. It acts at once, even in a group. NULL is accepted.
+///
+/// Such a split fails if another rank recovers instead. On a rank that has revoked,
+/// `collrsCommGetAsyncError` gives success, which is how an NCCL program learns that the revoke is
+/// over; `collrsCommGetFault` still gives the fault.
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsCommRevoke(comm: collrsComm_t, revokeFlags: c_int) -> collrsResult_t {
     group::guard("collrsCommRevoke", || {
@@ -132,6 +141,14 @@ pub extern "C" fn collrsCommRevoke(comm: collrsComm_t, revokeFlags: c_int) -> co
 /// that stay call, with the same list in any order; the excluded may be alive, stopped or dead, and
 /// `comm` may have failed. The list must not be empty or name the caller. Either all callers that
 /// survive get the communicator, or none does. `config` and `newcomm` are as in `collrsCommSplit`.
+///
+/// Callers can differ only if one times out or aborts in the last step. If a rank that should stay
+/// has gone, the shrink fails and names it, and another list can be tried. It asks for no quorum.
+///
+/// Ranks that would wait for each other, because their lists differ or some of them recover, get
+/// `collrsInvalidUsage` and can try again. So does a rank that waits for one which has shrunk a
+/// failed `comm` without it. A healthy `comm` may be shrunk several times with different lists, so
+/// there such a rank counts as late.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommShrink(
     comm: collrsComm_t,
@@ -162,14 +179,23 @@ pub unsafe extern "C" fn collrsCommShrink(
 }
 
 /// A shrink that needs no list. It revokes `comm`, and makes a communicator of the ranks that are
-/// left, in their order. A rank is left out if it has died, or has aborted or destroyed `comm`;
-/// every other rank must call. All get the same answers: `members`, which needs room for every rank
-/// of `comm`, gets each new rank's old number, and `*completed` the number of the last collective
-/// on `comm` that all of them completed. Both may be NULL, and stay valid as long as `newcomm`.
-/// `config` and `newcomm` are as in `collrsCommSplit`.
+/// left, in their order. A rank is left out if its process has ended, its host was given up, or it
+/// has aborted, finalized or destroyed `comm`; every other rank must call. Both ends of a
+/// connection that was reset stay in. After a split of the network, the ranks without a quorum get
+/// `collrsRemoteError`.
 ///
-/// The new communicator can have lost a rank already; it then fails, and is recovered in its turn.
-/// After `collrsTimeout`, call again to go on waiting, or shrink without the absent ranks.
+/// All get the same answers: `members`, which needs room for every rank of `comm`, gets each new
+/// rank's old number, and `*completed` the number of the last collective on `comm` that all of them
+/// completed. Both may be NULL, and stay valid as long as `newcomm`. `config` and `newcomm` are as
+/// in `collrsCommSplit`.
+///
+/// Any rank may die during the call. So the new communicator can have lost a rank already; it then
+/// fails, and is recovered in its turn.
+///
+/// A stopped or late rank is waited for, with a warning. With a timeout the call gives
+/// `collrsTimeout`, and `collrsCommGetFault` lists the absent ranks. Then call again to go on
+/// waiting, kill them and call again, or have all the others shrink without them. A cut path takes
+/// up to 7 s to show, so a shorter timeout may expire first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommRecover(
     comm: collrsComm_t,
@@ -207,6 +233,10 @@ pub unsafe extern "C" fn collrsCommGetUniqueId(
 /// Either all members that survive get the new communicator, or none does; `comm` stays usable
 /// unless one of its own ranks failed. `*newcomm` is set as by `collrsCommInitRankConfig`, and a
 /// member's NULL `config` inherits from `comm`.
+///
+/// `comm` must be healthy, and its members call this as they would a collective. A newcomer that
+/// never comes is waited for until `COLLRS_INIT_TIMEOUT`, or the timeout of `comm`. If the members
+/// give up just as a newcomer finishes, its first collective fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsCommGrow(
     comm: collrsComm_t,
@@ -242,14 +272,17 @@ pub unsafe extern "C" fn collrsCommGrow(
 pub enum collrsExitPolicy_t {
     /// The communicator fails within a second, also while it is idle. This is the default.
     collrsExitFailsAll = 0,
-    /// It fails only once a call needs that peer. This is the default under NCCL's names.
+    /// It fails only once a call needs that peer, or a rank that has failed for want of it. Every
+    /// collective that the peer had not finished may count as such a call. This is the default
+    /// under NCCL's names.
     collrsExitFailsDependents = 1,
 }
 
 /// A [`collrsExitPolicy_t`] as C passes it: any integer.
 pub type RawExitPolicy = c_int;
 
-/// Sets this rank's policy, on `comm` and on the communicators that are made from it afterwards.
+/// Sets this rank's policy, on `comm` and on the communicators that are made from it afterwards. A
+/// mismatch, a timeout or a revoke stops the communicator under either policy.
 #[unsafe(no_mangle)]
 pub extern "C" fn collrsCommSetExitPolicy(
     comm: collrsComm_t,

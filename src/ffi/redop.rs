@@ -109,6 +109,12 @@ pub type collrsReduceFn_t = Option<
 /// call that uses it counts in these elements, whatever its `datatype`. `combine` sees the ranks in
 /// the fixed tree, so it need be neither commutative nor associative. `context` is passed to it, and
 /// must stay valid until those calls have ended.
+///
+/// An element has from 1 byte to 4 GiB - 1. The order is the same whatever `COLLRS_ALGO` and
+/// `COLLRS_DETERMINISTIC` say. `combine` must compute the same on every rank, which no library can
+/// check. One reduction may call it many times, each with a batch of whole elements, and a
+/// communicator of one rank never does. Its communicator is busy until it returns, so a request
+/// there cannot complete meanwhile. It may abort the communicator.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsRedOpCreateCustom(
     op: *mut RawRedOp,

@@ -33,12 +33,23 @@ fn find(handle: collrsRequest_t) -> Result<Request> {
 }
 
 /// Closes the outermost group as `collrsGroupEnd` does, but returns at once, with a request in
-/// `*request`; after an error that is NULL, and nothing was started. The buffers must stay valid and
-/// untouched until the request is complete. The group may hold only communication.
-///
-/// Any number of requests can be in flight. A communicator's collectives, blocking or not, run in
-/// the order made. Sends and receives run beside them, but wait for earlier work on the same memory.
+/// `*request`; after an error that is NULL, and nothing was started. The buffers must stay valid
+/// and untouched until the request is complete. The group may hold only communication.
 /// `collrsCommDestroy` waits for requests, and `collrsCommAbort` ends them with an error.
+///
+/// A communicator's collectives, blocking or not, run in the order made, and ranks need not agree
+/// on which of them block. Sends and receives run beside them. A group that shares written buffers
+/// with an earlier one on the same communicator waits for it. Later groups pass it, unless that
+/// would reorder collectives, or messages with the same peer and tag.
+///
+/// The thread that starts a request begins its work, and a thread that tests it or waits for it
+/// goes on. If none does, the communicator's progress thread takes over within 2 ms; it does so at
+/// once for a call of over 1 MiB, a custom operator or a callback. That thread starts with the
+/// first request, and sleeps from 16 ms after the last.
+///
+/// A process can hold 16,777,216 requests, and as many `collrsBlobs_t`. The time for each request
+/// or message grows at most with the logarithm of the number outstanding, in whatever order they
+/// are posted, matched and waited for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsGroupEndAsync(request: *mut collrsRequest_t) -> collrsResult_t {
     group::guard("collrsGroupEndAsync", || {
@@ -92,9 +103,10 @@ pub extern "C" fn collrsRequestWait(request: collrsRequest_t, seconds: f64) -> c
     wait("collrsRequestWait", request, seconds)
 }
 
-/// Has `callback` called once, when the request is complete, or soon if it already is. Callbacks run
-/// one at a time on a thread of their own, and may make any call; an error's text is the last error
-/// when one starts. A wait can return before they have run.
+/// Has `callback` called once, when the request is complete, or soon if it already is. Callbacks
+/// run one at a time on a thread of their own, and may make any call; an error's text is the last
+/// error when one starts. A wait can return before they have run. One that blocks delays the rest,
+/// so if its peer may be a later callback, start a request instead.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsRequestOnComplete(
     request: collrsRequest_t,

@@ -61,6 +61,10 @@ unsafe fn root_blocks(
 /// In every call whose name ends in V, the arrays have an entry for each rank, and are read before
 /// the call returns, even in a group. NULL offsets put the blocks back to back. Blocks may be empty,
 /// leave gaps and lie in any order, but those that are written may not overlap.
+///
+/// Sizes that overflow are refused, and so are different counts for this rank's own block in its
+/// two buffers. If two ranks disagree on the count of a block between them, the communicator fails
+/// with an error that names both. A rank that only sent may see that in a later call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsAllGatherV(
     sendbuff: *const c_void,
@@ -170,7 +174,7 @@ pub unsafe extern "C" fn collrsScatterV(
 }
 
 /// Block `j` of rank `i`'s `sendbuff` becomes block `i` of rank `j`'s `recvbuff`, and the two must
-/// have the same count. In place when the buffers, the counts and the offsets are equal.
+/// have the same count. A block is in place if it is the same memory in both buffers.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsAlltoAllV(
     sendbuff: *const c_void,

@@ -2,6 +2,9 @@
 //!
 //! The algorithm, its schedules and its segments are those that a job would get. `trace` lists
 //! their messages, `network` routes them, and `walk` gives them times.
+//!
+//! Groups that lie alike on the nodes are walked together, and unlike ones get fixed shares of the
+//! links that they have in common. A test holds the byte counts to those of real ranks.
 
 mod network;
 #[cfg(test)]

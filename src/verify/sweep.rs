@@ -1,4 +1,8 @@
 //! Puts every algorithm through the checker.
+//!
+//! It covers 1 to 64 ranks, and 129, 255 and 1,024, on several layouts and roots: in place and not,
+//! and with pre-multiplied sums. Up to 12 ranks, and for a few larger counts, schedules also run in
+//! segments over links of one slot.
 
 use super::{Ranks, hosts, interleaved, sizes};
 use crate::algorithms::{Algorithm, varying};

@@ -6,8 +6,6 @@ use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-
 fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libcollrs.so")
 }
@@ -26,20 +24,20 @@ fn records(end: End) -> Vec<Value> {
     all
 }
 
-/// Those of the manual's table.
+const SOURCE: &str = include_str!("../../src/bin/collrs/timer/patterns.rs");
+
+/// Those of the table that describes them.
 fn patterns() -> Vec<&'static str> {
-    let page = include_str!("../../docs/benchmarks.md").split_once("| Pattern |").unwrap().1;
-    let rows = page.lines().skip(2).take_while(|line| line.starts_with('|'));
+    let table = SOURCE.split_once("| Pattern |").unwrap().1;
+    let rows = table.lines().skip(2).take_while(|line| line.starts_with("//! |"));
     rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2)).collect()
 }
 
 #[test]
-fn every_pattern_of_the_manual_runs_and_is_right() {
-    let source =
-        std::fs::read_to_string(format!("{ROOT}/src/bin/collrs/timer/patterns.rs")).unwrap();
+fn every_pattern_is_described_and_runs_right() {
     assert_eq!(
         patterns().len(),
-        source.matches("steady(\"").count() + source.matches("first(\"").count()
+        SOURCE.matches("steady(\"").count() + SOURCE.matches("first(\"").count()
     );
     for (ranks, size) in [(2, 1), (3, 5000)] {
         let cells = String::from_iter(patterns().iter().map(|name| format!(" {name}:{size}")));

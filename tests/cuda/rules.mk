@@ -1,4 +1,17 @@
-# Builds the test driver and runs the CUDA tests.
+# Builds the test driver and runs the CUDA tests. The same cases run on a GPU.
+#
+# `make test-cuda-cases` takes TESTS, which chooses cases by prefix; TEST_SEED, for other schedules
+# and seeds; and TEST_JOBS, for how many run at once.
+#
+#   contract            What collrs assumes of a driver, from NVIDIA's documentation. A case that
+#                       fails on a GPU shows where the test driver is wrong
+#   bridge, tcp, hosts  Processes over shared memory, over TCP, and on two hosts
+#   spread, per_gpu     Several GPUs in one process, on one thread or with a thread each
+#   threads, grouped    Ranks in one context, with a thread each or on one thread
+#   direct              Processes, device to device
+#   speed               Times and copy ceilings, which are shown and judged only on a GPU
+#   hostile             The test driver itself
+#   teeth               That a case fails when the test driver simulates a bug in the library
 
 CUDA_BUILD := build/cuda
 FAKE := $(CUDA_BUILD)/fake

@@ -2,6 +2,11 @@
 //!
 //! Batches run one at a time, so each has the whole pool, and queued calls cost no memory. When the
 //! pool is too small and cannot grow just then, a batch gets ordinary memory instead.
+//!
+//! It holds the device buffers of a whole batch; of a call with varying sizes, from its first block
+//! to its last. It starts at `COLLRS_STAGING_SIZE`, and at least doubles when it grows. The host's
+//! other ranks read what it has grown by in place. A call waits up to 0.25 s for a moment at which
+//! `pinning` allows that. Later calls try again, but a captured call keeps its way.
 
 use crate::config::CUDA_PINNED_LIMIT;
 use crate::cuda::context::Context;

@@ -1,5 +1,8 @@
 //! The thread that runs a job when a stream rings for it. It makes no CUDA call: one could hang
 //! behind the very stream that waits for this thread.
+//!
+//! It polls while a call is queued or a graph exists, about once a millisecond when idle, and
+//! otherwise sleeps.
 
 use super::flags::Flags;
 use super::job::BridgeCall;

@@ -4,6 +4,9 @@
 //! goes there in *chunks*, through the two halves of a pinned *window* in turn, and comes back the
 //! same way. The stream counts the chunks that it has copied in `copied`, and the proxy thread those
 //! that it has in `done`. Neither waits for a peer while the input goes.
+//!
+//! A call puts three steps on its stream for each half of the window. CUDA queues only about a
+//! thousand steps, so a call with too many blocks its caller until the peers have made theirs.
 
 use super::flags::Flags;
 use super::pool::Overflow;

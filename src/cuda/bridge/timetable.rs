@@ -3,6 +3,10 @@
 //! Large buffers go in *chunks*: the same stretch of each block. The stream counts the chunks that
 //! it has copied to the host, and the host those that may be copied back, so both copies overlap
 //! the transfer. All else is copied before the work starts, or after it has ended.
+//!
+//! A block of 1 MiB or more goes in up to 16 chunks; `COLLRS_CHUNK_SIZE` replaces the least chunk,
+//! of 512 KiB. The output returns on a second stream, except in a graph, whose branches CUDA may
+//! run in any order.
 
 use super::pool::ALIGNMENT;
 use super::staged::{Mirror, Span, StagedBuffers, merged};

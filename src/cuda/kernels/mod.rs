@@ -1,4 +1,16 @@
 //! Reductions and copies on the device, with the host's tree and bits. The source is beside this.
+//!
+//! There is a reduction for each type, with the operator as an argument, and one copy. They use no
+//! stack, local or shared memory. Buffers that are aligned alike move 16 bytes at a time, or 8 for
+//! the 8-bit floats. Other buffers, and reductions of more than eight operands, go an element at a
+//! time. A launch has as many blocks as it has work for, up to `COLLRS_CUDA_GRID`, and a whole
+//! number of clusters.
+//!
+//! `make ptx` regenerates `kernels.ptx` with the pinned NVRTC wheel. `make test-ptx` fails if that
+//! file is stale, or if `ptxas` gives a kernel a stack or a spill. `make test-kernels` compares
+//! every type, operator and conversion with the host's reducer, and `make test-kernels-sanitized`
+//! does so under ASan and UBSan. Those two run the source compiled for the host: only the GPU check
+//! runs the PTX.
 
 mod arguments;
 mod module;

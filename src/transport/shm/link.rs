@@ -1,4 +1,9 @@
 //! One lane between two ranks, over a ring in each direction.
+//!
+//! A message is cut into frames of up to 32 KiB, so that the reader starts while the writer goes
+//! on. Where both ends are sending, that gains nothing, and frames have up to 128 KiB. A frame of
+//! up to 32 bytes travels in its cell, and a larger one in staging. A send to several peers is
+//! written once, to staging that they all read.
 
 mod zero_copy_reads;
 

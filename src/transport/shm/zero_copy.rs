@@ -2,6 +2,15 @@
 //!
 //! A link has one zero-copy read out at a time. The reader answers with the number of bytes that it
 //! took, and whatever it could not reach is staged. So no failure to map or read is ever an error.
+//!
+//! A read has at most 16 MiB, so that the sender sees progress within its timeout. The frame gives
+//! one of these:
+//!
+//! - an address, if the reader is in the same process;
+//! - a slab of `os::heap` and an offset. The slab's descriptor is offered over the control plane at
+//!   the first read;
+//! - an address and a token, for `process_vm_readv`. The reader reads the sender's random token
+//!   with the bytes, since a PID may name another process.
 
 use super::arena::Heaps;
 use super::link::ShmLink;

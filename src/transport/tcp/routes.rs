@@ -1,4 +1,9 @@
 //! Which further connections to make to a peer that exchanges much data.
+//!
+//! After 1 MiB of large messages, two processes make three more. Each interface that both offer
+//! gets one, paired as the routing table says or else by subnet, and one that does not answer is
+//! left out. The rest repeat a route. They carry data only while one connection is held back by the
+//! path, as on a long link or under a limit for each flow.
 
 use super::chunk::{MOST_CONNECTIONS, PRIMARY};
 use crate::transport::Route;

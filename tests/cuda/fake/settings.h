@@ -1,4 +1,30 @@
 // The test driver's settings, which it reads from the environment at its first call.
+//
+// The driver takes the liberties that CUDA's documentation allows. The host cannot read a device
+// address. Every copy, kernel and stream operation has its range and its memory's lifetime checked
+// when it runs. New memory is not zero. A free and a kernel's loading wait for the whole context,
+// and a change to pinned memory for all contexts. Pageable and host-to-host copies block, and queues
+// fill. Kernels are the real source, compiled for the host. ../driver_api.h lists its entry points,
+// and control.h its counters.
+//
+//   FAKE_CUDA_          Default  Meaning
+//   SCHEDULE            random   See Schedule. The cases take the first three in turn
+//   SEED                1        Seeds the choices. The timing of threads still varies
+//   DEVICES             4        The number of devices
+//   PEERS               all      Which of them reach each other: all, none, or as 0-1,2-3
+//   VERSION             12040    The driver's version
+//   SM                  90       The compute capability
+//   ATTRIBUTES                   Device attributes by number, as 102=0,122=0
+//   QUEUE_DEPTH         1024     The calls that a stream holds before one blocks
+//   ALLOCATION_DRAINS   0        1: allocations wait as frees do
+//   START               0        The seconds that a process's first cuInit takes
+//   FAIL                         NAME:CODE[:SKIP[:COUNT]]: that entry point returns that error
+//   SABOTAGE            none     See Sabotage, with hyphens for underscores
+//   STALL               10       Seconds without progress before the blocked queues are printed
+//   TRACE               0        1 prints every call and step
+//
+// It also obeys CUDA_VISIBLE_DEVICES (numbers), CUDA_LAUNCH_BLOCKING and
+// CUDA_DEVICE_MAX_CONNECTIONS=1.
 #pragma once
 
 #include <map>

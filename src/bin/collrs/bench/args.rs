@@ -13,17 +13,48 @@ use collrs::{DataType, ReduceOp};
 use std::rc::Rc;
 use std::time::Duration;
 
+const DETAILS: &str = "\
+The suites' defaults:
+  sizes                  allreduce; 8 to 32M, by 2
+  adaptive               allreduce and broadcast; 64 to 256M, by 2
+  algorithms             allreduce and broadcast; 64 to 16M, by 4
+  roots                  broadcast and reduce; 64 to 16M, by 4
+  tuning                 all operations; 64 to 16M, by 4
+  the others             allreduce and broadcast; 64K to 64M, by 4; and these values:
+    chunk                8K, 32K, 128K, 512K, 2M
+    staging              256K, 1M, 4M, 16M
+    depth, cluster       1, 2, 4, 8
+    grid                 1, 4, 16, 64, 256, 1024
+
+The JSON document, whose version does not rise for new fields:
+  format, version        collrs-bench and 1
+  collrs, ranks, job     The version of collrs; the rank count; the hosts, in words
+  memory, root           heap, mapped or cuda; --root, or null
+  against                The other library and the version that it reports, or null
+  rows                   One for each variant of each call, with these fields:
+    suite, variant       What was compared
+    operation, type, reduction, in_place, bytes, count
+                         The call
+    algorithm            What it ran; null for sendrecv and in another library
+    calls, time_us, ratio, algorithm_gb_per_s, bus_gb_per_s, wrong
+                         How many calls were timed, and what was found";
+
 /// Time collectives over a range of sizes, and check their results.
 ///
 /// With -n this starts its own ranks. Without, it is one rank of the job that launched it. A time
 /// is the slowest rank's median over calls made back to back.
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 #[command(mut_arg("bind", |bind| bind.requires("ranks")))]
 pub struct Args {
     #[command(flatten)]
     pub ranks: Ranks,
 
     /// What to set side by side; several suites have commas between them.
+    ///
+    /// A suite's variants take turns over five rounds in one job, each on a communicator of its
+    /// own. A ratio is a variant's time over the first one's. Other settings come from the
+    /// environment. The chunk size and the depth act only on algorithms of several rounds.
     #[arg(short, long, value_name = "LIST", default_value = "sizes", value_delimiter = ',')]
     #[arg(ignore_case = true)]
     pub suite: Vec<Suite>,
@@ -33,10 +64,19 @@ pub struct Args {
     pub values: Vec<String>,
 
     /// Also time this library, which has NCCL's ABI, and give its time over collrs's.
+    ///
+    /// It needs the ABI of NCCL 2.13 or later. A bare name that is not in the current folder is
+    /// searched for as dlopen does. Where the library has no all-to-all, gather or scatter, grouped
+    /// sends and receives take their place, and an allreduce of one byte takes a barrier's.
+    /// NVIDIA's library needs --device cuda.
     #[arg(long, value_name = "LIBRARY")]
     pub against: Option<String>,
 
     /// Where the buffers are. A host's ranks take its CUDA devices in turn.
+    ///
+    /// On CUDA, calls go on one stream, and a sample is at least 2 ms of them and one wait for that
+    /// stream. The suites grid and cluster set COLLRS_CUDA_DIRECT=1, and need one host. This has
+    /// run only on the project's test driver, never on a GPU.
     #[arg(long, default_value = "host", ignore_case = true)]
     pub device: Location,
 
@@ -62,6 +102,8 @@ pub struct Args {
     pub reductions: List<ReduceOp>,
 
     /// The first size, of a rank's larger buffer [default: 8, or the suite's].
+    ///
+    /// Each size is rounded to whole elements for each rank.
     #[arg(short, long, value_name = "SIZE", value_parser = parse_size)]
     pub begin: Option<usize>,
 
@@ -77,7 +119,7 @@ pub struct Args {
     #[arg(long, value_name = "RANK")]
     pub root: Option<usize>,
 
-    /// Use one buffer for input and output, where the operation allows it.
+    /// Use one buffer for input and output, except in alltoall and sendrecv.
     #[arg(long)]
     pub in_place: bool,
 

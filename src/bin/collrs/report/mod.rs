@@ -17,11 +17,25 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+const DETAILS: &str = "\
+The page has latency and bus bandwidth against size, on logarithmic axes, with the numbers beneath.
+It has no script. Rows with wrong results are listed, and not drawn.
+
+  collrs bench    A section for each suite and job. Files of the same job share figures, so that two
+                  runs can be compared.
+  collrs sweep    A section for each rank count. Simulated rows are dashed, and skipped rows are
+                  listed with their reasons.
+  benches/peers   A section for each suite and kind of input, with the medians of the rounds.
+  COLLRS_STATS    Each communicator's traffic from rank to rank.
+
+A folder stands for its .json and .jsonl files. An SVG has colours for light and dark pages.";
+
 /// Draw results on one HTML page, which needs no other file.
 ///
 /// It reads the JSON of collrs bench and of benches/peers, the JSON Lines of collrs sweep, and the
 /// files that COLLRS_STATS writes.
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Args {
     /// The files, of up to 256 MiB each, or folders of them; - is standard input.
     #[arg(value_name = "RESULTS", required = true)]

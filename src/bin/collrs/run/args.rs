@@ -7,13 +7,33 @@ use std::time::Duration;
 /// The most ranks that one command starts: a guard against a slip of the finger.
 pub const MOST_RANKS: i64 = 4096;
 
+const DETAILS: &str = "\
+With -n:
+  Environment  Each rank gets COLLRS_RANK, COLLRS_WORLD_SIZE, a fresh COLLRS_JOB and, unless one is
+               set, a random COLLRS_SECRET that serves this job alone.
+  PyTorch      It also gets RANK, LOCAL_RANK, WORLD_SIZE and torchrun's other variables. MASTER_ADDR
+               is 127.0.0.1, and MASTER_PORT is reserved for this job. If rank 0 serves torch's
+               store there, that listens on every interface, as under torchrun.
+  Threads      With several ranks, an unset OMP_NUM_THREADS becomes a rank's share of the cores, or
+               1 with --bind.
+  Output       All ranks write straight to this command's output.
+  Signals      HUP, INT, QUIT, TERM, USR1, USR2 and ALRM go to every rank. Ctrl-C and Ctrl-Z reach
+               the ranks from the terminal.
+  Exit status  That of the first rank to fail, which is named; 128 plus the signal if it was killed;
+               127 or 126 if the program is missing or cannot be run.
+  Clean-up     Whatever the ranks started ends with the job, daemons included; that needs /proc.
+               The command shows as two processes, each of which ends the job if the other is
+               killed. If both are killed at once, the ranks die but their children do not: only a
+               control group or a PID namespace would reach those, and making one takes privileges.";
+
 /// Run a program as the ranks of one job on this host.
 ///
 /// Each rank joins with collrsCommInitFromEnv, or by torchrun's variables, and rank 0 gets the
 /// standard input. When a rank fails, the others are stopped, and the exit status is that rank's.
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Args {
-    /// How many ranks to start.
+    /// How many ranks to start, up to 4096.
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=MOST_RANKS))]
     #[arg(required_unless_present_any = ["nccl", "gloo", "mpi", "jax"])]
     pub ranks: Option<u32>,

@@ -13,6 +13,17 @@ use collrs::internal::simulate::{Price, Simulator, Speeds, Wiring};
 #[command(next_help_heading = "Simulation")]
 pub struct Args {
     /// Price the points on a described machine, and start no ranks.
+    ///
+    /// It takes the algorithm, schedules and segments that a job would under the same COLLRS_
+    /// settings, and walks every message with clocks. That choice knows hosts but not a torus; try
+    /// others with COLLRS_ALGO. A machine has up to 4096 ranks. Bytes within a node count as shm,
+    /// and the others as tcp.
+    ///
+    /// Messages share the links that they cross, whichever group they belong to. On a torus they
+    /// take the axes in order, each the shorter way round. A switch is never the bottleneck. Each
+    /// rank has a core, and arithmetic and caches cost nothing. A call of many segments is
+    /// extrapolated from its first ones, so the simulator's own time follows the number of messages
+    /// and not their size.
     #[arg(long, requires = "wiring", conflicts_with = "ranks")]
     simulate: bool,
 
@@ -56,6 +67,8 @@ pub struct Args {
     overhead: f64,
 
     /// The extra time of a link on which long TCP streams between different nodes meet.
+    ///
+    /// Only algorithms of one round, such as direct, make those, with blocks over 64 KiB.
     #[arg(long, value_name = "PERCENT", default_value_t = 0, requires = "simulate")]
     #[arg(value_parser = clap::value_parser!(u32).range(0..=1000))]
     congestion: u32,

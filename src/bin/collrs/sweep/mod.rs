@@ -33,6 +33,14 @@ use std::process::ExitCode;
 ///
 /// Under a launcher this is one rank of its job. Otherwise it starts as many ranks on this host as
 /// the points need. A point that cannot run gets a row that says why.
+///
+/// Under a launcher, only rank 0 reads the files and writes the results. A mesh takes the job's
+/// first ranks, and any others wait.
+///
+/// A point is skipped if it is over --max-bytes, needs more ranks than the job has, has groups of
+/// one rank or a rank that sends to itself, has an element count that does not divide among a
+/// group, or would take over nine tenths of a host's available memory or of its control group's
+/// limit. Skips leave the exit status 0, and wrong results make it 1.
 #[derive(clap::Args)]
 pub struct Args {
     /// Sweep files, in YAML.
@@ -41,6 +49,10 @@ pub struct Args {
     files: Vec<PathBuf>,
 
     /// Run the presets that have these parts in their names, such as 2x2x1 or 4x4x8_all-reduce.
+    ///
+    /// There is one for each slice (2x2x1, 2x2x2, 2x2x4, 2x4x4, 4x4x4 and 4x4x8), each operation,
+    /// and groups that span the first 1, 2 or 3 axes. A slice has two ranks a chip, side by side on
+    /// the mesh's last axis, and so from 8 to 256 ranks. A rank's input goes from 4 KiB to 64 MiB.
     #[arg(short, long, value_name = "NAME")]
     preset: Vec<String>,
 
@@ -57,6 +69,9 @@ pub struct Args {
     out: PathBuf,
 
     /// List every point with its groups and memory, and run none.
+    ///
+    /// The column `buffers` is a rank's input and output. `job memory` adds the processes and the
+    /// library's staging, over all ranks.
     #[arg(long)]
     dry_run: bool,
 

@@ -1,5 +1,45 @@
-//! What programs do between and around their calls. `docs/benchmarks.md` describes each pattern, and
-//! `benches/peers/cells.py` gives the sizes. A step takes its size in elements of f32.
+//! What programs do between and around their calls. `benches/peers/cells.py` gives the sizes, and a
+//! step takes its size in elements of f32.
+//!
+//! The input is written just before each call. A pattern's computing displaces the caches, takes the
+//! same time on each rank, and is not counted, except where the table says so.
+//!
+//! | Pattern | What is timed | The size is that of |
+//! |---|---|---|
+//! | `first-allreduces` | A new job's first 1,000 allreduces | The buffer |
+//! | `first-exchanges` | A new job's first 200 exchanges | A message |
+//! | `exchange` | A receive and a send, in one group | A message |
+//! | `ping-pong` | Half a round trip of blocking messages | A message |
+//! | `late` | An allreduce for which the ranks take turns to be 2 ms late, less the 2 ms | The buffer |
+//! | `changing` | An allreduce whose size changes each time | The largest |
+//! | `split` | A split, one allreduce and a destroy | The buffer |
+//! | `cg` | Conjugate gradients: a halo exchange and two dot products | A face |
+//! | `cg-pipelined` | Dot products in the background of a halo exchange; the computing counts | A face |
+//! | `gmres` | 1 to 30 dot products, and a norm | The work between |
+//! | `halo-1d`, `halo-2d`, `halo-3d` | A group of 2, 4 or 26 receives and as many sends | A face |
+//! | `multigrid` | A V-cycle: six faces at each level, and a norm | The largest face |
+//! | `transpose` | An all-to-all between passes of an FFT | The buffer |
+//! | `panels` | LU: a search for the pivot, and a broadcast that shrinks and changes its root | The first panel |
+//! | `particles` | A count, a message of that size, and an allgatherv | All positions |
+//! | `first-steps` | A new job's first 20 steps of `fsdp` | A layer |
+//! | `buckets` | DDP: five buckets in place, and the loss | A full bucket |
+//! | `overlap` | Four buckets in the background of a backward pass; the computing counts | A bucket |
+//! | `tensors` | A layer's ten gradients, one by one | The largest |
+//! | `coalesced` | 16 allreduces in one group | Each |
+//! | `fsdp` | Four layers, each gathered twice and reduce-scattered once | A layer |
+//! | `uneven-shards` | A reduce-scatterv and an allgatherv | All shards |
+//! | `decode` | A token: 16 allreduces between weights, an allgather of logits and a broadcast | The activations |
+//! | `batching` | A broadcast and four allreduces, for a batch that changes from 1 to 32 | One request |
+//! | `moe` | An all-to-all of counts, and an all-to-allv each way | A rank's tokens |
+//! | `kv-pages`, `burst` | 32 or 64 blocking sends, and one reply | A message |
+//! | `burst-grouped` | A group of 64 receives and 64 sends | A message |
+//! | `moving` | An allreduce that is somewhere else in 32 MiB each time | The buffer |
+//! | `fresh` | An allreduce on buffers that have just been allocated | The buffer |
+//! | `any-size` | An allreduce of a random size from each octave | The largest |
+//! | `alternating` | Eight different collectives in turn | The larger buffer |
+//! | `communicators` | Allreduces on eight communicators in turn | The buffer |
+//! | `cold` | An allreduce after a sweep of 8 MiB | The buffer |
+//! | `jitter` | An allreduce for which a rank is up to 200 µs late, less that | The buffer |
 
 use super::program::{Message, Program};
 use crate::runner::timing::Result;

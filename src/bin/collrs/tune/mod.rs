@@ -24,12 +24,23 @@ use std::process::ExitCode;
 use std::time::Duration;
 use tuner::Tuner;
 
+const DETAILS: &str = "\
+The timings that pick a candidate do not count for it. It must then beat the default in three more
+passes, on new communicators: each time in six of seven rounds, and by 5% in the median. One pass is
+at the low end of the sizes that the choice would cover. A chunk size, staging size or pipeline
+depth must gain over all operations together, and lose in none. Outside -b and -e, the cost model
+still chooses.
+
+A tuning is made for calls back to back on ordinary host buffers. collrs bench --suite tuning shows
+whether it still pays.";
+
 /// Measure this job's algorithms and sizes, and write the file that COLLRS_TUNING loads.
 ///
 /// With -n this starts its own ranks. Without, it is one rank of the job that launched it, and rank 0
 /// writes the file. Place the ranks as the real job will. A default is replaced only by what beats it
 /// again and again, and never by what could change a reduction's bits.
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 #[command(mut_arg("ranks", |it| it.value_parser(value_parser!(u32).range(2..=run::MOST_RANKS))))]
 #[command(mut_arg("bind", |bind| bind.requires("ranks")))]
 pub struct Args {

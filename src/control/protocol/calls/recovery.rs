@@ -1,4 +1,7 @@
 //! Going on after a fault: the shrinks with and without a list.
+//!
+//! A recovery agrees on the members, forms the communicator, and agrees once more that all members
+//! have it. If some do not, it starts again.
 
 use super::attempt::Attempt;
 use super::environment::{Environment, Timer};
