@@ -9,11 +9,13 @@ pub mod host;
 pub mod interrupt;
 pub mod memory;
 pub mod net;
+mod poller;
 pub mod sandbox;
 pub mod scratch;
 mod signals;
 pub mod sync;
 
+pub use poller::{Poller, Token};
 pub use signals::without_signals;
 
 use crate::error::{Error, Result};

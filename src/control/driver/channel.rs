@@ -1,10 +1,10 @@
 //! The socket of a control connection: messages to bytes, and back.
 
-use super::poller::{Poller, Token};
 use crate::auth::Connection;
 use crate::control::protocol::{ANSWER_LIMIT, Loss};
 use crate::error::{Error, Result};
 use crate::logging::emit;
+use crate::os::{Poller, Token};
 use crate::os::{fork::Private, memory::Mapping, net, net::Socket};
 use crate::wire::{Attachment, Label, Message};
 use rustix::event::epoll::EventFlags;

@@ -3,11 +3,11 @@
 use super::channel::watch_host;
 use super::interfaces;
 use super::listeners::socket_name;
-use super::poller::{Poller, Token};
 use crate::auth::{self, Connection, Dialer, Identity, Keyring, Refusal, Step};
 use crate::control::protocol::{ANSWER_LIMIT, Failure};
 use crate::error::Error;
 use crate::os::net;
+use crate::os::{Poller, Token};
 use crate::wire::{Address, Name, Purpose};
 use rustix::event::epoll::EventFlags;
 use std::collections::{HashSet, VecDeque};

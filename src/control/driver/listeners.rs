@@ -1,12 +1,12 @@
 //! Listening, and the connections that have yet to prove themselves.
 
 use super::interfaces;
-use super::poller::{Poller, Token};
 use crate::auth::{Acceptor, Connection, Failure, Greeting, Identity, Keyring, Step};
 use crate::config::Settings;
 use crate::control::protocol::CROWDED_PACE;
 use crate::error::{Error, Result};
 use crate::logging::emit;
+use crate::os::{Poller, Token};
 use crate::os::{net, net::Socket};
 use crate::wire::{Address, Name};
 use rustix::event::epoll::EventFlags;

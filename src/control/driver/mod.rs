@@ -12,7 +12,6 @@ mod job;
 mod known_address;
 mod listeners;
 mod membership;
-mod poller;
 mod rank_state;
 mod rank_table;
 mod rendezvous;

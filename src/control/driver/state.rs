@@ -4,12 +4,12 @@
 use super::channel::{Channel, Received};
 use super::dial::{Dial, Endpoint, Request};
 use super::listeners::{Arrival, Listeners};
-use super::poller::{Poller, Token};
 use super::rank_state::RankState;
 use crate::auth::{Connection, Greeting, Keyring};
 use crate::control::protocol::{Failure, Output, Protocol};
 use crate::error::{Error, Result};
 use crate::logging::emit;
+use crate::os::{Poller, Token};
 use crate::transport::{Delivery, Dialed, Network};
 use crate::wire::{Address, Attachment, Label, Name, Purpose};
 use std::collections::{HashMap, HashSet};

@@ -3,11 +3,11 @@
 //! One lock guards the driver, and nothing blocks while holding it. A caller acts on the driver
 //! itself; the thread only answers sockets and timers. Both exist only while some job does.
 
-use super::poller::Poller;
 use super::state::Driver;
 use crate::control::protocol::Group;
 use crate::error::{Error, Result};
 use crate::logging::emit;
+use crate::os::Poller;
 use crate::os::sync::{Condvar, Mutex, MutexGuard};
 use crate::os::{self, fork::PerProcess};
 use std::panic::{AssertUnwindSafe, catch_unwind};

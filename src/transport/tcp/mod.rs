@@ -20,7 +20,6 @@ mod connection;
 mod greeting;
 mod network;
 mod peer;
-mod poller;
 mod records;
 mod routes;
 mod session;

@@ -3,9 +3,9 @@
 use super::balance::{LEAST_BYTES, Meter};
 use super::chunk::{Endpoint, Kind, MOST_CONNECTIONS, NOTICES, PRIMARY, Prefix, StreamId};
 use super::connection::Connection;
-use super::poller::{Poller, Token};
 use super::socket;
 use crate::os::sync::Mutex;
+use crate::os::{Poller, Token};
 use rustix::event::epoll::EventFlags;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;

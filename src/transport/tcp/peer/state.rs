@@ -1,8 +1,8 @@
 //! What is known of a peer, and how its streams and sessions end.
 
+use crate::os::Token;
 use crate::transport::tcp::chunk::{Endpoint, Kind, MOST_CONNECTIONS, NOTICES, Prefix, StreamId};
 use crate::transport::tcp::greeting::PeerKey;
-use crate::transport::tcp::poller::Token;
 use crate::transport::tcp::session::{Common, Session};
 use crate::transport::tcp::socket;
 use crate::transport::tcp::stream::Stream;

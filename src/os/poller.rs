@@ -1,12 +1,12 @@
-//! What the control thread sleeps on.
+//! What the library's threads sleep on.
 
-use crate::os::fork::Private;
+use super::fork::Private;
 use rustix::event::{EventfdFlags, Timespec, epoll};
 use rustix::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-/// Names a socket in the poller. Never used twice, so a stale event finds nothing.
+/// Names a descriptor in the poller. Zero is the poller's own.
 pub type Token = u64;
 const NUDGE: Token = 0;
 
@@ -28,6 +28,7 @@ impl Poller {
         Ok(poller)
     }
 
+    /// One that this has not given before, so that a stale event finds nothing.
     pub fn token(&self) -> Token {
         self.next_token.fetch_add(1, Relaxed)
     }
@@ -44,10 +45,21 @@ impl Poller {
             .or_else(|_| epoll::add(&self.epoll, &socket, data, flags))
     }
 
+    /// Reports `token` once, when `socket` is ready for one of `flags`.
+    pub fn arm(
+        &self,
+        socket: impl AsFd,
+        token: Token,
+        flags: epoll::EventFlags,
+    ) -> rustix::io::Result<()> {
+        self.watch(socket, token, flags | epoll::EventFlags::ONESHOT)
+    }
+
     pub fn forget(&self, socket: impl AsFd) {
         let _ = epoll::delete(&self.epoll, socket);
     }
 
+    /// Ends a [`wait`](Self::wait).
     pub fn nudge(&self) {
         let _ = rustix::io::write(&self.nudge, &1u64.to_ne_bytes());
     }
