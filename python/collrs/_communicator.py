@@ -1,11 +1,13 @@
 """The communicator: making one, its health, its statistics and its end."""
 
+from __future__ import annotations
+
 import json
 import os
 import threading
 from array import array as Table
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, NoReturn, Self, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypedDict, TypeVar
 
 from . import _core, _objects
 from ._blobs import BlobCalls
@@ -14,6 +16,9 @@ from ._core import Span
 from ._errors import ArgumentError, Fault, UsageError
 from ._groups import Group, Starter
 from ._requests import Request, Step, finish_requests
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 T = TypeVar("T")
 
@@ -40,7 +45,7 @@ class Diagnosis(NamedTuple):
 class Recovery(NamedTuple):
     """What the survivors of a communicator agree on."""
 
-    comm: "Communicator"
+    comm: Communicator
     members: tuple[int, ...]
     """Each new rank's old number."""
     completed: int

@@ -1,8 +1,10 @@
 """The other two ways to make a communicator's calls: in the background, and together."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from ._blobs import BlobCalls
 from ._calls import Call, Calls
@@ -10,6 +12,8 @@ from ._core import Span
 from ._requests import Request, Step
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from ._communicator import Communicator
 
 _ONLY = operator.itemgetter(0)
@@ -26,7 +30,7 @@ class Starter(
 ):
     """A communicator's calls, each of which returns a request at once."""
 
-    def __init__(self, comm: "Communicator") -> None:
+    def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self.rank, self.size, self.uses_cuda = comm.rank, comm.size, comm.uses_cuda
 
@@ -42,7 +46,7 @@ class Group(Calls[None, None]):
     As a context manager it runs them when the block ends, unless that raised.
     """
 
-    def __init__(self, comm: "Communicator") -> None:
+    def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self.rank, self.size, self.uses_cuda = comm.rank, comm.size, comm.uses_cuda
         self._steps: list[Step] = []

@@ -1,5 +1,7 @@
 """Calls that run in the background."""
 
+from __future__ import annotations
+
 import atexit
 import functools
 import math
@@ -7,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 from . import _core
 from ._calls import Call
@@ -15,6 +17,8 @@ from ._core import Span
 from ._errors import ArgumentError, Error, Timeout
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from ._communicator import Communicator
 
 T_co = TypeVar("T_co", covariant=True)
@@ -46,7 +50,7 @@ class Request(Generic[T_co]):
     _handle = 0
 
     def __init__(
-        self, comm: "Communicator", steps: list[Step], pick: Callable[[list[object]], object]
+        self, comm: Communicator, steps: list[Step], pick: Callable[[list[object]], object]
     ) -> None:
         self._comm, self._steps, self._pick = comm, steps, pick
         self._lock = threading.RLock()
@@ -147,7 +151,7 @@ class _InFlight:
 _in_flight = _InFlight()
 
 
-def finish_requests(comm: "Communicator") -> None:
+def finish_requests(comm: Communicator) -> None:
     """Waits for the requests of `comm`."""
     for request in _in_flight.all():
         if request._comm is comm:

@@ -193,7 +193,7 @@ class _Exit:
 
     def _end_worker(self) -> None:
         # `torch.multiprocessing.spawn` turns a worker's exception into an exit with status 1.
-        error = sys.exception()
+        error = sys.exc_info()[1]
         has_failed = (
             error.code not in (None, 0) if isinstance(error, SystemExit) else error is not None
         )

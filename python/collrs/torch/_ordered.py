@@ -3,9 +3,11 @@
 The library has not heard of the collectives in the group's queue, so it cannot see to that itself.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._calls import RECV, SEND, Call, Calls
 from .._communicator import Communicator, Statistic
@@ -15,6 +17,8 @@ from ._collectives import UNSET, Collective
 from ._plan import Plan
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from ._member import Member
 
 T = TypeVar("T")
@@ -26,7 +30,7 @@ def _is_collective(call: Call) -> bool:
 
 def _in_order(method: Callable[..., Any]) -> Any:
     @functools.wraps(method)
-    def call(self: "Ordered", *arguments: Any, **options: Any) -> Any:
+    def call(self: Ordered, *arguments: Any, **options: Any) -> Any:
         self._member.finish_collectives()
         return method(self._comm, *arguments, **options)
 
@@ -34,7 +38,7 @@ def _in_order(method: Callable[..., Any]) -> Any:
 
 
 class Ordered(Communicator):
-    def __init__(self, member: "Member") -> None:
+    def __init__(self, member: Member) -> None:
         comm = self._comm = member.comm
         self._member = member
         self.__dict__.update({name: got for name, got in vars(comm).items() if name != "_handle"})

@@ -90,7 +90,7 @@ fn has_package(command: &[OsString]) -> Option<bool> {
     });
     let check = format!(
         "import sys\n\
-         if sys.version_info >= (3, 11):\n \
+         if sys.version_info >= (3, 10):\n \
          from importlib.metadata import entry_points\n \
          if entry_points(group='torch.backends', name='collrs'): sys.exit(0)\n\
          sys.exit({NOT_INSTALLED})"
