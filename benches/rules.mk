@@ -2,33 +2,35 @@
 
 PEERS ?= build/peers
 BENCH ?=
-MICROMAMBA ?= micromamba
 
-.PHONY: bench-peers bench-counts bench-instructions bench-python bench-llama calibrate launchers
+.PHONY: bench-peers bench-counts bench-instructions bench-python bench-llama bench-mpi calibrate launchers
 
 # It makes the adapters that it needs.
 bench-peers: library
-	python3 benches/peers --peers $(PEERS) --library-dir $(OUT) --command $(OUT)/collrs $(BENCH)
+	python3 benches/peers --peers $(PEERS) --library-dir $(abspath $(OUT)) \
+		--command $(abspath $(OUT))/collrs $(BENCH)
 
-launchers: $(foreach name,openmpi mpich torch,$(PEERS)/$(name)/installed)
+MPI_PROGRAMS := $(foreach name,openmpi mpich impi petsc mpi4py,$(PEERS)/$(name)/installed)
+
+launchers: $(MPI_PROGRAMS) $(PEERS)/torch/installed
 
 PACKAGES_openmpi := 'openmpi=5.*=h*'
 PACKAGES_mpich := 'mpich=5.*=h*'
+PACKAGES_petsc := $(PACKAGES_openmpi) 'petsc=3.*=real*'
 PACKAGES_torch := pytorch-cpu 'libblas=*=*openblas'
 
-$(foreach name,openmpi mpich torch,$(PEERS)/$(name)/installed): $(PEERS)/%/installed:
-	@command -v $(MICROMAMBA) >/dev/null || { \
-	  echo "$* comes from conda-forge, which needs micromamba. Install it as" \
-	    "https://mamba.readthedocs.io says, or pass MICROMAMBA=conda." >&2; exit 1; }
-	rm -rf $(@D)
-	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge $(PACKAGES_$*)
-	touch $@
+$(foreach name,openmpi mpich petsc torch,$(PEERS)/$(name)/installed): $(PEERS)/%/installed:
+	$(call from_conda,$(PACKAGES_$*))
 
 PACKAGES_impi := --no-deps impi-rt impi-devel
 PACKAGES_oneccl := 'oneccl<2022.2' 'oneccl-devel<2022.2'
 
 $(PEERS)/impi/installed $(PEERS)/oneccl/installed: $(PEERS)/%/installed:
 	python3 -m pip install --quiet --ignore-installed --prefix $(@D) $(PACKAGES_$*)
+	touch $@
+
+$(PEERS)/mpi4py/installed:
+	python3 -m pip install --quiet --upgrade --target $(@D) 'mpi4py>=4.1,<5'
 	touch $@
 
 ADAPTER = -O2 -shared -fPIC $(WARNINGS) -Iinclude -o $@ $<
@@ -59,5 +61,8 @@ bench-instructions: $(BUILD)/small-call
 bench-python bench-llama: bench-%: $(CLIENTS)/bin/collrs
 	benches/hosts/with-hosts 0 $< run -n 2 --bind -- $(CLIENTS)/bin/python benches/$*.py $(BENCH)
 
+bench-mpi: library $(MPI_PROGRAMS) $(CLIENTS)/installed-for-python
+	PROFILE=$(PROFILE) python3 tests/mpi/bench.py $(BENCH)
+
 calibrate: library
-	python3 benches/calibrate.py --collrs $(OUT)/collrs $(CALIBRATE)
+	python3 benches/calibrate.py --collrs $(abspath $(OUT))/collrs $(CALIBRATE)

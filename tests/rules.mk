@@ -1,23 +1,29 @@
 # The suites, but for those in c_tests and tests/cuda.
 
-.PHONY: test test-slow test-rust test-faults test-scale test-elastic test-docs test-install test-python \
-	test-clients test-slurm fuzz
+.PHONY: test test-slow test-faults test-scale test-docs test-install test-python test-clients \
+	test-wheels test-mpi test-slurm fuzz
 
 # These Rust tests mostly wait: for timeouts, and for other people's launchers.
 SLOW_RUST_TESTS := faults launchers
 RUST_TESTS := $(patsubst tests/%.rs,%,$(subst /main.rs,.rs,$(wildcard tests/*.rs tests/*/main.rs)))
 
+TEST_TOOLS = $(BUILD_TOOLS) $(firstword $(CXX)) $(PYTHON) bash nm taskset
+# The tests of a few of the manual's commands skip without these.
+OPTIONAL_TOOLS := ip jq openssl
+SLOW_TOOLS := cmake gfortran git pkg-config readelf
+
 # The C tests compile while the library does.
 test:
-	$(MAKE) -j2 library $(PLAIN)/run
-	$(MAKE) test-c test-elastic test-docs
+	@$(if $(call missing,$(OPTIONAL_TOOLS)),$(info Some tests will skip without: $(call missing,$(OPTIONAL_TOOLS))))
+	$(call need,$(TEST_TOOLS))$(MAKE) -j2 library $(PLAIN)/run $(BUILD)/examples/elastic
+	$(MAKE) test-c test-docs
+	COLLRS_SOCKET_IFNAME=lo $(BUILD)/examples/elastic
 	$(CARGO) test --lib --bins $(addprefix --test=,$(filter-out $(SLOW_RUST_TESTS),$(RUST_TESTS)))
 	$(CARGO) test --doc
 
-test-slow: test-faults test-scale test-sanitized test-transports test-install test-cuda
-
-test-rust:
-	$(CARGO) test
+test-slow:
+	$(call need,$(TEST_TOOLS) $(SLOW_TOOLS))
+	$(MAKE) test-faults test-scale test-sanitized test-transports test-install test-cuda
 
 test-faults:
 	$(CARGO) test $(addprefix --test=,$(SLOW_RUST_TESTS))
@@ -25,9 +31,6 @@ test-faults:
 # 1,024 real ranks, and 16,384 in the control plane's simulator.
 test-scale:
 	$(CARGO) test --lib --test scale -- --ignored --nocapture thousand_ranks
-
-test-elastic: $(BUILD)/examples/elastic
-	COLLRS_SOCKET_IFNAME=lo $<
 
 # Slurm is unpacked and not installed, so that no daemon starts on this machine.
 SLURM_PACKAGES := slurmd slurmctld slurm-client slurm-wlm-basic-plugins libhwloc15 liblua5.1-0 \
@@ -46,8 +49,10 @@ test-slurm: build/slurm/installed
 test-docs test-install test-slurm: test-%: library
 	PROFILE=$(PROFILE) python3 -m unittest -v tests/$*/test_*.py
 
-# The environment of torch, CuPy, JAX and NCCL's other clients.
-CLIENTS := build/clients/venv
+# HPCC and LAMMPS are Debian's, on its own Open MPI.
+test-mpi: library $(MPI_PROGRAMS) $(CLIENTS)/installed-for-python
+	PROFILE=$(PROFILE) python3 -m unittest -v tests/mpi/test_*.py
+
 CLIENTS_PIP := $(CLIENTS)/bin/pip install --quiet --no-deps
 
 $(CLIENTS)/installed: tests/clients/requirements.txt
@@ -59,13 +64,24 @@ $(CLIENTS)/installed-for-python: tests/python/requirements.txt $(CLIENTS)/instal
 	$(CLIENTS_PIP) --no-compile --no-cache-dir -r $<
 	touch $@
 
-$(CLIENTS)/bin/collrs: library $(CLIENTS)/installed-for-python
-	COLLRS_BUILD_PROFILE=$(PROFILE) $(CLIENTS_PIP) --no-build-isolation --force-reinstall .
+# The tests run the wheel that users get.
+$(CLIENTS)/bin/collrs: wheel-$(HOST_ARCH)-3.11 $(CLIENTS)/installed-for-python
+	$(CLIENTS_PIP) --force-reinstall $(WHEELS)/collrs-$(VERSION)-cp311-abi3-*$(HOST_ARCH).whl
+
+PACKAGE_TESTS := sdist $(PEERS)/mpich/installed $(PEERS)/mpi4py/installed $(PYTHONS)/3.15/installed
 
 # TESTS='torch ray' chooses some of tests/python/test_*.py.
 test-python: $(CLIENTS)/bin/collrs fake-cuda
+	$(if $(filter package,$(or $(TESTS),package)),$(MAKE) $(PACKAGE_TESTS) wheel-$(HOST_ARCH)-3.10)
 	PROFILE=$(PROFILE) $(CLIENTS)/bin/python -m unittest -v \
 		$(if $(TESTS),$(TESTS:%=tests/python/test_%.py),tests/python/test_*.py)
+
+# Too long for CI, which has two of the wheels, and gives its builds from source a compiled library.
+test-wheels: wheels $(foreach name,3.12 3.13t 3.14t arm,$(PYTHONS)/$(name)/installed)
+	ALL_PACKAGES=1 $(MAKE) test-python TESTS=package
+
+$(PYTHONS)/arm/installed:
+	$(call from_conda,--platform linux-aarch64 python=3.11)
 
 test-clients: test-python
 	PROFILE=$(PROFILE) $(CLIENTS)/bin/python -m unittest -v tests/clients/test_*.py

@@ -1,12 +1,14 @@
 /* collrs._core: the part of the Python package that touches memory, the GIL and the C ABI.
  *
  * Handles and addresses cross into Python as integers, and the package keeps what they refer to
- * alive. python/collrs/_core.pyi describes each function. */
+ * alive. python/collrs/_core.pyi describes each function.
+ *
+ * It keeps to the limited API of Python 3.11, and needs the GIL: a free-threaded Python turns that on
+ * at the import. */
 
 #ifndef COLLRS_PYTHON_CORE_H
 #define COLLRS_PYTHON_CORE_H
 
-#define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 

@@ -20,8 +20,7 @@ HOST_KERNELS := $(filter-out tests/cuda/kernels/test_%,$(wildcard tests/cuda/ker
 HOST_KERNELS += tests/cuda/contract/probes.cpp
 FAKE_FLAGS := -std=c++17 $(WARNINGS) -fPIC -fvisibility=hidden -pthread -MMD -MP
 
-.PHONY: fake-cuda demo-cuda test-cuda test-cuda-cases ptx test-ptx test-kernels \
-	test-kernels-sanitized gpu-bundle gpu-check gpu-status test-gpu-bundle
+.PHONY: fake-cuda demo-cuda test-cuda test-cuda-cases ptx gpu-bundle gpu-check gpu-status test-gpu-bundle
 
 # One translation unit, because most of the time goes on the standard headers.
 $(FAKE)/driver.o: $(FAKE_SOURCES)
@@ -89,9 +88,6 @@ $(NVRTC)/installed: tests/cuda/kernels/requirements.txt
 ptx: $(NVRTC)/installed
 	$(NVRTC)/bin/python tests/cuda/kernels/ptx.py write
 
-test-ptx: $(NVRTC)/installed
-	$(NVRTC)/bin/python tests/cuda/kernels/ptx.py check $(ARCHITECTURES)
-
 $(KERNEL_TESTS)/%.o: tests/cuda/kernels/%.cpp $(KERNEL_HEADERS) src/cuda/kernels/kernels.ptx
 	@mkdir -p $(@D)
 	$(CXX) $(KERNEL_FLAGS) -DPTX_FILE='"src/cuda/kernels/kernels.ptx"' -c $< -o $@
@@ -101,15 +97,6 @@ $(KERNEL_TESTS)/on_host.o: KERNEL_FLAGS += -O0 $(SANITIZE_KERNELS)
 
 $(KERNEL_TESTS)/sanitized: $(addprefix $(KERNEL_TESTS)/,test_kernels.o test_on_host.o on_host.o) | library
 	$(CXX) $(SANITIZE_KERNELS) $^ -o $@ $(LINK_COLLRS)
-
-$(KERNEL_TESTS)/on_driver: $(addprefix $(KERNEL_TESTS)/,test_kernels.o test_on_driver.o) | library
-	$(CXX) $^ -o $@ $(LINK_COLLRS) -ldl
-
-test-kernels: $(KERNEL_TESTS)/on_driver fake-cuda
-	$(WITH_FAKE) $<
-
-test-kernels-sanitized: $(KERNEL_TESTS)/sanitized
-	$<
 
 # Packs the check for a real GPU, and runs it.
 BUNDLE := $(BUILD)/collrs-gpu-check
@@ -162,7 +149,9 @@ test-gpu-bundle: gpu-bundle fake-cuda
 	cd $$away && TEST_SEED=1 TEST_JOBS=$(GPU_JOBS) $(WITH_FAKE) collrs-gpu-check/check results $(STEPS)
 
 # The last two suites are the longest, and each keeps about one core busy.
-test-cuda: demo-cuda test-ptx test-kernels-sanitized
+test-cuda: demo-cuda $(NVRTC)/installed $(KERNEL_TESTS)/sanitized
+	$(NVRTC)/bin/python tests/cuda/kernels/ptx.py check $(ARCHITECTURES)
+	$(KERNEL_TESTS)/sanitized
 	$(WITH_FAKE) $(CARGO) test --test cuda_api -- --ignored
 	$(WITH_FAKE) $(CARGO) test --test command cuda -- --ignored
 	$(MAKE) -j2 --output-sync test-cuda-cases test-gpu-bundle gpu-status

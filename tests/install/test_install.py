@@ -52,8 +52,6 @@ class Install(unittest.TestCase):
         show = "echo $LD_PRELOAD $MPITRAMPOLINE_LIB"
         found = run(self.command, "run", "--mpi", "--jax", "sh", "-c", show).split()
         self.assertEqual(found, [f"{self.lib}/libcollrs_{name}.so" for name in ("mpi", "jax")])
-        alone = shutil.copy(self.command, self.folder / "examples")
-        self.assertIn("make install", run(alone, "run", "--mpi", "true", status=1))
 
     def test_pkg_config_builds_c_and_fortran(self) -> None:
         for compiler, source in ("cc", "sum.c"), ("gfortran", "sum.f90"):
@@ -140,6 +138,10 @@ class Install(unittest.TestCase):
         ranks = run(command, "run", "-n", "2", "--", "printenv", "COLLRS_RANK")
         self.assertEqual(sorted(ranks.split()), ["0", "1"])
         substitute = [command, "run", "--nccl", "--", sys.executable, "-c", OPEN_NCCL]
-        self.assertIn(f"`make install PREFIX={root}`", run(*substitute, status=1))
+        for option in "--nccl", "--mpi", "--jax":
+            error = run(command, "run", option, "true", status=1)
+            self.assertRegex(error, f"{option} needs .*`pip install .*`make install PREFIX={root}`")
+        error = run(command, "run", "--gloo", sys.executable, "-S", "-c", "", status=1)
+        self.assertIn(f"`{sys.executable} -m pip install ", error)
         shutil.copytree(self.lib, root / "lib", symlinks=True)
         self.assertEqual(run(*substitute).split(), ["23007"] * 3)

@@ -39,7 +39,10 @@ impl StandIn {
         };
         let found = has_package(command);
         if found == Some(false) {
-            return Err(format!("{}; install it with that Python's pip", missing(&command[0])));
+            let (lack, python) = (missing(&command[0]), command[0].display());
+            return Err(format!(
+                "{lack}; install it with `{python} -m pip install git+URL`, or from a wheel"
+            ));
         }
         // A script is not refused: it may start another Python, as `conda run` does.
         if let Some(python) = interpreter(&command[0])

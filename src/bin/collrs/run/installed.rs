@@ -27,8 +27,8 @@ pub fn find(
     paths.find(|path| is_complete(path)).ok_or_else(|| {
         format!(
             "{option} needs the shared library {library}, which `cargo install` does not install. \
-             In a checkout of collrs, run `make install PREFIX={0}`; or unpack the tarball of \
-             `make dist` into {0}",
+             Install the Python package, whose `collrs` command has it: `pip install git+URL`, or \
+             a wheel. Or run `make install PREFIX={}` in a checkout of collrs",
             prefix.display()
         )
     })
