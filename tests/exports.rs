@@ -19,14 +19,20 @@ fn listed() -> BTreeSet<String> {
     names
 }
 
+/// A call is described under its `collrs` name, or has a row. There, a `*` stands for any text.
 #[test]
-fn the_manual_lists_every_nccl_call() {
-    let page = include_str!("../docs/nccl.md");
-    let (_, calls) = page.split_once("## The calls").unwrap();
-    let rows = calls.lines().filter_map(|line| line.split('|').nth(1));
-    let documented: BTreeSet<_> = rows.flat_map(|cell| cell.split('`')).collect();
-    for name in include_str!("exports.txt").lines().filter_map(|name| name.strip_prefix("nccl")) {
-        assert!(documented.contains(name), "docs/nccl.md lacks nccl{name}");
+fn the_manual_covers_every_nccl_call() {
+    let (_, calls) = include_str!("../docs/nccl.md").split_once("## The calls").unwrap();
+    let cells = calls.lines().filter_map(|line| line.split('|').nth(1));
+    let patterns = Vec::from_iter(cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)));
+    let exports = BTreeSet::from_iter(include_str!("exports.txt").lines());
+    for name in exports.iter().filter_map(|name| name.strip_prefix("nccl")) {
+        let matches = |pattern: &&str| match pattern.split_once('*') {
+            Some((start, end)) => name.starts_with(start) && name.ends_with(end),
+            None => name == *pattern,
+        };
+        let has_twin = exports.contains(format!("collrs{name}").as_str());
+        assert!(has_twin || patterns.iter().any(matches), "docs/nccl.md lacks nccl{name}");
     }
 }
 

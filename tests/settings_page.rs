@@ -2,20 +2,31 @@
 
 use collrs::internal::config::{Settings, VARIABLES, parse_size};
 
-/// Each row's variable, default, meaning, fallback and whether ranks must agree.
-fn rows() -> Vec<[&'static str; 5]> {
+/// A variable as the page has it. One row may name several.
+struct Row {
+    name: &'static str,
+    default: &'static str,
+    is_compared: bool,
+    has_fallback: bool,
+}
+
+fn rows() -> Vec<Row> {
     let lines = include_str!("../docs/settings.md").lines().filter(|line| line.starts_with("| `"));
-    let cells = |line: &'static str| {
-        let cells = line[1..line.len() - 1].split('|').map(|cell| cell.trim().trim_matches('`'));
-        Vec::from_iter(cells).try_into().unwrap_or_else(|_| panic!("not five cells: {line}"))
+    let variables = |line: &'static str| {
+        let cells = Vec::from_iter(line.split('|').map(str::trim));
+        let (names, default) = (cells[1], cells[2].trim_matches('`'));
+        let (is_compared, has_fallback) = (names.contains('†'), names.contains('‡'));
+        let row = move |name| Row { name, default, is_compared, has_fallback };
+        names.split('`').skip(1).step_by(2).map(row)
     };
-    lines.map(cells).collect()
+    lines.flat_map(variables).collect()
 }
 
 #[test]
 fn the_page_lists_exactly_the_variables_and_their_fallbacks() {
-    let mut page = Vec::from_iter(rows().iter().map(|row| (row[0], row[3])));
-    let mut code = Vec::from_iter(VARIABLES.iter().map(|v| (v.name, v.fallback.unwrap_or(""))));
+    let fallback = |row: &Row| row.has_fallback.then(|| row.name.replace("COLLRS_", "NCCL_"));
+    let mut page = Vec::from_iter(rows().iter().map(|row| (row.name, fallback(row))));
+    let mut code = Vec::from_iter(VARIABLES.iter().map(|v| (v.name, v.fallback.map(Into::into))));
     page.sort_unstable();
     code.sort_unstable();
     assert_eq!(page, code);
@@ -24,9 +35,9 @@ fn the_page_lists_exactly_the_variables_and_their_fallbacks() {
 #[test]
 fn the_page_says_which_settings_an_init_compares() {
     let shared = Settings::read(&|_| None).unwrap().shared();
-    for [name, .., equal] in rows() {
+    for Row { name, is_compared, .. } in rows() {
         let compared = shared.iter().any(|pair| pair.split('=').next() == Some(name));
-        assert_eq!(equal == "checked", compared, "{name}");
+        assert_eq!(is_compared, compared, "{name}");
     }
 }
 
@@ -37,7 +48,7 @@ fn the_numeric_defaults_are_the_real_ones() {
     };
     let rows = rows();
     let numeric = |name: &str| {
-        let default = rows.iter().find(|row| row[0] == name)?[1];
+        let default = rows.iter().find(|row| row.name == name)?.default;
         parse_size(default).map(|_| default.to_owned())
     };
     assert!(numeric("COLLRS_STAGING_SIZE").is_some());

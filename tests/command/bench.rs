@@ -210,7 +210,7 @@ fn an_older_library_is_timed_and_checked() {
     assert_eq!(serde_json::from_slice::<Value>(&saved).unwrap()["rows"][1]["wrong"], 3);
 }
 
-/// Every `sh` block of the page, in one shell, with no time spent on timing or on the largest sizes.
+/// Every `sh` block of the page, in one shell, with no time spent on timing.
 #[test]
 #[cfg(feature = "nccl")]
 fn the_manuals_examples_run() {
@@ -222,7 +222,7 @@ fn the_manuals_examples_run() {
         r#"collrs() {{ case $1 in bench|tune) "$0" "$@" --time 0;; *) "$0" "$@";; esac; }}
         COLLRS_TUNING=manual.json "$0" explain --hosts 2x4 --bytes 2K
         {}"#,
-        String::from_iter(blocks("```sh\n")).replace("-e 128M", "-e 1M")
+        String::from_iter(blocks("```sh\n"))
     );
     let mut bash = Command::new("bash");
     bash.args(["-ec", &script, env!("CARGO_BIN_EXE_collrs")]).env_clear();

@@ -5,6 +5,6 @@
 #include <vector>
 
 int main() {
-  // EXAMPLE install.md#c
-  assert(next.back() == std::complex<float>(comm.size(), 0));
+  // EXAMPLE c-api.md#c
+  assert(data.back() == std::complex<float>(comm.size(), 0));
 }

@@ -47,5 +47,6 @@ def read(path: Path) -> Page:
     return page
 
 
-PAGES = {path.name: read(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PATHS = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {path.name: read(path) for path in PATHS}
 BLOCKS = [block for page in PAGES.values() for block in page.blocks]

@@ -1,8 +1,8 @@
 """Runs the manual's fenced blocks as they stand.
 
-A block of C or C++ with a `main` is a program. Other code is a fragment, and takes the place of a
-line `// EXAMPLE page#heading` in the frame for its language, which checks what it did. A page's
-`sh` blocks run in a folder with a `./program`. A `console` block must print what it shows.
+A fragment of code takes the place of a line `// EXAMPLE page#heading` in the frame for its language,
+which checks what it did. A page's `sh` blocks run in a folder with a `./program` and the guide's
+`./sum`. A `console` block must print what it shows.
 """
 
 import os
@@ -13,38 +13,30 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from tests.docs.pages import BLOCKS, Block
+from tests.docs.pages import BLOCKS, PAGES, Block
 from tests.harness.commands import PROFILE, ROOT, WARNINGS, run
 
 # By page and language: the test that runs those blocks.
 RUN_ELSEWHERE = {
-    ("README.md", "python"): "tests/python/test_pages.py",
     ("python.md", "python"): "tests/python/test_pages.py",
     ("torch.md", "python"): "tests/python/test_pages.py",
     ("benchmarks.md", "sh"): "tests/command/bench.rs",
     ("benchmarks.md", "json"): "tests/command/bench.rs",
     ("sweeps.md", "yaml"): "tests/command/sweep/manual.rs",
     ("sweeps.md", "sh"): "tests/command/sweep/manual.rs",
-    ("sweeps.md", "console"): "tests/command/sweep/manual.rs",
 }
 # By page and heading: why that block cannot be run.
 BLOCKS_NOT_RUN = {
-    ("cuda.md", "cuda-buffers"): "it needs nvcc and a GPU; examples/cuda.rs makes the same calls",
-    ("cuda-testing.md", "with-a-gpu"): "it needs a GPU; `make test-gpu-bundle` runs it without",
-    ("cuda-testing.md", "without-a-gpu"): "these are parts of `make test-cuda`",
-    ("benchmarks.md", "beside-mpi"): "they install three MPIs, and time them for minutes",
+    ("cuda.md", "cuda"): "it needs nvcc and a GPU; examples/cuda.rs makes the same calls",
     ("failures.md", "failures"): "a message, whose wording tests/faults/mismatch.rs checks",
-    ("recovery.md", "quorum"): "a message, whose wording tests/faults/partitions.rs checks",
     ("architecture.md", "architecture"): "a picture",
 }
 # By how it starts: why a line of a shell block is left out.
 LINES_NOT_RUN = {
+    "pip install ": "`make test-python` installs the package",
     "make demo ": ".ci/run calls it",
     "make test ": "this test is part of it",
     "make install ": "tests/install/test_install.py installs",
-    "pip install ": "`make test-python` installs the package",
-    "collrs run -n 4 -- python train.py": "tests/python/test_pages.py runs its page so",
-    "torchrun --nproc-per-node 2 examples/ddp.py": "tests/python/test_torch.py runs it",
     "collrs run --gloo ": "tests/python/test_gloo.py runs programs so",
     "COLLRS_GLOO=1 torchrun ": "tests/python/test_gloo.py runs programs so",
     "mpirun -n 8 collrs run --mpi ": "tests/mpi/test_mpi.py runs programs so",
@@ -67,6 +59,8 @@ LAUNCHING = {
     "PRTE_MCA_hwloc_default_binding_policy": "none",
     "HYDRA_LAUNCHER_EXEC": HOSTS / "on-host",
 }
+COLLECTIVES = ["allreduce", "broadcast", "reduce", "allgather", "reducescatter", "alltoall"]
+COLLECTIVES += ["gather", "scatter", "barrier"]
 OPEN_NCCL = "import ctypes; ctypes.CDLL('libnccl.so.2').collrsGetVersion"
 
 OURS = [
@@ -75,11 +69,12 @@ OURS = [
     if (block.page, block.language) not in RUN_ELSEWHERE
     and (block.page, block.anchor) not in BLOCKS_NOT_RUN
 ]
-PROGRAMS = [block for block in OURS if block.language in COMPILERS and "int main(" in block.text]
+# The guide's program.
+(SUM,) = [block for block in OURS if block.text.startswith("// sum.c\n")]
 
 
 def blocks(language: str) -> list[Block]:
-    return [block for block in OURS if block.language == language and block not in PROGRAMS]
+    return [block for block in OURS if block.language == language and block != SUM]
 
 
 def steady(output: str) -> list[str]:
@@ -95,6 +90,8 @@ class Examples(unittest.TestCase):
         cls.addClassCleanup(shutil.rmtree, cls.folder)
         (cls.folder / "ssh").symlink_to(HOSTS / "on-host")
         cls.program = cls.compile(ROOT / "examples/allreduce.cpp")
+        (cls.folder / "sum.c").write_text(SUM.text)
+        cls.compile(cls.folder / "sum.c").rename(cls.folder / "sum")
 
     @classmethod
     def compile(cls, source: Path) -> Path:
@@ -126,17 +123,12 @@ class Examples(unittest.TestCase):
         self.assertEqual([str(block) for block in left], [], f"{frame} has no place for these")
         return self.compile(source)
 
-    def checkout(self, program: Path) -> Path:
-        """A new folder that looks like a built checkout, with the user's own files in it."""
+    def workplace(self, program: Path) -> Path:
+        """A new folder with the user's own files in it."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        (folder / "target").mkdir()
-        (folder / "target/release").symlink_to(BUILT)
-        for name in "include", "examples":
-            (folder / name).symlink_to(ROOT / name)
         (folder / "train.py").write_text(OPEN_NCCL)
-        for block in PROGRAMS:
-            if name := re.match(r"// (\w+\.cpp)\n", block.text):
-                (folder / name[1]).write_text(block.text)
+        for name in "sum.c", "sum":
+            shutil.copy(self.folder / name, folder)
         shutil.copy(program, folder / "program")
         return folder
 
@@ -146,16 +138,21 @@ class Examples(unittest.TestCase):
         probe = subprocess.run([private, "1", "true"], check=False, capture_output=True, timeout=30)
         if probe.returncode:
             self.lacking("network namespaces need root and iproute2")
-        prelude = f'c++() {{ command c++ {" ".join(WARNINGS)} "$@"; }}\n'
+        prelude = f'cc() {{ command cc {" ".join(WARNINGS)} "$@"; }}\n'
+        # As if it had been installed there.
+        prelude += f"mkdir ~/.local; ln -s {ROOT}/include ~/.local; ln -s {BUILT} ~/.local/lib\n"
         for command, package in LAUNCHERS.items():
             prelude += f'{command}() {{ "{ROOT}/build/peers/{package}/bin/{command}" "$@"; }}\n'
         script = f"{prelude}{script}\nwait $!"
+        home = self.workplace(program)
         variables = {
+            "HOME": home,
+            "XDG_CONFIG_HOME": home / ".config",
             "PATH": f"{BUILT}:{self.folder}:{os.environ['PATH']}",
             **LAUNCHING,
             **variables,
         }
-        return run(private, "2", "bash", "-ec", script, cwd=self.checkout(program), **variables)
+        return run(private, "2", "bash", "-ec", script, cwd=home, **variables)
 
     def lacking(self, reason: str) -> None:
         self.assertNotEqual(os.environ.get("CI"), "true", reason)
@@ -175,20 +172,19 @@ class Examples(unittest.TestCase):
         for start in LINES_NOT_RUN:
             self.assertTrue(any(line.startswith(start) for line in lines), start)
 
-    def test_programs(self) -> None:
-        self.assertTrue(PROGRAMS)
-        for block in PROGRAMS:
-            with self.subTest(str(block)):
-                source = self.folder / f"whole.{block.language}"
-                source.write_text(block.text)
-                self.launch(4, self.compile(source))
+    def test_the_example_of_extensions(self) -> None:
+        output = self.launch(4, self.compile(ROOT / "examples/extensions.c"))
+        expected = [
+            "gathered 6 elements, and the last is 3",
+            "rank 1 is odd",
+            "rank 3 sent 42",
+            "the first column's sum is 2",
+            "rank 1 has the greatest value, 9",
+        ]
+        self.assertEqual(output.splitlines(), expected)
 
     def test_c_fragments(self) -> None:
-        program = self.framed("c", "frame.c")
-        output = self.launch(3, program)
-        self.assertEqual(output.count("rank 2 is cc\n"), 3, output)
-        self.assertIn("rows-per-batch", output)
-        self.launch(32, program, "mesh")
+        self.assertIn("rows-per-batch", self.launch(3, self.framed("c", "frame.c")))
 
     def test_cpp_fragments(self) -> None:
         self.launch(3, self.framed("cpp", "frame.cpp"))
@@ -207,6 +203,8 @@ class Examples(unittest.TestCase):
                         self.lacking(f"{package} is not installed; run `make launchers`")
             if lines:
                 with self.subTest(str(block)):
+                    if any(line.startswith("jq ") for line in lines) and not shutil.which("jq"):
+                        self.lacking("jq is not installed")
                     self.shell("\n".join(lines), self.program)
 
     def test_console_blocks_print_what_they_show(self) -> None:
@@ -228,3 +226,15 @@ class Examples(unittest.TestCase):
         file = self.folder / "stats.json"
         file.write_text(block.text)
         self.assertIn("600.00 KiB in 600 messages", run(BUILT / "collrs", "stats", file))
+
+    def test_the_table_of_algorithms_is_true(self) -> None:
+        rows = re.findall(r"^\| (`.*?) \| (.*?) \|", PAGES["algorithms.md"].prose, re.MULTILINE)
+        for operation in COLLECTIVES:
+            output = run(BUILT / "collrs", "explain", "--hosts", "2+2", "--operation", operation)
+            real = re.findall(r"^[* ] ([a-z-]+) +(?:[\d.]+ us|excluded)", output, re.MULTILINE)
+            listed = [
+                name.strip("`")
+                for name, users in rows
+                if (operation in re.findall(r"\w+", users)) != users.startswith("All but")
+            ]
+            self.assertCountEqual(listed, real, operation)

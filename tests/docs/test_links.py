@@ -23,8 +23,13 @@ class Links(unittest.TestCase):
                     self.assertIn(anchor, read(target).anchors)
 
     def test_the_readme_lists_every_page(self) -> None:
-        listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES["README.md"].prose, re.MULTILINE)
-        self.assertCountEqual([*listed, "README.md"], PAGES)
+        linked = re.findall(r"\]\((?:docs/)?([\w-]+\.md)\)", PAGES["README.md"].prose)
+        self.assertEqual(set(PAGES) - set(linked), {"README.md"})
+
+    def test_the_changelog_links_to_headings_that_exist(self) -> None:
+        links = re.findall(r"\]\((docs/.*?)#(.*?)\)", (ROOT / "CHANGELOG.md").read_text())
+        for file, anchor in links:
+            self.assertIn(anchor, read(ROOT / file).anchors, file)
 
     def test_source_files_exist(self) -> None:
         for name, path in self.found(r"`((?:src|tests|benches|examples|python)/[\w./-]+)`"):

@@ -23,6 +23,3 @@ class Pages(unittest.TestCase):
 
     def test_torch(self) -> None:
         on_network(0, BIN / "torchrun", "--nproc-per-node", "2", self.script("docs/torch.md"))
-
-    def test_readme(self) -> None:
-        on_network(0, BIN / "torchrun", "--nproc-per-node", "2", self.script("README.md"))

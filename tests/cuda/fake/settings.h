@@ -7,21 +7,21 @@
 // fill. Kernels are the real source, compiled for the host. ../driver_api.h lists its entry points,
 // and control.h its counters.
 //
-//   FAKE_CUDA_          Default  Meaning
-//   SCHEDULE            random   See Schedule. The cases take the first three in turn
-//   SEED                1        Seeds the choices. The timing of threads still varies
-//   DEVICES             4        The number of devices
-//   PEERS               all      Which of them reach each other: all, none, or as 0-1,2-3
-//   VERSION             12040    The driver's version
-//   SM                  90       The compute capability
-//   ATTRIBUTES                   Device attributes by number, as 102=0,122=0
-//   QUEUE_DEPTH         1024     The calls that a stream holds before one blocks
-//   ALLOCATION_DRAINS   0        1: allocations wait as frees do
-//   START               0        The seconds that a process's first cuInit takes
-//   FAIL                         NAME:CODE[:SKIP[:COUNT]]: that entry point returns that error
-//   SABOTAGE            none     See Sabotage, with hyphens for underscores
-//   STALL               10       Seconds without progress before the blocked queues are printed
-//   TRACE               0        1 prints every call and step
+//   Variable                     Default  Meaning
+//   FAKE_CUDA_SCHEDULE           random   See Schedule. The cases take the first three in turn
+//   FAKE_CUDA_SEED               1        Seeds the choices. The timing of threads still varies
+//   FAKE_CUDA_DEVICES            4        The number of devices
+//   FAKE_CUDA_PEERS              all      Which of them reach each other: all, none, or as 0-1,2-3
+//   FAKE_CUDA_VERSION            12040    The driver's version
+//   FAKE_CUDA_SM                 90       The compute capability
+//   FAKE_CUDA_ATTRIBUTES                  Device attributes by number, as 102=0,122=0
+//   FAKE_CUDA_QUEUE_DEPTH        1024     The calls that a stream holds before one blocks
+//   FAKE_CUDA_ALLOCATION_DRAINS  0        1: allocations wait as frees do
+//   FAKE_CUDA_START              0        The seconds that a process's first cuInit takes
+//   FAKE_CUDA_FAIL                        NAME:CODE[:SKIP[:COUNT]]: that entry point fails so
+//   FAKE_CUDA_SABOTAGE           none     See Sabotage, with hyphens for underscores
+//   FAKE_CUDA_STALL              10       Seconds without progress until the queues are printed
+//   FAKE_CUDA_TRACE              0        1 prints every call and step
 //
 // It also obeys CUDA_VISIBLE_DEVICES (numbers), CUDA_LAUNCH_BLOCKING and
 // CUDA_DEVICE_MAX_CONNECTIONS=1.
