@@ -9,7 +9,7 @@ RUST_TESTS := $(patsubst tests/%.rs,%,$(subst /main.rs,.rs,$(wildcard tests/*.rs
 
 TEST_TOOLS = $(BUILD_TOOLS) $(firstword $(CXX)) $(PYTHON) bash nm taskset
 # The tests of a few of the manual's commands skip without these.
-OPTIONAL_TOOLS := ip jq openssl
+OPTIONAL_TOOLS := ip jq
 SLOW_TOOLS := cmake gfortran git pkg-config readelf
 
 # The C tests compile while the library does.

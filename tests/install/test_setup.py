@@ -43,5 +43,5 @@ class Setup(unittest.TestCase):
         self.rust("1.70.0")
         output = self.make("test", status=2)
         self.assertRegex(output, r"first: Rust-1\.\d+-or-later c\+\+ Python-3\.10-or-later\.")
-        self.assertIn("skip without: ip jq openssl\n", output)
+        self.assertIn("skip without: ip jq\n", output)
         self.assertFalse((self.checkout / "build").exists())
