@@ -864,9 +864,10 @@ typedef void (*collrsCompletionFn_t)(collrsResult_t result, void *context);
 typedef int (*collrsInterruptFn_t)(void *context);
 
 /**
- * Does a little of another library's work, and returns.
+ * Does a little of another library's work. Returns the microseconds that may pass before its next
+ * call; 0 keeps the thread awake.
  */
-typedef void (*collrsIdleFn_t)(void *context);
+typedef unsigned int (*collrsIdleFn_t)(void *context);
 
 #ifdef __cplusplus
 extern "C" {
@@ -1880,9 +1881,10 @@ collrsResult_t collrsRequestFree(collrsRequest_t request);
 collrsResult_t collrsSetInterruptCheck(collrsInterruptFn_t check, void *context);
 
 /**
- * Has the calling thread run `hook` over and over, in place of sleeping, in the waits that
- * `collrsSetInterruptCheck` describes. It suits a library whose messages move only while it is
- * called. NULL removes it. `hook` must not throw, or use the communicators that the call is using.
+ * Has the calling thread run `hook` over and over in the waits that `collrsSetInterruptCheck`
+ * describes, and sleep only as long as `hook` allows. It suits a library whose messages move only
+ * while it is called. NULL removes it. `hook` must not throw, or use the communicators that the call
+ * is using.
  */
 collrsResult_t collrsSetIdleHook(collrsIdleFn_t hook, void *context);
 

@@ -103,6 +103,17 @@ impl Abi {
         word & self.mask
     }
 
+    /// Element `index` of an array of handles.
+    pub unsafe fn at(&self, array: Word, index: usize) -> Handle {
+        // SAFETY: the caller's array has that element.
+        unsafe {
+            match self.family {
+                Family::Mpich => (array as *const u32).add(index).read() as Handle,
+                _ => (array as *const Handle).add(index).read(),
+            }
+        }
+    }
+
     /// A predefined handle, if this MPI has it.
     pub fn constant(&self, constant: Constant) -> Option<Handle> {
         self.family.handle(self.library, constant)

@@ -6,33 +6,39 @@
 use crate::abi::{Count, Word};
 use crate::call::{Call, INVALID, Outcome};
 use crate::datatypes::{Form, Layout};
+use crate::layer::Layer;
+use crate::mpi::Mpi;
+use std::ops::Range;
 
-/// The blocks of a buffer: one, or one for each rank.
+/// The blocks of a buffer: one, or one for each rank. The usual ones are two words in registers.
 pub struct Blocks {
+    /// Where the bytes are for collrs.
+    start: Word,
+    /// The bytes of each block, if all have the same and lie back to back.
+    bytes: usize,
+    /// Only if the blocks vary, or collrs does not use them where they are.
+    details: Option<Box<Details>>,
+}
+
+struct Details {
     user: Word,
     layout: Layout,
     number: usize,
-    /// The elements of each block, if all have the same and lie back to back.
+    /// The elements of each block, if all have the same.
     count: usize,
-    /// Otherwise each block's bytes, its offset from `start`, its elements, and its address.
+    /// Otherwise each block's bytes, its offset from the start, its elements, and its address.
     columns: Vec<usize>,
-    /// Where the bytes are for collrs.
-    start: Word,
-    /// The packed bytes, unless the type is dense.
+    /// Where the bytes are for collrs, if that is not in the program's blocks.
+    elsewhere: Option<Word>,
     packed: Vec<u128>,
 }
 
+/// Every block, as a range of ranks.
+pub const ALL: Range<usize> = 0..usize::MAX;
+
 impl Blocks {
     /// A buffer that the call does not use on this rank.
-    pub const NONE: Self = Self {
-        user: 0,
-        layout: Layout::EMPTY,
-        number: 0,
-        count: 0,
-        columns: Vec::new(),
-        start: 0,
-        packed: Vec::new(),
-    };
+    pub const NONE: Self = Self { start: 0, bytes: 0, details: None };
 
     /// `number` blocks of `count` elements.
     #[inline(always)]
@@ -43,13 +49,11 @@ impl Blocks {
         layout: Layout,
         number: usize,
     ) -> Outcome<Self> {
-        let count = usize::try_from(count).or(Err(INVALID))?;
-        let bytes = count.checked_mul(layout.size).and_then(|one| one.checked_mul(number));
-        let is_missing = call.is_in_place(user) || (user == 0 && layout.form != Form::Scattered);
-        if bytes.ok_or(INVALID)? > 0 && is_missing {
-            return Err(INVALID);
-        }
-        Ok(Self { user, layout, number, count, start: user, ..Self::NONE })
+        let bytes = checked_bytes(call, user, count, layout)?;
+        bytes.checked_mul(number).ok_or(INVALID)?;
+        let details = (layout.form != Form::Dense)
+            .then(|| Details::new(user, layout, number, count as usize, Vec::new()));
+        Ok(Self { start: user, bytes, details })
     }
 
     /// Those of the arguments `buffer, count, datatype`.
@@ -78,16 +82,16 @@ impl Blocks {
         let (layout, at) = unsafe { (layout(call, datatype), |array, rank| C::at(array, rank)) };
         let is_empty = || (0..number).all(|rank| at(counts, rank) == 0);
         let layout = layout.or_else(|stop| is_empty().then_some(Layout::EMPTY).ok_or(stop))?;
-        let mut columns = vec![0; 4 * number];
+        // Not zeros, as `calloc` is slower than `malloc`.
+        let mut columns = vec![1; 4 * number];
         let (mut start, mut total) = (Word::MAX, 0_usize);
         for rank in 0..number {
             let shift = (at(displacements, rank) as isize).wrapping_mul(layout.extent);
-            let address = user.wrapping_add_signed(shift);
-            let block = Self::even(call, address, at(counts, rank), layout, 1)?;
-            let bytes = block.bytes();
+            let (address, count) = (user.wrapping_add_signed(shift), at(counts, rank));
+            let bytes = checked_bytes(call, address, count, layout)?;
             // Displacements may be negative, so offsets count from the lowest block.
             start = if bytes > 0 { start.min(address) } else { start };
-            for (column, value) in [bytes, total, block.count, address].into_iter().enumerate() {
+            for (column, value) in [bytes, total, count as usize, address].into_iter().enumerate() {
                 columns[column * number + rank] = value;
             }
             total = total.checked_add(bytes).ok_or(INVALID)?;
@@ -96,14 +100,21 @@ impl Blocks {
             let address = if columns[rank] > 0 { columns[3 * number + rank] } else { start };
             columns[number + rank] = address - start;
         }
-        let start = if total > 0 { start } else { 0 };
-        Ok(Self { user, layout, number, count: 0, columns, start, packed: Vec::new() })
+        let details = Some(Details::new(user, layout, number, 0, columns));
+        Ok(Self { start: if total > 0 { start } else { 0 }, bytes: 0, details })
+    }
+
+    /// This dense block, which collrs leaves at `start` instead.
+    pub fn left_at(self, start: Word) -> Self {
+        let mut details = Details::new(self.start, Layout::BYTE, 1, self.bytes, Vec::new());
+        details.elsewhere = Some(start);
+        Self { start, bytes: self.bytes, details: Some(details) }
     }
 
     /// The bytes of each even block.
     #[inline(always)]
     pub fn bytes(&self) -> usize {
-        self.count * self.layout.size
+        self.bytes
     }
 
     #[inline(always)]
@@ -114,69 +125,114 @@ impl Blocks {
     /// The address and the bytes of one block, for collrs.
     #[inline(always)]
     pub fn block(&self, rank: usize) -> (*mut u8, usize) {
-        let (offset, bytes) = match self.columns.is_empty() {
-            true => (rank * self.bytes(), self.bytes()),
-            false => (self.columns[self.number + rank], self.columns[rank]),
-        };
+        let even = (rank * self.bytes, self.bytes);
+        let (offset, bytes) = self.details.as_ref().map_or(even, |details| details.block(rank));
         (self.start().wrapping_add(offset), bytes)
     }
 
     /// The bytes of varying blocks, and their offsets.
+    #[inline(always)]
     pub fn arrays(&self) -> (*const usize, *const usize) {
-        match self.columns.is_empty() {
-            true => (std::ptr::null(), std::ptr::null()),
-            false => (self.columns.as_ptr(), self.columns[self.number..].as_ptr()),
+        match self.details.as_deref() {
+            Some(Details { columns, number, .. }) if !columns.is_empty() => {
+                (columns.as_ptr(), columns[*number..].as_ptr())
+            }
+            _ => (std::ptr::null(), std::ptr::null()),
         }
     }
 
     /// Makes room for the packed form, and packs the blocks of `ranks`.
     #[inline(always)]
-    pub unsafe fn pack(&mut self, call: &mut Call, ranks: impl Iterator<Item = usize>) -> Outcome {
-        if self.layout.form == Form::Dense {
-            return Ok(());
+    pub unsafe fn pack(&mut self, call: &mut Call, ranks: Range<usize>) -> Outcome {
+        if let Some(details) = self.details.as_mut().filter(|it| it.layout.form != Form::Dense) {
+            // SAFETY: the program's buffer is valid.
+            self.start =
+                unsafe { details.pack(call.layer, ranks) }.map_err(|why| call.fail(&why))?;
         }
-        let bytes: usize = (0..self.number).map(|rank| self.block(rank).1).sum();
-        if self.packed.try_reserve_exact(bytes.div_ceil(16)).is_err() {
-            return Err(call.fail(&format!("no memory for {bytes} bytes of packed data")));
-        }
-        self.start = self.packed.as_mut_ptr() as Word;
-        // SAFETY: the program's buffer is valid.
-        unsafe { self.convert(call, ranks, false) }
+        Ok(())
     }
 
-    /// Puts the blocks of `ranks` into the program's buffer.
+    /// Puts every block into the program's buffer.
     #[inline(always)]
-    pub unsafe fn unpack(&self, call: &mut Call, ranks: impl Iterator<Item = usize>) -> Outcome {
-        if self.layout.form == Form::Dense {
-            return Ok(());
-        }
+    pub unsafe fn unpack(&self, layer: &Layer) -> Result<(), String> {
         // SAFETY: the program's buffer is valid.
-        unsafe { self.convert(call, ranks, true) }
+        self.details.as_ref().map_or(Ok(()), |it| unsafe { it.convert(layer, ALL, true) })
+    }
+
+    /// Lets the program free its type before [`unpack`](Self::unpack).
+    pub unsafe fn keep_type(&mut self, mpi: &Mpi) {
+        // SAFETY: the type is still valid.
+        self.details.iter_mut().for_each(|details| unsafe { details.layout.keep(mpi) });
+    }
+
+    pub unsafe fn release_type(self, mpi: &Mpi) {
+        // SAFETY: `keep_type` has been called.
+        self.details.into_iter().for_each(|details| unsafe { details.layout.release(mpi) });
+    }
+}
+
+impl Details {
+    #[inline(never)]
+    fn new(
+        user: Word,
+        layout: Layout,
+        number: usize,
+        count: usize,
+        columns: Vec<usize>,
+    ) -> Box<Self> {
+        Box::new(Self { user, layout, number, count, columns, elsewhere: None, packed: Vec::new() })
+    }
+
+    /// A block's offset and its bytes.
+    fn block(&self, rank: usize) -> (usize, usize) {
+        let bytes = self.count * self.layout.size;
+        match self.columns.is_empty() {
+            true => (rank * bytes, bytes),
+            false => (self.columns[self.number + rank], self.columns[rank]),
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn pack(&mut self, layer: &Layer, ranks: Range<usize>) -> Result<Word, String> {
+        let bytes: usize = (0..self.number).map(|rank| self.block(rank).1).sum();
+        let room = self.packed.try_reserve_exact(bytes.div_ceil(16));
+        room.map_err(|_| format!("no memory for {bytes} bytes of packed data"))?;
+        let start = *self.elsewhere.insert(self.packed.as_mut_ptr() as Word);
+        // SAFETY: the program's buffer is valid.
+        unsafe { self.convert(layer, ranks, false) }.map(|()| start)
     }
 
     #[inline(never)]
     unsafe fn convert(
         &self,
-        call: &mut Call,
-        ranks: impl Iterator<Item = usize>,
+        layer: &Layer,
+        ranks: Range<usize>,
         unpacks: bool,
-    ) -> Outcome {
-        let (layer, layout) = (call.layer, self.layout);
-        for rank in ranks.take_while(|&rank| rank < self.number) {
+    ) -> Result<(), String> {
+        let Some(start) = self.elsewhere else { return Ok(()) };
+        for rank in ranks.start..ranks.end.min(self.number) {
             let user = if self.columns.is_empty() {
-                let shift = ((rank * self.count) as isize).wrapping_mul(layout.extent);
+                let shift = ((rank * self.count) as isize).wrapping_mul(self.layout.extent);
                 (self.user.wrapping_add_signed(shift), self.count)
             } else {
                 (self.columns[3 * self.number + rank], self.columns[2 * self.number + rank])
             };
-            let packed = self.block(rank).0 as Word;
+            let packed = start + self.block(rank).0;
             // SAFETY: the program's block is valid, and `pack` made room for it.
-            if !unsafe { layer.datatypes.convert(&layer.mpi, layout, user, packed, unpacks) } {
-                return Err(call.fail("the MPI cannot pack the datatype"));
+            if !unsafe { layer.datatypes.convert(&layer.mpi, self.layout, user, packed, unpacks) } {
+                return Err("the MPI cannot pack the datatype".into());
             }
         }
         Ok(())
     }
+}
+
+/// The bytes of a block, if MPI allows it.
+#[inline(always)]
+fn checked_bytes(call: &Call, user: Word, count: i64, layout: Layout) -> Outcome<usize> {
+    let bytes = usize::try_from(count).ok().and_then(|count| count.checked_mul(layout.size));
+    let is_missing = call.is_in_place(user) || (user == 0 && layout.form != Form::Scattered);
+    bytes.filter(|&bytes| bytes == 0 || !is_missing).ok_or(INVALID)
 }
 
 #[inline(always)]

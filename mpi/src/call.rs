@@ -1,17 +1,15 @@
 //! One collective call of the program: its communicator, and how it ends.
 
 use crate::abi::{Count, Handle, Word};
-use crate::collrs::{Collrs, Comm, REMOTE_ERROR, warn};
+use crate::blocks::Blocks;
+use crate::collrs::{Collrs, Comm};
 use crate::communicators::{Communicator, Status};
 use crate::counts::Reason;
-use crate::formation::{Formed, with_progress};
+use crate::formation::Formed;
 use crate::layer::Layer;
+use crate::progress::with_progress;
+use crate::requests::Running;
 use std::ffi::c_int;
-use std::time::{Duration, Instant};
-
-/// How long a rank that has lost a peer waits before it says so. After `MPI_Abort` or a crash, the
-/// launcher ends the job meanwhile, with the status of the rank that was the cause.
-const LAUNCHERS_TIME: Duration = Duration::from_secs(2);
 
 /// Why a call did not succeed on collrs.
 pub enum Stop {
@@ -28,6 +26,8 @@ pub struct Call<'a> {
     pub layer: &'static Layer,
     routine: &'static &'static str,
     comm: Handle,
+    /// Where the request of a non-blocking call goes.
+    request: Option<Word>,
     pub state: &'a mut Communicator,
 }
 
@@ -37,13 +37,17 @@ impl Call<'_> {
         layer: &'static Layer,
         routine: &'static &'static str,
         comm: Word,
+        request: Option<Word>,
     ) -> Outcome<Self> {
         let comm = layer.mpi.abi.handle(comm);
         // SAFETY: this is a collective call on `comm`.
-        let state = unsafe { layer.communicators.find(&layer.mpi, comm) }.ok_or(INVALID)?;
+        let state = unsafe { layer.communicators.find(&layer.mpi, comm) }.map_err(Stop::PassOn)?;
         match state.status {
             Status::PassedOn(reason) => Err(Stop::PassOn(reason)),
-            _ => Ok(Self { layer, routine, comm, state }),
+            // The ranks must wait for each other to take a communicator.
+            Status::New { .. } if request.is_some() => Err(Stop::PassOn(Reason::New)),
+            _ if request == Some(0) => Err(INVALID),
+            _ => Ok(Self { layer, routine, comm, request, state }),
         }
     }
 
@@ -73,14 +77,50 @@ impl Call<'_> {
         }
     }
 
-    /// Makes the call to collrs.
+    /// Makes the call to collrs, or starts it. When it has ended, `output` is unpacked.
     #[inline(always)]
-    pub fn run(&mut self, action: impl FnOnce(&Collrs, Comm) -> c_int) -> Outcome {
-        let Layer { mpi, collrs, .. } = self.layer;
+    pub unsafe fn run(
+        &mut self,
+        input: Blocks,
+        output: Blocks,
+        action: impl FnOnce(&Collrs, Comm) -> c_int,
+    ) -> Outcome {
+        let (layer @ Layer { mpi, collrs, .. }, request) = (self.layer, self.request);
         let comm = self.take(false)?.comm;
-        match with_progress(mpi, collrs, || action(collrs, comm)) {
-            0 => Ok(()),
-            result => Err(self.fail_as(result, &collrs.last_error())),
+        if request.is_some() {
+            // SAFETY: `start` ends the group.
+            unsafe { (collrs.group_start)() };
+        }
+        let result = with_progress(
+            mpi,
+            collrs,
+            #[inline(always)]
+            || action(collrs, comm),
+        );
+        // SAFETY: the buffers and the room for a request are the program's.
+        unsafe {
+            match (request, result) {
+                (Some(place), _) => self.start(input, output, place),
+                (None, 0) => output.unpack(layer).map_err(|why| self.fail(&why)),
+                (None, _) => Err(self.fail_as(result, &collrs.last_error())),
+            }
+        }
+    }
+
+    /// Starts the open group. Its end also reports a call that collrs refused.
+    #[inline(never)]
+    unsafe fn start(&mut self, input: Blocks, mut output: Blocks, place: Word) -> Outcome {
+        let (layer, routine, comm, mut request) = (self.layer, *self.routine, self.comm, 0);
+        // SAFETY: the program leaves its buffers to us until the request is complete.
+        unsafe {
+            let result = (layer.collrs.group_end_async)(&mut request);
+            layer.collrs.check(result).map_err(|why| self.fail_as(result, &why))?;
+            output.keep_type(&layer.mpi);
+            let running = Running { request, routine, comm, _input: input, output };
+            match layer.started.add(layer, running, place) {
+                0 => Ok(()),
+                code => Err(Stop::Failed(code)),
+            }
         }
     }
 
@@ -93,22 +133,14 @@ impl Call<'_> {
     #[cold]
     fn fail_as(&mut self, result: c_int, text: &str) -> Stop {
         let text = format!("MPI_{}: {text}", self.routine);
-        let (Layer { mpi, collrs, .. }, began) = (self.layer, Instant::now());
+        let Layer { mpi, collrs, .. } = self.layer;
         if let Status::Taken(formed) = &mut self.state.status
             && !std::mem::replace(&mut formed.has_failed, true)
         {
-            while result == REMOTE_ERROR && began.elapsed() < LAUNCHERS_TIME {
-                mpi.progress();
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            warn(format_args!("{text}"));
-            let mut state = 0;
-            // SAFETY: the handle is live.
-            unsafe {
-                (collrs.async_error)(formed.comm, &mut state);
-                if state == 0 {
-                    (collrs.revoke)(formed.comm, 0);
-                }
+            mpi.report(result, &text);
+            if formed.works(collrs) {
+                // SAFETY: the handle is live.
+                unsafe { (collrs.revoke)(formed.comm, 0) };
             }
         }
         // SAFETY: the communicator is valid.

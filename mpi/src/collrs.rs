@@ -5,7 +5,7 @@
 
 #![allow(dead_code, reason = "each stand-in uses a part")]
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_uint, c_void};
 use std::io::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
@@ -13,6 +13,8 @@ use std::ptr;
 
 /// A `collrsComm_t`, or zero.
 pub type Comm = usize;
+/// A `collrsRequest_t`.
+pub type Request = usize;
 /// A `collrsReduceFn_t`.
 pub type Combine = unsafe extern "C" fn(*mut u8, *const u8, usize, *mut c_void);
 
@@ -108,7 +110,7 @@ functions! {
     destroy = c"collrsCommDestroy"(Comm);
     create_op = c"collrsRedOpCreateCustom"(*mut c_int, Combine, usize, usize, Comm);
     add_statistic = c"collrsCommAddStatistic"(Comm, *const c_char, u64);
-    set_idle_hook = c"collrsSetIdleHook"(Option<unsafe extern "C" fn(usize)>, usize);
+    set_idle_hook = c"collrsSetIdleHook"(Option<unsafe extern "C" fn(usize) -> c_uint>, usize);
     error_details = c"collrsGetErrorDetails"(*mut *const c_char, usize, usize, usize);
     barrier = c"collrsBarrier"(Comm, Stream);
     bcast = c"collrsBcast"(Out, usize, c_int, c_int, Comm, Stream);
@@ -129,6 +131,9 @@ functions! {
     recv = c"collrsRecvTagged"(Out, usize, c_int, c_int, c_int, *mut c_int, Comm, Stream);
     group_start = c"collrsGroupStart"();
     group_end = c"collrsGroupEnd"();
+    group_end_async = c"collrsGroupEndAsync"(*mut Request);
+    request_wait = c"collrsRequestWait"(Request, f64);
+    request_free = c"collrsRequestFree"(Request);
 }
 
 /// The function `name` of an open library.

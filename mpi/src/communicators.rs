@@ -7,13 +7,20 @@ use crate::abi::{Handle, slot};
 use crate::counts::Reason;
 use crate::formation::Formed;
 use crate::mpi::Mpi;
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_int;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 const SLOT_BITS: u32 = 10;
+
+/// A communicator that this thread is freeing, and the one in whose callback that happens.
+struct Freeing(Handle, *const Freeing);
+
+thread_local! {
+    static FREEING: Cell<*const Freeing> = const { Cell::new(std::ptr::null()) };
+}
 
 pub enum Status {
     Taken(Formed),
@@ -55,11 +62,29 @@ impl Communicators {
         Self { key, table, all: Mutex::default(), unused: Mutex::default() }
     }
 
-    /// The state of `comm`, for the length of one collective call. `None` if it is no communicator.
+    /// The state of `comm`, for the length of one collective call.
     #[inline(always)]
-    pub unsafe fn find<'a>(&self, mpi: &Mpi, comm: Handle) -> Option<&'a mut Communicator> {
+    pub unsafe fn find<'a>(&self, mpi: &Mpi, comm: Handle) -> Result<&'a mut Communicator, Reason> {
         // SAFETY: this thread alone is using the entry of `comm`.
-        unsafe { Some(&mut *self.cached(comm).or_else(|| self.look_up(mpi, comm))?.state.get()) }
+        unsafe {
+            Ok(&mut *self.cached(comm).map_or_else(|| self.look_up(mpi, comm), Ok)?.state.get())
+        }
+    }
+
+    /// Runs `free`, the MPI's call that frees `comm`, and passes on the collectives that the
+    /// program's attribute callbacks make on it. Our attribute may be gone by then, on some ranks,
+    /// and a new one would outlive the communicator.
+    pub fn freeing(&self, comm: Handle, free: impl FnOnce() -> c_int) -> c_int {
+        let freeing = Freeing(comm, FREEING.get());
+        FREEING.set(&freeing);
+        self.table[slot(comm, SLOT_BITS)].store(std::ptr::null_mut(), Release);
+        let code = free();
+        FREEING.set(freeing.1);
+        code
+    }
+
+    pub fn is_live(&self, comm: Handle) -> bool {
+        self.all.lock().unwrap().iter().any(|entry| entry.handle.load(Acquire) == comm)
     }
 
     /// Whether the table says that all calls on `comm` are passed on.
@@ -78,18 +103,23 @@ impl Communicators {
     }
 
     #[cold]
-    unsafe fn look_up(&self, mpi: &Mpi, comm: Handle) -> Option<&'static Entry> {
+    unsafe fn look_up(&self, mpi: &Mpi, comm: Handle) -> Result<&'static Entry, Reason> {
+        // SAFETY: each lies in a call of `freeing` that has not returned.
+        let at = |freeing: *const Freeing| unsafe { freeing.as_ref() };
+        if std::iter::successors(at(FREEING.get()), |it| at(it.1)).any(|it| it.0 == comm) {
+            return Err(Reason::Freed);
+        }
         let (mut value, mut is_known) = (0, 0);
         // SAFETY: the MPI refuses a bad handle, and the attribute's value is an entry.
         let entry = unsafe {
             let is_null = comm == mpi.abi.comm_null || comm == 0;
             if is_null || (mpi.call.comm_get)(comm, self.key, &mut value, &mut is_known) != 0 {
-                return None;
+                return Err(Reason::Argument);
             }
             if is_known == 0 { self.add(mpi, comm) } else { &*(value as *const Entry) }
         };
         self.table[slot(comm, SLOT_BITS)].store((&raw const *entry).cast_mut(), Release);
-        Some(entry)
+        Ok(entry)
     }
 
     unsafe fn add(&self, mpi: &Mpi, comm: Handle) -> &'static Entry {

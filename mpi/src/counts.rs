@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 /// Why a call is passed on.
@@ -9,7 +10,6 @@ use std::time::Instant;
 pub enum Reason {
     Off,
     Routine,
-    NonBlocking,
     Operator,
     Type,
     Argument,
@@ -19,6 +19,7 @@ pub enum Reason {
     Hosts,
     Gpu,
     New,
+    Freed,
     NotFormed,
 }
 
@@ -27,7 +28,6 @@ impl Reason {
         match self {
             Self::Off => "off",
             Self::Routine => "routine",
-            Self::NonBlocking => "non-blocking",
             Self::Operator => "operator",
             Self::Type => "type",
             Self::Argument => "invalid-argument",
@@ -37,6 +37,7 @@ impl Reason {
             Self::Hosts => "spans-hosts",
             Self::Gpu => "gpu",
             Self::New => "new-communicator",
+            Self::Freed => "being-freed",
             Self::NotFormed => "init-failed",
         }
     }
@@ -45,29 +46,34 @@ impl Reason {
 /// A routine, and why it was passed on, if it was.
 type Key = (&'static str, Option<Reason>);
 
-/// The calls and the nanoseconds under each key.
 #[derive(Default)]
-pub struct Counts(Mutex<HashMap<Key, [u64; 2]>>);
+pub struct Counts {
+    calls: Mutex<HashMap<Key, u64>>,
+    nanoseconds: AtomicU64,
+}
 
 impl Counts {
     pub fn add(&self, routine: &'static str, passed_on: Option<Reason>, began: Instant) {
-        let nanoseconds = began.elapsed().as_nanos() as u64;
-        let mut all = self.0.lock().unwrap();
-        let [calls, time] = all.entry((routine.trim_end_matches("_c"), passed_on)).or_default();
-        (*calls, *time) = (*calls + 1, *time + nanoseconds);
+        self.add_time(began);
+        let key = (routine.trim_end_matches("_c"), passed_on);
+        *self.calls.lock().unwrap().entry(key).or_default() += 1;
+    }
+
+    pub fn add_time(&self, began: Instant) {
+        self.nanoseconds.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
     }
 
     /// Each statistic's name and value.
     pub fn statistics(&self) -> Vec<(String, u64)> {
-        let all = self.0.lock().unwrap();
-        let mut named = Vec::from_iter(all.iter().map(|(&(routine, passed_on), &[calls, _])| {
+        let all = self.calls.lock().unwrap();
+        let mut named = Vec::from_iter(all.iter().map(|(&(routine, passed_on), &calls)| {
             let name = match passed_on {
                 None => format!("mpi-taken-{routine}"),
                 Some(reason) => format!("mpi-passed-on-{routine}-{}", reason.name()),
             };
             (name, calls)
         }));
-        named.push(("mpi-time".into(), all.values().map(|[_, time]| time).sum()));
+        named.push(("mpi-time".into(), self.nanoseconds.load(Relaxed)));
         named
     }
 }

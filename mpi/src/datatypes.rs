@@ -28,7 +28,7 @@ pub enum Class {
 }
 use Class::*;
 
-const PREDEFINED: &[(Constant, Class)] = &[
+pub const PREDEFINED: &[(Constant, Class)] = &[
     (BYTE, Byte),
     (("char", 0x4c00_0101, 0x243), Text),
     (("character", 0x4c00_011a, 0x21e), Text),
@@ -112,6 +112,27 @@ pub struct Layout {
 
 impl Layout {
     pub const EMPTY: Self = Self { handle: 0, size: 0, extent: 0, form: Form::Dense };
+    pub const BYTE: Self = Self { size: 1, extent: 1, ..Self::EMPTY };
+
+    /// Takes a handle of our own, if packing needs one. A duplicate would run the program's callbacks.
+    pub unsafe fn keep(&mut self, mpi: &Mpi) {
+        if self.form == Form::Scattered {
+            let theirs = std::mem::take(&mut self.handle);
+            // SAFETY: the program's handle is valid.
+            unsafe {
+                (mpi.call.contiguous)(1, theirs, &mut self.handle);
+                (mpi.call.type_commit)(&mut self.handle);
+            }
+        }
+    }
+
+    /// Frees the handle that [`keep`](Self::keep) took.
+    pub unsafe fn release(mut self, mpi: &Mpi) {
+        if self.form == Form::Scattered {
+            // SAFETY: the handle is ours.
+            unsafe { (mpi.call.type_free)(&mut self.handle) };
+        }
+    }
 }
 
 pub struct Predefined {
@@ -138,7 +159,7 @@ impl Datatypes {
     }
 
     /// `None` if the handle is not a type's.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn layout(&self, mpi: &Mpi, handle: Handle) -> Option<Layout> {
         match self.predefined.get(handle) {
             Some(predefined) => predefined.layout(mpi, handle),
@@ -147,6 +168,7 @@ impl Datatypes {
         }
     }
 
+    #[inline(never)]
     unsafe fn derived(&self, mpi: &Mpi, handle: Handle) -> Option<Layout> {
         let (mut is_dense, mut is_known) = (0, 0);
         // SAFETY: `measure` has found the handle valid.
@@ -252,7 +274,7 @@ impl Datatypes {
 }
 
 impl Predefined {
-    #[inline]
+    #[inline(always)]
     pub fn layout(&self, mpi: &Mpi, handle: Handle) -> Option<Layout> {
         *self.layout.get_or_init(|| {
             // SAFETY: the handle is predefined.

@@ -10,8 +10,11 @@ use crate::layer::{self, Layer};
 use crate::loader::{self, Next};
 use crate::moves::{self, PerRank::*};
 use crate::narrow::narrow;
-use crate::reductions::{self, Kind};
+use crate::progress::WINDOWS;
+use crate::reductions;
+use crate::requests::Requests::{self, *};
 use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 /// Exports `$name`. It goes straight to the MPI if `$skips`. Otherwise its `$body` runs, and may call
@@ -85,7 +88,10 @@ fn dispatch(
     take: impl FnOnce(&'static Layer) -> Outcome,
     real: impl FnOnce() -> c_int,
 ) -> c_int {
-    let Some(layer) = layer::get() else { return real() };
+    let Some(layer) = layer::get() else {
+        layer::explain_absence();
+        return real();
+    };
     let counting = layer.counts.as_deref().map(|counts| (counts, Instant::now()));
     let (code, passed_on) = match take(layer) {
         Ok(()) => (0, None),
@@ -98,66 +104,73 @@ fn dispatch(
     code
 }
 
-/// Exports collectives that we take, and their `_c` forms. `$take` gets the call, the type of its
-/// counts, and for a reduction, its kind.
+/// Exports collectives that we take, and their `_c` forms. A non-blocking form has one more argument,
+/// its request. `$take` gets the call and the type of its counts.
 macro_rules! taken {
     ($call:ident, $count:ident;
-     $($name:literal $words:tt on $comm:ident $(, $kind:ident of $datatype:ident $op:ident)?
+     $($name:literal $(or $started:literal)? ($($word:ident),*) on $comm:ident $(by $how:tt)?
        => $take:expr;)*) => {$(
-        taken!(@one $name, i32, $call, $count, $words, $comm, $take $(, $kind $datatype $op)?);
-        taken!(@one concat!($name, "_c"), i64, $call, $count, $words, $comm, $take
-            $(, $kind $datatype $op)?);
+        taken!(@forms [$name $($started)?] ($($word),*), ($call, $count, $comm, $take $(, $how)?));
     )*};
-    (@one $name:expr, $width:ty, $call:ident, $count:ident, $words:tt, $comm:ident, $take:expr
-     $(, $kind:ident $datatype:ident $op:ident)?) => {
+    (@forms [$name:literal $started:literal] ($($word:ident),*), $rest:tt) => {
+        taken!(@forms [$name] ($($word),*), $rest);
+        taken!(@one $started, i32, ($($word,)* request), Some(request), $rest);
+        taken!(@one concat!($started, "_c"), i64, ($($word,)* request), Some(request), $rest);
+    };
+    (@forms [$name:literal] $words:tt, $rest:tt) => {
+        taken!(@one $name, i32, $words, None, $rest);
+        taken!(@one concat!($name, "_c"), i64, $words, None, $rest);
+    };
+    (@one $name:expr, $width:ty, $words:tt, $request:expr,
+     ($call:ident, $count:ident, $comm:ident, $take:expr $(, [$datatype:ident, $op:ident])?)) => {
         export!($name, $words, skips(|layer| {
+            let abi = &layer.mpi.abi;
             // SAFETY: this is a collective call on the communicator.
-            let is_left = unsafe { layer.communicators.is_passed_on(layer.mpi.abi.handle($comm)) };
-            is_left $(|| !Kind::is_predefined(layer, $datatype, $op))?
+            let is_left = unsafe { layer.communicators.is_passed_on(abi.handle($comm)) };
+            is_left $(|| layer.operators.refuses(abi.handle($datatype), abi.handle($op)))?
         }), |real| {
             #[allow(dead_code, reason = "a barrier has no count")]
             type $count = $width;
             // SAFETY: the arguments are those of the program's call.
-            let take = move |layer| unsafe {
-                let $call = &mut Call::new(layer, &$name, $comm)?;
-                $(let $kind = &Kind::of(layer, $datatype, $op)?;)?
+            dispatch($name, #[inline(always)] move |layer| unsafe {
+                let $call = &mut Call::new(layer, &$name, $comm, $request)?;
                 $take
-            };
-            dispatch($name, take, real)
+            }, real)
         });
     };
 }
 
-taken!(@one "Barrier", i32, call, C, (comm), comm, moves::barrier(call));
+taken!(@one "Barrier", i32, (comm), None, (call, C, comm, moves::barrier(call)));
 
 // A buffer's arguments are its address, its counts, any displacements, and its type.
 taken! {
     call, C;
-    "Bcast" (a, an, at, root, comm) on comm => moves::bcast::<C>(call, [a, an, at], root);
-    "Gather" (a, an, at, b, bn, bt, root, comm) on comm
+    "Bcast" or "Ibcast" (a, an, at, root, comm) on comm
+        => moves::bcast::<C>(call, [a, an, at], root);
+    "Gather" or "Igather" (a, an, at, b, bn, bt, root, comm) on comm
         => moves::gather::<C>(call, [a, an, at], Even([b, bn, bt]), Some(root));
     "Gatherv" (a, an, at, b, bn, bd, bt, root, comm) on comm
         => moves::gather::<C>(call, [a, an, at], Varying([b, bn, bd, bt]), Some(root));
-    "Allgather" (a, an, at, b, bn, bt, comm) on comm
+    "Allgather" or "Iallgather" (a, an, at, b, bn, bt, comm) on comm
         => moves::gather::<C>(call, [a, an, at], Even([b, bn, bt]), None);
     "Allgatherv" (a, an, at, b, bn, bd, bt, comm) on comm
         => moves::gather::<C>(call, [a, an, at], Varying([b, bn, bd, bt]), None);
-    "Scatter" (a, an, at, b, bn, bt, root, comm) on comm
+    "Scatter" or "Iscatter" (a, an, at, b, bn, bt, root, comm) on comm
         => moves::scatter::<C>(call, Even([a, an, at]), [b, bn, bt], root);
     "Scatterv" (a, an, ad, at, b, bn, bt, root, comm) on comm
         => moves::scatter::<C>(call, Varying([a, an, ad, at]), [b, bn, bt], root);
-    "Alltoall" (a, an, at, b, bn, bt, comm) on comm
+    "Alltoall" or "Ialltoall" (a, an, at, b, bn, bt, comm) on comm
         => moves::alltoall::<C>(call, Even([a, an, at]), Even([b, bn, bt]));
     "Alltoallv" (a, an, ad, at, b, bn, bd, bt, comm) on comm
         => moves::alltoall::<C>(call, Varying([a, an, ad, at]), Varying([b, bn, bd, bt]));
-    "Allreduce" (a, b, n, datatype, op, comm) on comm, kind of datatype op
-        => reductions::reduce::<C>(call, [a, b, n], kind, None);
-    "Reduce" (a, b, n, datatype, op, root, comm) on comm, kind of datatype op
-        => reductions::reduce::<C>(call, [a, b, n], kind, Some(root));
-    "Reduce_scatter" (a, b, n, datatype, op, comm) on comm, kind of datatype op
-        => reductions::reduce_scatter::<C>(call, [a, b, n], kind, true);
-    "Reduce_scatter_block" (a, b, n, datatype, op, comm) on comm, kind of datatype op
-        => reductions::reduce_scatter::<C>(call, [a, b, n], kind, false);
+    "Allreduce" or "Iallreduce" (a, b, n, t, op, comm) on comm by [t, op]
+        => reductions::reduce::<C>(call, [a, b, n], [t, op], None);
+    "Reduce" or "Ireduce" (a, b, n, t, op, root, comm) on comm by [t, op]
+        => reductions::reduce::<C>(call, [a, b, n], [t, op], Some(root));
+    "Reduce_scatter" (a, b, n, t, op, comm) on comm by [t, op]
+        => reductions::reduce_scatter::<C>(call, [a, b, n], [t, op], true);
+    "Reduce_scatter_block" or "Ireduce_scatter_block" (a, b, n, t, op, comm) on comm by [t, op]
+        => reductions::reduce_scatter::<C>(call, [a, b, n], [t, op], false);
 }
 
 /// Exports collectives that we only count, and their `_c` forms.
@@ -165,50 +178,122 @@ taken! {
 /// Those with arrays are listed under `@plain`, and get none: on an MPI that lacks it, `narrow` could
 /// not tell how long the arrays are, or how long they must last.
 macro_rules! passed_on {
-    (@plain $reason:ident: $($($name:literal)* => $words:tt;)*) => {$($(
-        passed_on!(@one $reason, $name, $words);
-    )*)*};
-    ($reason:ident: $($($name:literal)* => $words:tt;)*) => {$($(
-        passed_on!(@one $reason, $name, $words);
-        passed_on!(@one $reason, concat!($name, "_c"), $words);
-    )*)*};
-    (@one $reason:ident, $name:expr, $words:tt) => {
+    (@plain $($($name:literal)* => $words:tt;)*) => {$($(passed_on!(@one $name, $words);)*)*};
+    (@one $name:expr, $words:tt) => {
         export!($name, $words, skips(|_| true), |real| {
-            dispatch($name, |_| Err(Stop::PassOn(Reason::$reason)), real)
+            dispatch($name, |_| Err(Stop::PassOn(Reason::Routine)), real)
         });
     };
+    ($($($name:literal)* => $words:tt;)*) => {$($(
+        passed_on!(@one $name, $words);
+        passed_on!(@one concat!($name, "_c"), $words);
+    )*)*};
 }
 
-passed_on! { Routine:
+passed_on! {
     "Scan" "Exscan" => (a, b, c, d, e, f);
-    "Neighbor_allgather" "Neighbor_alltoall" => (a, b, c, d, e, f, g);
+    "Iscan" "Iexscan" "Neighbor_allgather" "Neighbor_alltoall" => (a, b, c, d, e, f, g);
 }
 
-passed_on! { @plain Routine:
-    "Neighbor_allgatherv" => (a, b, c, d, e, f, g, h);
-    "Alltoallw" "Neighbor_alltoallv" "Neighbor_alltoallw" => (a, b, c, d, e, f, g, h, i);
-}
-
-passed_on! { NonBlocking:
-    "Ibcast" => (a, b, c, d, e, f);
-    "Iallreduce" "Ireduce_scatter_block" "Iscan" "Iexscan" => (a, b, c, d, e, f, g);
-    "Ireduce" "Iallgather" "Ialltoall" => (a, b, c, d, e, f, g, h);
-    "Igather" "Iscatter" => (a, b, c, d, e, f, g, h, i);
-}
-
-passed_on! { @plain NonBlocking:
+passed_on! { @plain
     "Ibarrier" => (a, b);
     "Ireduce_scatter" => (a, b, c, d, e, f, g);
-    "Iallgatherv" => (a, b, c, d, e, f, g, h, i);
+    "Neighbor_allgatherv" => (a, b, c, d, e, f, g, h);
+    "Iallgatherv" "Alltoallw" => (a, b, c, d, e, f, g, h, i);
+    "Neighbor_alltoallv" "Neighbor_alltoallw" => (a, b, c, d, e, f, g, h, i);
     "Igatherv" "Iscatterv" "Ialltoallv" "Ialltoallw" => (a, b, c, d, e, f, g, h, i, j);
 }
 
-fn started(code: c_int) -> c_int {
-    if code == 0 {
-        layer::start();
-    }
-    code
+/// How a call of the program's looks at requests.
+enum Look<F> {
+    Test,
+    WaitForAll,
+    /// The function tests them instead, and gives its code if that ends the wait.
+    WaitForAny(F),
 }
 
-export!("Init", (argc, argv), false, |real| started(real()));
-export!("Init_thread", (argc, argv, required, provided), false, |real| started(real()));
+/// Completes those of `requests` that are ours and have ended, and then calls `real`.
+unsafe fn look<F: Fn(&Layer) -> Option<c_int>>(
+    requests: Requests,
+    how: Look<F>,
+    real: impl FnOnce() -> c_int,
+) -> c_int {
+    let Some(layer) = layer::get() else { return real() };
+    let (began, waits) =
+        (layer.counts.as_ref().map(|_| Instant::now()), matches!(how, Look::WaitForAll));
+    let outcome = loop {
+        // SAFETY: the requests are the program's.
+        match (unsafe { layer.started.advance(layer, requests, waits) }, &how) {
+            (Ok(true), Look::WaitForAny(test)) => match test(layer) {
+                Some(code) => return code,
+                None => continue,
+            },
+            (outcome, _) => break outcome,
+        }
+    };
+    layer.counts.iter().zip(began).for_each(|(counts, began)| counts.add_time(began));
+    let code = real();
+    outcome.err().unwrap_or(code)
+}
+
+type Never = fn(&Layer) -> Option<c_int>;
+const TEST: Look<Never> = Look::Test;
+const WAIT: Look<Never> = Look::WaitForAll;
+
+macro_rules! looking {
+    ($([$($name:literal)*] $words:tt => $requests:expr, $how:expr;)*) => {$($(
+        export!($name, $words, layer::get().is_none_or(|layer| layer.started.is_empty()), |real| {
+            // SAFETY: the arguments are the program's.
+            unsafe { look($requests, $how, real) }
+        });
+    )*)*};
+}
+
+looking! {
+    ["Test"] (one, flag, status) => Array(1, one), TEST;
+    ["Request_get_status"] (one, flag, status) => Value(one), TEST;
+    ["Testall" "Request_get_status_all"] (n, all, flag, statuses) => Array(n, all), TEST;
+    ["Testany" "Request_get_status_any"] (n, all, index, flag, status) => Array(n, all), TEST;
+    ["Testsome" "Request_get_status_some"] (n, all, done, which, statuses) => Array(n, all), TEST;
+    ["Wait"] (one, status) => Array(1, one), WAIT;
+    ["Waitall"] (n, all, statuses) => Array(n, all), WAIT;
+    ["Waitany"] (n, all, index, status) => Array(n, all), Look::WaitForAny(|layer: &Layer| {
+        let mut is_done = 0;
+        let code = (layer.mpi.call.test_any)(n, all, index, &mut is_done, status);
+        (code != 0 || is_done != 0).then_some(code)
+    });
+    ["Waitsome"] (n, all, done, which, statuses) => Array(n, all), Look::WaitForAny(|layer: &Layer| {
+        let code = (layer.mpi.call.test_some)(n, all, done, which, statuses);
+        (code != 0 || *(done as *const c_int) != 0).then_some(code)
+    });
+}
+
+/// Exports the calls that make or free a window.
+macro_rules! windows {
+    ($([$($name:literal)*] $words:tt => $change:ident;)*) => {$($(
+        export!($name, $words, false, |real| {
+            let code = real();
+            WINDOWS.$change((code == 0).into(), Relaxed);
+            code
+        });
+    )*)*};
+}
+
+windows! {
+    ["Win_create" "Win_allocate" "Win_allocate_shared"] (a, b, c, d, e, f) => fetch_add;
+    ["Win_create_c" "Win_allocate_c" "Win_allocate_shared_c"] (a, b, c, d, e, f) => fetch_add;
+    ["Win_create_dynamic"] (a, b, c) => fetch_add;
+    ["Win_free"] (a) => fetch_sub;
+}
+
+/// Calls `real`, which frees the communicator at `place`.
+fn free(place: Word, real: impl FnOnce() -> c_int) -> c_int {
+    let Some(layer) = layer::get().filter(|_| place != 0) else { return real() };
+    // SAFETY: the program passes the address of a handle.
+    layer.communicators.freeing(unsafe { layer.mpi.abi.at(place, 0) }, real)
+}
+
+export!("Comm_free", (place), false, |real| free(place, real));
+export!("Comm_disconnect", (place), false, |real| free(place, real));
+export!("Init", (argc, argv), false, |real| layer::start(real));
+export!("Init_thread", (argc, argv, required, provided), false, |real| layer::start(real));

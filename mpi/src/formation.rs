@@ -8,6 +8,7 @@ use crate::collrs::{Collrs, Combine, Comm, Config, UniqueId, warn};
 use crate::counts::Reason;
 use crate::loader::has_gpu_driver;
 use crate::mpi::Mpi;
+use crate::progress::with_progress;
 use std::collections::VecDeque;
 use std::ffi::{CString, c_int};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -46,29 +47,19 @@ impl Formed {
         Ok(op)
     }
 
-    pub fn destroy(self, collrs: &Collrs) {
-        // SAFETY: no call is using the handle.
-        let result = unsafe { (collrs.destroy)(self.comm) };
+    pub fn works(&self, collrs: &Collrs) -> bool {
+        let mut state = 0;
+        // SAFETY: the handle is live.
+        unsafe { (collrs.async_error)(self.comm, &mut state) == 0 && state == 0 }
+    }
+
+    pub fn destroy(self, mpi: &Mpi, collrs: &Collrs) {
+        // SAFETY: no call is using the handle. It waits for those that were started.
+        let result = with_progress(mpi, collrs, || unsafe { (collrs.destroy)(self.comm) });
         // A mismatch in the last calls may show only now.
         if let (Err(text), false) = (collrs.check(result), self.has_failed) {
             warn(format_args!("{text}"));
         }
-    }
-}
-
-/// Runs `action`, in which collrs drives the MPI while it waits.
-#[inline(always)]
-pub fn with_progress<T>(mpi: &Mpi, collrs: &Collrs, action: impl FnOnce() -> T) -> T {
-    unsafe extern "C" fn hook(mpi: usize) {
-        // SAFETY: the reference below outlives the hook.
-        unsafe { &*(mpi as *const Mpi) }.progress();
-    }
-    // SAFETY: this thread is inside an MPI call until the hook is removed, so it may call the MPI.
-    unsafe {
-        (collrs.set_idle_hook)(Some(hook), mpi as *const Mpi as usize);
-        let result = action();
-        (collrs.set_idle_hook)(None, 0);
-        result
     }
 }
 
@@ -87,14 +78,14 @@ impl Pool {
     }
 
     /// Destroys the failed communicators, and the oldest beyond `most`.
-    pub fn trim(&self, collrs: &Collrs, most: usize) {
+    pub fn trim(&self, mpi: &Mpi, collrs: &Collrs, most: usize) {
         let mut idle = self.idle.lock().unwrap();
         let (mut old, good): (VecDeque<_>, _) = idle.drain(..).partition(|it| it.has_failed);
         *idle = good;
         let excess = idle.len().saturating_sub(most);
         old.extend(idle.drain(..excess));
         drop(idle);
-        old.into_iter().for_each(|formed| formed.destroy(collrs));
+        old.into_iter().for_each(|formed| formed.destroy(mpi, collrs));
     }
 
     /// A communicator for `comm`, all of whose ranks call this and get the same outcome. Unless it
@@ -108,7 +99,7 @@ impl Pool {
     ) -> Result<Formed, Reason> {
         let offer = {
             let mut idle = self.idle.lock().unwrap();
-            let fits = idle.iter().rposition(|it| it.members == members && !it.has_failed);
+            let fits = idle.iter().rposition(|it| it.members == members && it.works(collrs));
             fits.and_then(|at| idle.remove(at))
         };
         // Ranks free their communicators at different times, so their offers may differ. The and of
@@ -129,7 +120,7 @@ impl Pool {
             return Err(Reason::New);
         }
         self.inits.fetch_add(1, Relaxed);
-        self.trim(collrs, KEPT);
+        self.trim(mpi, collrs, KEPT);
         // SAFETY: as above.
         unsafe { self.init(mpi, collrs, comm, rank, members) }
     }

@@ -1,18 +1,19 @@
 //! The layer's state, from `MPI_Init` to `MPI_Finalize`, and which communicators it takes.
 
-use crate::abi::{Handle, Table, Word};
+use crate::abi::{Handle, Word};
 use crate::collrs::{Collrs, setting, warn};
 use crate::communicators::{Communicator, Communicators, Entry, Status};
 use crate::counts::{Counts, Reason};
 use crate::datatypes::Datatypes;
 use crate::formation::Pool;
 use crate::mpi::{Mpi, no_copy};
-use crate::operators::{self, Op};
+use crate::operators::Operators;
+use crate::requests::Started;
 use std::ffi::{CString, c_int};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Once;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::{fs, ptr};
 
 /// After so many calls, a communicator has made up for an init.
@@ -24,12 +25,15 @@ const OFF: u64 = 0;
 const HOST: u64 = 1;
 
 static LAYER: AtomicPtr<Layer> = AtomicPtr::new(ptr::null_mut());
+/// Whether the program has called `MPI_Init`, or has been told that it has not.
+static IS_EXPLAINED: AtomicBool = AtomicBool::new(false);
 
 pub struct Layer {
     pub mpi: Mpi,
     pub collrs: Collrs,
     pub datatypes: Datatypes,
-    pub operators: Table<Op>,
+    pub operators: Operators,
+    pub started: Started,
     pub communicators: Communicators,
     /// Only under `COLLRS_STATS`.
     pub counts: Option<Box<Counts>>,
@@ -55,22 +59,38 @@ fn host() -> u64 {
     hasher.finish()
 }
 
-/// Call this when an init of the MPI has succeeded.
-pub fn start() {
+/// Says once, from the first rank, why all collectives are passed on.
+fn step_aside(why: &str) {
+    // The MPI cannot be asked for the rank.
+    let names = ["PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"];
+    if names.into_iter().find_map(setting).is_none_or(|rank| rank == "0") {
+        warn(format_args!("collectives stay with {why}"));
+    }
+}
+
+/// Runs `init`, the MPI's own, and then starts the layer.
+pub fn start(init: impl FnOnce() -> c_int) -> c_int {
     static STARTED: Once = Once::new();
-    STARTED.call_once(|| match Mpi::new() {
-        // SAFETY: all ranks have just initialised the MPI.
-        Ok(mpi) => unsafe { start_on(mpi) },
-        Err(which) => {
-            // An unknown MPI cannot be asked for the rank.
-            let names = ["PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"];
-            if names.into_iter().find_map(setting).is_none_or(|rank| rank == "0") {
-                warn(format_args!(
-                    "collectives stay with an MPI that collrs does not know: {which}"
-                ));
-            }
-        }
-    });
+    IS_EXPLAINED.store(true, Release);
+    let code = init();
+    if code == 0 {
+        STARTED.call_once(|| match Mpi::new() {
+            // SAFETY: all ranks have just initialised the MPI.
+            Ok(mpi) => unsafe { start_on(mpi) },
+            Err(which) => step_aside(&format!("an MPI that collrs does not know: {which}")),
+        });
+    }
+    code
+}
+
+/// Call this for a collective that finds no layer.
+#[cold]
+pub fn explain_absence() {
+    if !IS_EXPLAINED.swap(true, Release) {
+        step_aside(
+            "the program's MPI until it calls MPI_Init: collrs does not serve sessions alone",
+        );
+    }
 }
 
 unsafe fn start_on(mpi: Mpi) {
@@ -103,7 +123,8 @@ unsafe fn start_on(mpi: Mpi) {
         (mpi.call.comm_set)(mpi.abi.own, last, 0);
         let layer = &*Box::leak(Box::new(Layer {
             datatypes: Datatypes::new(&mpi),
-            operators: operators::predefined(&mpi.abi),
+            operators: Operators::new(&mpi.abi),
+            started: Started::default(),
             communicators: Communicators::new(key),
             counts: setting("COLLRS_STATS").map(|_| Box::default()),
             pool: Pool::default(),
@@ -112,7 +133,7 @@ unsafe fn start_on(mpi: Mpi) {
             mpi,
             collrs,
         }));
-        if let Some(state) = layer.communicators.find(&layer.mpi, world) {
+        if let Ok(state) = layer.communicators.find(&layer.mpi, world) {
             layer.consider(world, state, true);
         }
         LAYER.store((&raw const *layer).cast_mut(), Release);
@@ -149,9 +170,9 @@ unsafe extern "C" fn finish(_: Word, _: c_int, _: Word, _: Word) -> c_int {
             }
             (collrs.destroy)(solitary);
         }
-        formed.into_iter().for_each(|formed| formed.destroy(collrs));
+        formed.into_iter().for_each(|formed| formed.destroy(&layer.mpi, collrs));
     }
-    layer.pool.trim(collrs, 0);
+    layer.pool.trim(&layer.mpi, collrs, 0);
     layer.mpi.finish();
     0
 }

@@ -23,4 +23,6 @@ mod moves;
 mod mpi;
 mod narrow;
 mod operators;
+mod progress;
 mod reductions;
+mod requests;

@@ -3,12 +3,18 @@
 //! A handle that the MPI stores goes to a zeroed word, of which MPICH writes the lower half.
 
 use crate::abi::{Abi, Handle, Word};
+use crate::collrs::{REMOTE_ERROR, warn};
 use crate::loader::Library;
 use std::ffi::{c_char, c_int};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 const _: () = assert!(cfg!(all(target_endian = "little", target_pointer_width = "64")));
+
+/// How long a rank that has lost a peer waits before it says so. After `MPI_Abort` or a crash, the
+/// launcher ends the job meanwhile, with the status of the rank that was the cause.
+const LAUNCHERS_TIME: Duration = Duration::from_secs(2);
 
 /// What the MPI calls when it deletes an attribute: with the handle, the key, the value and a zero.
 pub type Delete = unsafe extern "C" fn(Word, c_int, Word, Word) -> c_int;
@@ -58,6 +64,7 @@ functions! {
     envelope = c"PMPI_Type_get_envelope"(Handle, Int, Int, Int, Int);
     contents = c"PMPI_Type_get_contents"(Handle, c_int, c_int, c_int, Int, Wide, New);
     hindexed = c"PMPI_Type_create_hindexed"(c_int, *const c_int, *const i64, Handle, New);
+    contiguous = c"PMPI_Type_contiguous"(c_int, Handle, New);
     type_commit = c"PMPI_Type_commit"(New);
     type_free = c"PMPI_Type_free"(New);
     pack = c"PMPI_Pack"(Word, c_int, Handle, Word, c_int, Int, Handle);
@@ -69,6 +76,8 @@ functions! {
     request_start = c"PMPI_Grequest_start"(Callback, Callback, Callback, Word, New);
     request_complete = c"PMPI_Grequest_complete"(Handle);
     request_free = c"PMPI_Request_free"(New);
+    test_any = c"PMPI_Testany"(Word, Word, Word, Int, Word);
+    test_some = c"PMPI_Testsome"(Word, Word, Word, Word, Word);
     test = c"PMPI_Test"(New, Int, Word);
     add_error_code = c"PMPI_Add_error_code"(c_int, Int);
     add_error_string = c"PMPI_Add_error_string"(c_int, *const c_char);
@@ -105,6 +114,8 @@ pub struct Mpi {
     pending: Mutex<Handle>,
     /// The error code that has our text, once there is one.
     code: AtomicUsize,
+    /// The group of `MPI_COMM_WORLD`.
+    everyone: Handle,
 }
 
 impl Mpi {
@@ -113,10 +124,19 @@ impl Mpi {
         let library = Library::mpi().ok_or("it has no profiling interface")?;
         let abi = Abi::of(library)?;
         let call = Functions::of(library).ok_or("it is older than MPI 3")?;
-        let mut request = 0;
-        // SAFETY: the callbacks may ignore their arguments.
-        unsafe { (call.request_start)(succeed, succeed, succeed, 0, &mut request) };
-        Ok(Self { abi, call, pending: Mutex::new(request), code: AtomicUsize::new(0) })
+        let (mut request, mut everyone) = (0, 0);
+        // SAFETY: the callbacks may ignore their arguments, and the communicator is predefined.
+        unsafe {
+            (call.request_start)(succeed, succeed, succeed, 0, &mut request);
+            (call.group)(abi.world, &mut everyone);
+        }
+        Ok(Self { abi, call, pending: Mutex::new(request), code: AtomicUsize::new(0), everyone })
+    }
+
+    /// Stores at `place` a request that only we complete.
+    pub unsafe fn start_request(&self, place: Word) -> c_int {
+        // SAFETY: the callbacks may ignore their arguments, and there is room for a handle.
+        unsafe { (self.call.request_start)(succeed, succeed, succeed, 0, place as New) }
     }
 
     /// Moves the program's own messages on. One thread's doing so serves all.
@@ -129,10 +149,11 @@ impl Mpi {
 
     pub fn finish(&self) {
         let mut request = self.pending.lock().unwrap();
-        // SAFETY: the request is live, and is not used again.
+        // SAFETY: the request and the group are live, and are not used again.
         unsafe {
             (self.call.request_complete)(*request);
             (self.call.request_free)(&mut *request);
+            (self.call.group_free)(&mut { self.everyone });
         }
     }
 
@@ -146,15 +167,13 @@ impl Mpi {
 
     /// The rank in `MPI_COMM_WORLD` of each of the `size` ranks of `comm`, if all have one.
     pub unsafe fn world_ranks(&self, comm: Handle, size: usize) -> Option<Vec<c_int>> {
-        let (mut group, mut world) = (0, 0);
+        let (mut group, world) = (0, self.everyone);
         let (ranks, mut found) = (Vec::from_iter(0..size as c_int), vec![-1; size]);
         // SAFETY: `comm` is valid, and both arrays have `size` elements.
         unsafe {
             (self.call.group)(comm, &mut group);
-            (self.call.group)(self.abi.world, &mut world);
             (self.call.translate)(group, size as c_int, ranks.as_ptr(), world, found.as_mut_ptr());
             (self.call.group_free)(&mut group);
-            (self.call.group_free)(&mut world);
         }
         found.iter().all(|&rank| rank >= 0).then_some(found)
     }
@@ -167,6 +186,17 @@ impl Mpi {
         if unsafe { (self.call.allreduce)(in_place, buffer, count, byte, bit_and, comm) } != 0 {
             bytes.fill(0);
         }
+    }
+
+    /// Prints the `text` of a call that ended with collrs's `result`.
+    #[cold]
+    pub fn report(&self, result: c_int, text: &str) {
+        let began = Instant::now();
+        while result == REMOTE_ERROR && began.elapsed() < LAUNCHERS_TIME {
+            self.progress();
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        warn(format_args!("{text}"));
     }
 
     /// Calls the error handler of `comm`, with a code of class `MPI_ERR_OTHER` whose string is `text`.

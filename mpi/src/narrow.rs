@@ -44,10 +44,22 @@ unsafe fn arrays(routine: &str, words: &[Word]) -> (c_int, &'static [usize]) {
     (ask(if is_inter { "PMPI_Comm_remote_size" } else { "PMPI_Comm_size" }), indices)
 }
 
+/// `MPI_ERR_OTHER` in two of the interfaces, and `MPI_ERR_INTERN` in MPICH's.
+extern "C" fn refuse() -> c_int {
+    16
+}
+
 /// Changes `words`, the arguments of the routine `name`, to those of its `int` form.
 #[cold]
 pub unsafe fn narrow(name: &str, words: &mut [Word]) -> Narrowed {
     let routine = name.trim_end_matches("_c");
+    if routine.starts_with("Request_get_status_") {
+        warn(format_args!("the program's MPI lacks MPI_{name}"));
+        return Narrowed {
+            function: refuse as extern "C" fn() -> c_int as usize,
+            _arrays: Vec::new(),
+        };
+    }
     let function = loader::real(&format!("PMPI_{routine}"));
     let fit = |count: i64| {
         c_int::try_from(count).unwrap_or_else(|_| {
@@ -59,6 +71,8 @@ pub unsafe fn narrow(name: &str, words: &mut [Word]) -> Narrowed {
         "Alltoallv" | "Reduce_scatter" => &[],
         "Bcast" | "Ibcast" | "Gatherv" | "Allgatherv" => &[1],
         "Scatterv" => &[5],
+        "Win_create" => &[2],
+        "Win_allocate" | "Win_allocate_shared" => &[1],
         _ if routine.to_lowercase().contains("reduce") => &[2],
         "Scan" | "Exscan" | "Iscan" | "Iexscan" => &[2],
         _ => &[1, 4],

@@ -1,12 +1,16 @@
 //! MPI's predefined operators, as collrs's own or as custom ones.
 
-use crate::abi::{Abi, Table};
+use crate::abi::{Abi, Constant, Handle, Table};
 use crate::collrs::{self, Combine};
+use crate::counts::Reason;
 use crate::datatypes::Class::{self, *};
+use crate::datatypes::{self, Datatypes, Layout};
+use crate::mpi::Mpi;
 use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Op {
+enum Op {
     Arithmetic(c_int),
     Order(c_int),
     Bits(c_int),
@@ -14,22 +18,72 @@ pub enum Op {
     Location { is_max: bool },
 }
 
-pub fn predefined(abi: &Abi) -> Table<Op> {
-    let rows = [
-        (("op_max", 0x5800_0001, 0x23), Op::Order(collrs::MAX)),
-        (("op_min", 0x5800_0002, 0x22), Op::Order(collrs::MIN)),
-        (("op_sum", 0x5800_0003, 0x21), Op::Arithmetic(collrs::SUM)),
-        (("op_prod", 0x5800_0004, 0x24), Op::Arithmetic(collrs::PROD)),
-        (("op_land", 0x5800_0005, 0x30), Op::Logic(collrs::AND)),
-        (("op_band", 0x5800_0006, 0x28), Op::Bits(collrs::AND)),
-        (("op_lor", 0x5800_0007, 0x31), Op::Logic(collrs::OR)),
-        (("op_bor", 0x5800_0008, 0x29), Op::Bits(collrs::OR)),
-        (("op_lxor", 0x5800_0009, 0x32), Op::Logic(collrs::XOR)),
-        (("op_bxor", 0x5800_000a, 0x2a), Op::Bits(collrs::XOR)),
-        (("op_minloc", 0x5800_000b, 0x38), Op::Location { is_max: false }),
-        (("op_maxloc", 0x5800_000c, 0x39), Op::Location { is_max: true }),
-    ];
-    Table::new(abi, rows)
+const PREDEFINED: [(Constant, Op); 12] = [
+    (("op_max", 0x5800_0001, 0x23), Op::Order(collrs::MAX)),
+    (("op_min", 0x5800_0002, 0x22), Op::Order(collrs::MIN)),
+    (("op_sum", 0x5800_0003, 0x21), Op::Arithmetic(collrs::SUM)),
+    (("op_prod", 0x5800_0004, 0x24), Op::Arithmetic(collrs::PROD)),
+    (("op_land", 0x5800_0005, 0x30), Op::Logic(collrs::AND)),
+    (("op_band", 0x5800_0006, 0x28), Op::Bits(collrs::AND)),
+    (("op_lor", 0x5800_0007, 0x31), Op::Logic(collrs::OR)),
+    (("op_bor", 0x5800_0008, 0x29), Op::Bits(collrs::OR)),
+    (("op_lxor", 0x5800_0009, 0x32), Op::Logic(collrs::XOR)),
+    (("op_bxor", 0x5800_000a, 0x2a), Op::Bits(collrs::XOR)),
+    (("op_minloc", 0x5800_000b, 0x38), Op::Location { is_max: false }),
+    (("op_maxloc", 0x5800_000c, 0x39), Op::Location { is_max: true }),
+];
+
+/// A type and an operator that we take.
+pub struct Kind {
+    pub layout: Layout,
+    pub reduction: Reduction,
+    /// From how many ranks on the MPI's bits may not be ours.
+    pub differs_from: usize,
+}
+
+pub struct Operators {
+    /// Each one's place in [`PREDEFINED`].
+    places: Table<u8>,
+    /// For each predefined type, its kinds in that order. They are worked out at its first use.
+    kinds: Table<OnceLock<Box<[Option<Kind>; PREDEFINED.len()]>>>,
+}
+
+impl Operators {
+    pub fn new(abi: &Abi) -> Self {
+        let places = Table::new(abi, PREDEFINED.iter().map(|row| row.0).zip(0..));
+        let kinds = datatypes::PREDEFINED.iter().map(|row| (row.0, OnceLock::new()));
+        Self { places, kinds: Table::new(abi, kinds) }
+    }
+
+    /// Whether it is known that [`kind`](Self::kind) has none.
+    #[inline(always)]
+    pub fn refuses(&self, datatype: Handle, op: Handle) -> bool {
+        self.places.get(op).is_none() || self.kinds.get(datatype).is_none()
+    }
+
+    #[inline(always)]
+    pub fn kind(
+        &self,
+        (mpi, datatypes): (&Mpi, &Datatypes),
+        datatype: Handle,
+        op: Handle,
+    ) -> Result<&Kind, Reason> {
+        let place = *self.places.get(op).ok_or(Reason::Operator)?;
+        let kinds = self.kinds.get(datatype).ok_or(Reason::Type)?.get_or_init(|| {
+            Box::new(PREDEFINED.map(|(_, op)| {
+                let predefined = datatypes.predefined.get(datatype)?;
+                let (class, layout) = (predefined.class, predefined.layout(mpi, datatype)?);
+                let differs_from = match (class, op) {
+                    // Two real numbers have only one sum, and one product.
+                    (Float, Op::Arithmetic(_)) => 3,
+                    (Float | Complex, _) => 2,
+                    _ => usize::MAX,
+                };
+                Some(Kind { layout, reduction: reduction(op, class, layout.size)?, differs_from })
+            }))
+        });
+        kinds[place as usize].as_ref().ok_or(Reason::Type)
+    }
 }
 
 /// How collrs reduces packed elements.
@@ -40,8 +94,7 @@ pub enum Reduction {
 }
 
 /// The reduction of elements of `size` bytes, if MPI defines it and we can do it exactly.
-#[inline]
-pub fn reduction(op: Op, class: Class, size: usize) -> Option<Reduction> {
+fn reduction(op: Op, class: Class, size: usize) -> Option<Reduction> {
     use Op::*;
     use collrs::*;
     let integer = |signed: bool| match size {

@@ -160,9 +160,15 @@ fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
         }
         Ok(_) if limit.is_zero() => {}
         Ok(next) => {
-            engine.endpoints.links.arm(&engine.endpoints.waits);
             let next = interrupt::due(since).map_or(next, |due| due.min(next));
-            doorbell.sleep(reasons, limit.min(next.saturating_duration_since(Instant::now())));
+            let limit = limit.min(next.saturating_duration_since(Instant::now()));
+            if !limit.is_zero() {
+                engine.endpoints.links.arm(&engine.endpoints.waits);
+                doorbell.sleep(reasons, limit);
+            } else if engine.endpoints.most_spins == 0 {
+                // An idle hook is busy, and the process that it works with may need this core.
+                std::thread::yield_now();
+            }
         }
     }
     doorbell.disarm();

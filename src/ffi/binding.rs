@@ -7,7 +7,7 @@ use super::store;
 use super::{collrsComm_t, collrsFault_t, collrsResult_t, required};
 use crate::os;
 use std::cell::RefCell;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 /// Returns 0 to go on waiting, and anything else to stop.
 pub type collrsInterruptFn_t = Option<unsafe extern "C" fn(context: *mut c_void) -> c_int>;
@@ -30,12 +30,14 @@ pub unsafe extern "C" fn collrsSetInterruptCheck(
     collrsResult_t::collrsSuccess
 }
 
-/// Does a little of another library's work, and returns.
-pub type collrsIdleFn_t = Option<unsafe extern "C" fn(context: *mut c_void)>;
+/// Does a little of another library's work. Returns the microseconds that may pass before its next
+/// call; 0 keeps the thread awake.
+pub type collrsIdleFn_t = Option<unsafe extern "C" fn(context: *mut c_void) -> c_uint>;
 
-/// Has the calling thread run `hook` over and over, in place of sleeping, in the waits that
-/// `collrsSetInterruptCheck` describes. It suits a library whose messages move only while it is
-/// called. NULL removes it. `hook` must not throw, or use the communicators that the call is using.
+/// Has the calling thread run `hook` over and over in the waits that `collrsSetInterruptCheck`
+/// describes, and sleep only as long as `hook` allows. It suits a library whose messages move only
+/// while it is called. NULL removes it. `hook` must not throw, or use the communicators that the call
+/// is using.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsSetIdleHook(
     hook: collrsIdleFn_t,

@@ -1,9 +1,9 @@
 //! A check that a blocked thread runs now and then, and that can end its wait. A language runtime
 //! handles its signals there, as the library has no handler of its own. A thread may also have an idle
-//! hook, which does another library's work throughout a wait, so that the thread never sleeps.
+//! hook, which does another library's work during a wait, and says how long the thread may sleep.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::time::{Duration, Instant};
 
 /// How long a wait lasts before the first check, and between two.
@@ -13,10 +13,11 @@ pub const PERIOD: Duration = Duration::from_millis(50);
 pub type Check = (unsafe extern "C" fn(*mut c_void) -> c_int, *mut c_void);
 
 /// An idle hook and its argument.
-pub type Hook = (unsafe extern "C" fn(*mut c_void), *mut c_void);
+pub type Hook = (unsafe extern "C" fn(*mut c_void) -> c_uint, *mut c_void);
 
 thread_local! {
     static HOOK: Cell<Option<Hook>> = const { Cell::new(None) };
+    static HOOK_DUE: Cell<Option<Instant>> = const { Cell::new(None) };
     static CHECK: Cell<Option<Check>> = const { Cell::new(None) };
     static LAST: Cell<Option<Instant>> = const { Cell::new(None) };
     static RAISED: Cell<bool> = const { Cell::new(false) };
@@ -38,19 +39,20 @@ pub unsafe fn set_hook(hook: Option<Hook>) {
     HOOK.set(hook);
 }
 
-/// Runs this thread's idle hook. False if it has none.
-pub fn idle() -> bool {
+/// Runs this thread's idle hook, if it has one.
+pub fn idle() {
     // Waits inside the hook do not run it.
-    let Some((hook, context)) = HOOK.take() else { return false };
+    let Some((hook, context)) = HOOK.take() else { return };
     // SAFETY: promised to `set_hook`.
-    unsafe { hook(context) };
+    let microseconds = unsafe { hook(context) };
     HOOK.set(Some((hook, context)));
-    true
+    HOOK_DUE.set(Some(Instant::now() + Duration::from_micros(microseconds.into())));
 }
 
 /// Until when this thread may sleep between two calls of [`poll`], in a wait that began at `since`.
 pub fn due(since: Instant) -> Option<Instant> {
-    HOOK.get().map(|_| Instant::now()).or_else(|| check_due(since))
+    let hook_due = HOOK.get().map(|_| HOOK_DUE.get().filter(|due| *due > since).unwrap_or(since));
+    hook_due.into_iter().chain(check_due(since)).min()
 }
 
 fn check_due(since: Instant) -> Option<Instant> {
@@ -59,9 +61,7 @@ fn check_due(since: Instant) -> Option<Instant> {
 
 /// Runs the idle hook, and the check if it is due. True if that says to stop.
 pub fn poll(since: Instant) -> bool {
-    if idle() {
-        std::thread::yield_now();
-    }
+    idle();
     if check_due(since).is_none_or(|due| Instant::now() < due) {
         return false;
     }

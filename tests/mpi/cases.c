@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #define CHECK(condition) \
@@ -58,6 +59,151 @@ static void progress(void) {
     CHECK(data[2 * COUNT - 2] == sender + 1);
   }
 }
+
+/* The ranks are in step, so rank 0 never waits, and only its allreduces can move its message. */
+static void polling(void) {
+  enum { COUNT = 1 << 16 };
+  static int data[2 * COUNT];
+  MPI_Datatype strided;
+  MPI_Request request;
+  MPI_Type_vector(COUNT, 1, 2, MPI_INT, &strided);
+  MPI_Type_commit(&strided);
+  if (rank == 0) MPI_Isend(data, 1, strided, 1, 0, MPI_COMM_WORLD, &request);
+  else MPI_Irecv(data, 1, strided, 0, 0, MPI_COMM_WORLD, &request);
+  for (int is_done = 0, calls = 0; !sum(is_done, MPI_COMM_WORLD); calls++) {
+    if (rank == 0) usleep(100);
+    else MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
+    CHECK(calls < 5000);
+  }
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+static double processor_seconds(void) { return clock() / (double)CLOCKS_PER_SEC; }
+
+/* Prints the share of a core that rank 0 uses in a long wait, blocking and not. */
+static void asleep(void) {
+  for (int blocks = 0; blocks < 2; blocks++) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    double began = MPI_Wtime(), used = processor_seconds();
+    int value = 1;
+    if (rank == 1) usleep(1500000);
+    if (blocks) value = sum(1, MPI_COMM_WORLD);
+    else MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(value == 2);
+    if (rank == 0) printf("share %f\n", (processor_seconds() - used) / (MPI_Wtime() - began));
+  }
+}
+
+/* Rank 0 is asleep in a barrier when rank 1 begins to need it. Prints the seconds for each need. */
+static void needed(void) {
+  enum { COUNT = 1000 };
+  static int values[COUNT];
+  static MPI_Request requests[COUNT];
+  static MPI_Status statuses[COUNT];
+  MPI_Win window;
+  for (int is_window = 0; is_window < 2; is_window++) {
+    if (is_window) MPI_Win_create(values, sizeof values, sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    for (int i = 0; i < COUNT && rank == 0 && !is_window; i++)
+      MPI_Irecv(values + i, 1, MPI_INT, 1, 0, MPI_COMM_WORLD, requests + i);
+    if (rank == 1) {
+      usleep(100000);
+      double began = MPI_Wtime();
+      for (int i = 0; i < COUNT; i++) {
+        if (!is_window) {
+          MPI_Ssend(&i, 1, MPI_INT, 0, 0, MPI_COMM_WORLD);
+          continue;
+        }
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
+        MPI_Accumulate(&rank, 1, MPI_INT, 0, i, 1, MPI_INT, MPI_SUM, window);
+        MPI_Win_unlock(0, window);
+      }
+      printf("each %g\n", (MPI_Wtime() - began) / COUNT);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 0 && !is_window) MPI_Waitall(COUNT, requests, statuses);
+  }
+  MPI_Win_free(&window);
+  CHECK(rank || values[COUNT - 1] == COUNT);
+}
+
+/* Requests outlive their type and their communicator, end in any order, and go on while a rank is
+ * blocked in its MPI. */
+static void started(void) {
+  enum { COUNT = 1 << 19, MANY = 300 };
+  static int data[2 * COUNT], values[MANY];
+  MPI_Request requests[MANY];
+  MPI_Datatype strided;
+  MPI_Comm comm;
+  MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+  MPI_Barrier(comm);
+  MPI_Type_vector(COUNT, 1, 2, MPI_INT, &strided);
+  MPI_Type_commit(&strided);
+  data[2 * COUNT - 3] = data[2 * COUNT - 2] = rank + 1;
+  MPI_Ibcast(data, 1, strided, 1, comm, requests);
+  MPI_Type_free(&strided);
+  for (int i = 1; i < MANY; i++) {
+    values[i] = i;
+    MPI_Iallreduce(MPI_IN_PLACE, values + i, 1, MPI_INT, MPI_SUM, comm, requests + i);
+  }
+  MPI_Comm_free(&comm);
+  MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+  if (rank == 0) MPI_Recv(values, 1, MPI_INT, 1, 0, comm, MPI_STATUS_IGNORE);
+  for (int i = MANY - 1; i >= MANY / 2; i--) MPI_Wait(requests + i, MPI_STATUS_IGNORE);
+  if (rank == 1) MPI_Ssend(values, 1, MPI_INT, 0, 0, comm);
+  CHECK(sum(1, comm) == 2);
+  for (int i = 0; i < MANY; i++) MPI_Wait(requests + i, MPI_STATUS_IGNORE), CHECK(values[i] == 2 * i);
+  CHECK(data[2 * COUNT - 3] == rank + 1 && data[2 * COUNT - 2] == 2);
+}
+
+static int sum_at_the_end(MPI_Comm comm, int key, void *value, void *state) {
+  (void)key, (void)value, (void)state;
+  CHECK(sum(1, comm) == size);
+  return MPI_SUCCESS;
+}
+
+/* A callback uses a communicator that is being freed. The next, of one rank, gets its handle. */
+static void callbacks(void) {
+  int key;
+  MPI_Comm comm;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, sum_at_the_end, &key, NULL);
+  for (int early = 0; early < 4; early++) {
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    if (early >> rank & 1) MPI_Comm_set_attr(comm, key, NULL);
+    CHECK(sum(1, comm) == size);
+    if (!(early >> rank & 1)) MPI_Comm_set_attr(comm, key, NULL);
+    MPI_Comm_free(&comm);
+    MPI_Comm_split(MPI_COMM_WORLD, rank, 0, &comm);
+    CHECK(sum(1, comm) == 1);
+    MPI_Comm_free(&comm);
+  }
+}
+
+/* Numbers at any address, as in a packed record. */
+static void unaligned(void) {
+  _Alignas(16) char bytes[32] = {0};
+  double real = rank + 1;
+  memcpy(bytes + 1, &real, 8), memcpy(bytes + 9, &rank, 4);
+  MPI_Allreduce(MPI_IN_PLACE, bytes + 1, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+  MPI_Allreduce(bytes + 9, bytes + 13, 1, MPI_INT, MPI_LOR, MPI_COMM_WORLD);
+  memcpy(&real, bytes + 1, 8);
+  CHECK(real == 3 && bytes[13] == 1);
+}
+
+#ifdef MPI_SESSION_NULL
+static void in_a_session(void) {
+  MPI_Session session;
+  MPI_Group group;
+  MPI_Comm comm;
+  MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+  MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+  MPI_Comm_create_from_group(group, "cases", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+  CHECK(sum(1, comm) == 2 && sum(2, comm) == 4);
+  MPI_Group_free(&group), MPI_Comm_free(&comm), MPI_Session_finalize(&session);
+}
+#else
+static void in_a_session(void) { CHECK(!"this MPI has sessions"); }
+#endif
 
 /* Absolute addresses, and a type that runs backwards. */
 static void addresses(void) {
@@ -128,7 +274,7 @@ static void buffered(void) {
   CHECK(data[0] == 1);
 }
 
-static void unusual(void) { addresses(), kinds(), interleaved(), sparse(), buffered(); }
+static void unusual(void) { addresses(), kinds(), interleaved(), sparse(), unaligned(), buffered(); }
 
 #if MPI_VERSION < 4
 /* This MPI lacks the large forms, so a program that looks for them finds the layer's. */
@@ -195,9 +341,9 @@ static void passed(void) {
   MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, op, MPI_COMM_WORLD);
   MPI_Allreduce(MPI_IN_PLACE, &wide, 1, MPI_LONG_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
   MPI_Scan(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-  MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
+  MPI_Ibarrier(MPI_COMM_WORLD, &request);
   MPI_Wait(&request, MPI_STATUS_IGNORE);
-  CHECK(value == -3 && wide == 2 && sum(4, MPI_COMM_SELF) == 4);
+  CHECK(value == -1 - rank && wide == 2 && sum(4, MPI_COMM_SELF) == 4);
   MPI_Intercomm_create(MPI_COMM_SELF, 0, MPI_COMM_WORLD, 1 - rank, 0, &between);
   MPI_Allreduce(&rank, &value, 1, MPI_INT, MPI_SUM, between);
   CHECK(value == 1 - rank);
@@ -220,6 +366,11 @@ static void handle(MPI_Comm *comm, int *code, ...) { handled = *comm == MPI_COMM
 
 static int mismatched(void) {
   int values[2] = {0};
+  MPI_Request request;
+  if (getenv("STARTED")) {
+    int code = MPI_Iallreduce(MPI_IN_PLACE, values, 1 + rank, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
+    return code ? code : MPI_Wait(&request, MPI_STATUS_IGNORE);
+  }
   return MPI_Allreduce(MPI_IN_PLACE, values, 1 + rank, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
 }
 
@@ -259,7 +410,9 @@ int main(int argc, char **argv) {
   const struct { const char *name; void (*run)(void); } cases[] = {
       CASE(plain),  CASE(bits),  CASE(progress), CASE(communicators), CASE(threads),
       CASE(passed), CASE(fatal), CASE(handler),  CASE(aborted),       CASE(late),
-      CASE(counted), CASE(unusual), CASE(first), CASE(large), CASE(many)};
+      CASE(counted), CASE(unusual), CASE(first), CASE(large), CASE(many),
+      CASE(polling), CASE(asleep), CASE(needed), CASE(started), CASE(callbacks), CASE(in_a_session)};
+  if (!strcmp(argv[1], "only_a_session")) return in_a_session(), 0;
   int level = strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, provided;
   MPI_Init_thread(&argc, &argv, level, &provided);
   CHECK(provided >= level);

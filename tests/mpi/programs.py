@@ -17,6 +17,7 @@ OUT = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / PROFILE
 COLLRS = OUT / "collrs"
 PYTHON = ROOT / "build/clients/venv/bin/python"
 SCRATCH = tempfile.TemporaryDirectory(prefix="collrs-mpi-")
+CORES = len(os.sched_getaffinity(0))
 
 # "standard" is MPICH with the standard's ABI.
 EVERY_MPI = ["openmpi", "mpich", "impi", "standard"]
@@ -54,8 +55,9 @@ def launcher(mpi, ranks):
         variables["PATH"] = f"{prefix(mpi)}/bin:{os.environ['PATH']}"
         return [prefix(mpi) / "bin/mpiexec.hydra", "-n", str(ranks)], variables
     shared = "vader" if mpi == "debian" else "sm"
+    placing = "--bind-to core" if ranks <= CORES else "--oversubscribe"
     options = (
-        f"--allow-run-as-root --oversubscribe -n {ranks} --mca pml ob1 --mca btl self,{shared}"
+        f"--allow-run-as-root {placing} -n {ranks} --mca pml ob1 --mca btl self,{shared}"
     )
     return [prefix(mpi) / "bin/mpirun", *options.split()], {}
 

@@ -59,6 +59,33 @@ static void lay_out(const int *units, int per_unit, int *counts, int *places) {
   }
 }
 
+/* Makes a call, or its non-blocking form, which a message on the same communicator overtakes. */
+#define EITHER(blocking, started, ...) \
+  (draw(dice, 3) ? blocking(__VA_ARGS__) : (started(__VA_ARGS__, requests), complete()))
+
+static MPI_Request requests[2];
+
+static int complete(void) {
+  MPI_Status statuses[2];
+  int which[2], flag, token;
+  MPI_Irecv(&token, 1, MPI_INT, (rank + 1) % size, 1, comm, requests + 1);
+  MPI_Send(&step, 1, MPI_INT, (rank + size - 1) % size, 1, comm);
+  /* The dice are this rank's alone, and the number of turns must not change them. */
+  for (int how = draw(&own, 9); requests[0] != MPI_REQUEST_NULL || requests[1] != MPI_REQUEST_NULL;) {
+    MPI_Request *first = requests + (requests[0] == MPI_REQUEST_NULL);
+    if (how == 0) MPI_Wait(first, statuses);
+    if (how == 1) MPI_Waitall(2, requests, statuses);
+    if (how == 2) MPI_Waitany(2, requests, which, statuses);
+    if (how == 3) MPI_Waitsome(2, requests, &flag, which, statuses);
+    if (how == 4) MPI_Test(first, &flag, statuses);
+    if (how == 5) MPI_Testall(2, requests, &flag, statuses);
+    if (how == 6) MPI_Testany(2, requests, which, &flag, statuses);
+    if (how == 7) MPI_Testsome(2, requests, &flag, which, statuses);
+    if (how == 8 && !MPI_Request_get_status(*first, &flag, statuses) && flag) MPI_Wait(first, statuses);
+  }
+  return 0;
+}
+
 static void move(uint64_t *dice) {
   int kind = draw(dice, 10), root = draw(dice, size), in_place = !draw(dice, 3);
   int most = draw(dice, 4) ? 4 : 800, units = draw(dice, most), table[MOST][MOST], a, b;
@@ -73,14 +100,14 @@ static void move(uint64_t *dice) {
   void *all_x = in_place ? MPI_IN_PLACE : x, *root_x = here ? MPI_IN_PLACE : x;
   void *root_y = here ? MPI_IN_PLACE : y;
   switch (kind) {
-  case 0: MPI_Bcast(y, m, to, root, comm); break;
-  case 1: MPI_Gather(root_x, n, from, y, m, to, root, comm); break;
+  case 0: EITHER(MPI_Bcast, MPI_Ibcast, y, m, to, root, comm); break;
+  case 1: EITHER(MPI_Gather, MPI_Igather, root_x, n, from, y, m, to, root, comm); break;
   case 2: MPI_Gatherv(root_x, sent[rank], from, y, got, got_at, to, root, comm); break;
-  case 3: MPI_Scatter(x, n, from, root_y, m, to, root, comm); break;
+  case 3: EITHER(MPI_Scatter, MPI_Iscatter, x, n, from, root_y, m, to, root, comm); break;
   case 4: MPI_Scatterv(x, sent, sent_at, from, root_y, got[rank], to, root, comm); break;
-  case 5: MPI_Allgather(all_x, n, from, y, m, to, comm); break;
+  case 5: EITHER(MPI_Allgather, MPI_Iallgather, all_x, n, from, y, m, to, comm); break;
   case 6: MPI_Allgatherv(all_x, sent[rank], from, y, got, got_at, to, comm); break;
-  case 7: MPI_Alltoall(all_x, n, from, y, m, to, comm); break;
+  case 7: EITHER(MPI_Alltoall, MPI_Ialltoall, all_x, n, from, y, m, to, comm); break;
   case 8: MPI_Alltoallv(all_x, sent, sent_at, from, y, got, got_at, to, comm); break;
   default: MPI_Barrier(comm);
   }
@@ -129,9 +156,9 @@ static void reduce(uint64_t *dice) {
     if (is_pair) memcpy(input + i * t.extent + index_at, &(int){draw(&own, 9)}, 4);
   }
   void *x = in_place ? MPI_IN_PLACE : input;
-  if (form == 0) MPI_Allreduce(x, y, count, t.type, ops[op], comm);
-  if (form == 1) MPI_Reduce(x, y, count, t.type, ops[op], root, comm);
-  if (form == 2) MPI_Reduce_scatter_block(x, y, count, t.type, ops[op], comm);
+  if (form == 0) EITHER(MPI_Allreduce, MPI_Iallreduce, x, y, count, t.type, ops[op], comm);
+  if (form == 1) EITHER(MPI_Reduce, MPI_Ireduce, x, y, count, t.type, ops[op], root, comm);
+  if (form == 2) EITHER(MPI_Reduce_scatter_block, MPI_Ireduce_scatter_block, x, y, count, t.type, ops[op], comm);
   if (form == 3) MPI_Reduce_scatter(x, y, counts, t.type, ops[op], comm);
   int results = form == 3 ? counts[rank] : form == 1 && rank != root ? 0 : count;
   sprintf(what, "reduce-%d-%d-%d", form, which, op);

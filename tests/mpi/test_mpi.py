@@ -12,7 +12,7 @@ from programs import EVERY_MPI, HERE, PEERS, build, folder, job, run, total
 
 
 def case(mpi, name, ranks=2, **options):
-    return job(mpi, ranks, build("cases.c", mpi), name, **options)
+    return job(mpi, ranks, build("cases.c", mpi), name, seconds=40, **options)
 
 
 def library(name, source):
@@ -62,9 +62,44 @@ class Layer(unittest.TestCase):
 
         self.check_every_mpi(check)
 
+    def test_messages_move_in_calls_that_never_wait(self):
+        self.check_every_mpi(lambda mpi: self.assertIn("mpi-taken-Allreduce", case(mpi, "polling")[1]))
+
+    def test_a_long_wait_sleeps(self):
+        shares = re.findall(r"share (\S+)", case("mpich", "asleep")[0])
+        self.assertEqual([float(share) < 0.05 for share in shares], [True, True], shares)
+
+    def test_a_sleeping_rank_wakes_for_a_stream_of_messages(self):
+        """At one for each nap, they would take 4 ms each."""
+
+        def check(mpi):
+            times = re.findall(r"each (\S+)", case(mpi, "needed")[0])
+            self.assertEqual([float(time) < 2e-3 for time in times], [True, True], times)
+
+        self.check_every_mpi(check)
+
+    def test_requests(self):
+        def check(mpi):
+            _, counts = case(mpi, "started")
+            self.assertEqual((counts["mpi-taken-Ibcast"], counts["mpi-taken-Iallreduce"]), (2, 598))
+
+        self.check_every_mpi(check)
+
+    def test_a_callback_may_use_a_communicator_that_is_being_freed(self):
+        def check(mpi):
+            self.assertEqual(case(mpi, "callbacks")[1]["mpi-passed-on-Allreduce-being-freed"], 8)
+
+        self.check_every_mpi(check)
+
+    def test_sessions(self):
+        for mpi in ("openmpi", "mpich"):
+            with self.subTest(mpi):
+                self.assertEqual(case(mpi, "in_a_session")[1]["mpi-taken-Allreduce"], 4)
+                self.assertEqual(case(mpi, "only_a_session")[0].count("sessions alone"), 1)
+
     def test_unusual_arguments(self):
         def check(mpi):
-            self.assertEqual(total(case(mpi, "unusual")[1], "mpi-taken-"), 32)
+            self.assertEqual(total(case(mpi, "unusual")[1], "mpi-taken-"), 36)
 
         self.check_every_mpi(check)
 
@@ -102,7 +137,7 @@ class Layer(unittest.TestCase):
     def test_calls_that_are_passed_on_are_counted_with_their_reasons(self):
         reasons = ["operator", "type", "one-rank", "intercommunicator"]
         names = [f"Allreduce-{reason}" for reason in reasons]
-        names += ["Scan-routine", "Iallreduce-non-blocking", "Bcast-invalid-argument"]
+        names += ["Scan-routine", "Ibarrier-routine", "Bcast-invalid-argument"]
 
         def check(mpi):
             _, counts = case(mpi, "passed")
@@ -118,6 +153,8 @@ class Layer(unittest.TestCase):
             output, counts = case(mpi, "handler")
             self.assertEqual(len(re.findall("handled: .*MPI_Allreduce: .*rank", output)), 2, output)
             self.assertEqual(counts["mpi-taken-Allreduce"], 0)
+            output, _ = case(mpi, "handler", STARTED=1)
+            self.assertEqual(len(re.findall("handled: .*Iallreduce: .*rank", output)), 2, output)
             with self.assertRaisesRegex(AssertionError, "(?s)ended with.*MPI_Allreduce: .*rank"):
                 case(mpi, "fatal")
 

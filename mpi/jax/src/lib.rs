@@ -12,8 +12,7 @@ mod unused;
 use collrs::{Collrs, Comm};
 use std::cell::RefCell;
 use std::ffi::c_int;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
 const WORLD: usize = 1;
 const IN_PLACE: usize = 1;
@@ -73,23 +72,29 @@ fn job() -> &'static Result<(Collrs, Comm), String> {
     })
 }
 
-/// Runs `action` on the communicator `comm`, and gives MPI's code for its result.
-fn on(comm: usize, action: impl FnOnce(&Collrs, Comm) -> c_int) -> c_int {
-    let result = job().as_ref().map_err(String::clone).and_then(|(collrs, world)| {
-        let comm = if comm == WORLD { *world } else { comm };
-        collrs.complete(comm, action(collrs, comm), || ())
+/// Why a communicator could not be made. XLA ignores the codes of those calls, so this is printed,
+/// and fails every later call.
+static FAILURE: OnceLock<String> = OnceLock::new();
+
+fn or_give_up(result: Result<(), String>) -> c_int {
+    let Err(text) = result else { return 0 };
+    let first = FAILURE.get_or_init(|| {
+        collrs::warn(format_args!("{text}"));
+        text
     });
-    result.map_or_else(errors::fail, |()| 0)
+    errors::fail(first.clone())
 }
 
-/// XLA ignores the codes of the calls that make communicators, so their failure is also printed.
-fn or_warn(result: Result<(), &String>) -> c_int {
-    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-    let Err(text) = result else { return 0 };
-    if !HAS_WARNED.swap(true, Relaxed) {
-        collrs::warn(format_args!("{text}"));
-    }
-    errors::fail(text.clone())
+/// Runs `action` on the communicator `comm`.
+fn run(comm: usize, action: impl FnOnce(&Collrs, Comm) -> c_int) -> Result<(), String> {
+    let (collrs, world) = FAILURE.get().map_or(job().as_ref(), Err)?;
+    let comm = if comm == WORLD { *world } else { comm };
+    collrs.complete(comm, action(collrs, comm), || ())
+}
+
+/// The same, with MPI's code for the result.
+fn on(comm: usize, action: impl FnOnce(&Collrs, Comm) -> c_int) -> c_int {
+    run(comm, action).map_or_else(errors::fail, |()| 0)
 }
 
 /// collrs's count, which it refuses if MPI's is negative, and its type.
@@ -101,7 +106,7 @@ fn elements(count: c_int, datatype: usize) -> (usize, c_int) {
 unsafe extern "C" fn init(_: usize, _: usize, required: c_int, provided: *mut c_int) -> c_int {
     // SAFETY: the pointer is valid.
     unsafe { *provided = required };
-    or_warn(job().as_ref().map(drop))
+    or_give_up(job().as_ref().map(drop).map_err(String::clone))
 }
 
 /// XLA frees communicators after this call. Those that it does not free end with the process.
@@ -136,16 +141,38 @@ unsafe extern "C" fn size(comm: usize, size: *mut c_int) -> c_int {
     }
 }
 
+/// XLA makes a group of devices by a split of the whole job. The color is the group's first device,
+/// and the key is the caller's place in it. So a group with a place missing is not the one meant,
+/// and its sums would be wrong.
+fn check_groups(comm: usize, own: [c_int; 2]) -> Result<(), String> {
+    let mut ranks = 0;
+    // SAFETY: the pointer is valid.
+    run(comm, |collrs, comm| unsafe { (collrs.size)(comm, &mut ranks) })?;
+    let mut all = vec![own; ranks as usize];
+    let (from, to) = (own.as_ptr().cast(), all.as_mut_ptr().cast());
+    // SAFETY: there is room for two integers of each rank.
+    run(comm, |collrs, comm| unsafe { (collrs.all_gather)(from, to, 2, collrs::I32, comm, 0) })?;
+    all.sort_unstable();
+    let is_whole = |group: &[[c_int; 2]]| group.iter().map(|it| it[1] as usize).eq(0..group.len());
+    if all.chunk_by(|a, b| a[0] == b[0]).all(is_whole) {
+        return Ok(());
+    }
+    Err("the processes ask for groups of devices that do not fit together. Under --jax, each \
+         process must have one CPU device, and take part in every computation that has collectives"
+        .into())
+}
+
 #[unsafe(export_name = "MPIABI_Comm_split")]
 unsafe extern "C" fn split(comm: usize, color: c_int, key: c_int, child: *mut Comm) -> c_int {
+    /// Each device of a process calls from a thread of its own.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     // SAFETY: the pointer is valid.
-    let code = unsafe {
+    unsafe {
         *child = 0;
-        on(comm, |collrs, comm| (collrs.split)(comm, color, key, child, std::ptr::null()))
-    };
-    match job() {
-        Ok((collrs, _)) if code != 0 => or_warn(Err(&collrs.last_error())),
-        _ => code,
+        or_give_up(check_groups(comm, [color, key]).and_then(|()| {
+            run(comm, |collrs, comm| (collrs.split)(comm, color, key, child, std::ptr::null()))
+        }))
     }
 }
 
