@@ -38,6 +38,8 @@ pub struct Abi {
     pub error_other: c_int,
     /// `MPI_COMBINER_NAMED`. Those of a duplicate and of a contiguous type follow it.
     pub named: c_int,
+    /// The MPI's own non-blocking collectives are faster for blocks of fewer bytes.
+    pub small_request: usize,
 }
 
 /// The first line of the library's description of itself.
@@ -95,6 +97,7 @@ impl Abi {
             status_ignore: is_mpich.into(),
             error_other: if is_mpich { 15 } else { 16 },
             named: [0, 1, 101][family as usize],
+            small_request: if version.starts_with("MPICH") { 0 } else { 4096 },
         })
     }
 

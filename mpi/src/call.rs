@@ -64,8 +64,12 @@ impl Call<'_> {
     }
 
     /// Takes the call, if the communicator is taken. Do this after the checks of the arguments.
+    /// A block has `bytes` on every rank, and collrs `is_needed` if the MPI's bits may differ.
     #[inline(always)]
-    pub fn take(&mut self, is_needed: bool) -> Outcome<&mut Formed> {
+    pub fn take(&mut self, bytes: usize, is_needed: bool) -> Outcome<&mut Formed> {
+        if self.request.is_some() && bytes < self.layer.mpi.abi.small_request && !is_needed {
+            return Err(Stop::PassOn(Reason::Small));
+        }
         if let Status::New { .. } = self.state.status {
             // SAFETY: all ranks of the communicator are in this call.
             unsafe { self.layer.consider(self.comm, self.state, is_needed) };
@@ -77,6 +81,19 @@ impl Call<'_> {
         }
     }
 
+    /// Makes the call to collrs, if it blocks and the communicator is taken already.
+    #[inline(always)]
+    pub fn run_plain(&mut self, action: impl FnOnce(&Collrs, Comm) -> c_int) -> Option<Outcome> {
+        let (Status::Taken(Formed { comm, .. }), None) = (&self.state.status, self.request) else {
+            return None;
+        };
+        let Layer { mpi, collrs, .. } = self.layer;
+        Some(match with_progress(mpi, collrs, || action(collrs, *comm)) {
+            0 => Ok(()),
+            result => Err(self.fail_in_collrs(result)),
+        })
+    }
+
     /// Makes the call to collrs, or starts it. When it has ended, `output` is unpacked.
     #[inline(always)]
     pub unsafe fn run(
@@ -86,23 +103,18 @@ impl Call<'_> {
         action: impl FnOnce(&Collrs, Comm) -> c_int,
     ) -> Outcome {
         let (layer @ Layer { mpi, collrs, .. }, request) = (self.layer, self.request);
-        let comm = self.take(false)?.comm;
+        let comm = self.take(usize::MAX, false)?.comm;
         if request.is_some() {
             // SAFETY: `start` ends the group.
             unsafe { (collrs.group_start)() };
         }
-        let result = with_progress(
-            mpi,
-            collrs,
-            #[inline(always)]
-            || action(collrs, comm),
-        );
+        let result = with_progress(mpi, collrs, || action(collrs, comm));
         // SAFETY: the buffers and the room for a request are the program's.
         unsafe {
             match (request, result) {
                 (Some(place), _) => self.start(input, output, place),
                 (None, 0) => output.unpack(layer).map_err(|why| self.fail(&why)),
-                (None, _) => Err(self.fail_as(result, &collrs.last_error())),
+                (None, _) => Err(self.fail_in_collrs(result)),
             }
         }
     }
@@ -114,7 +126,7 @@ impl Call<'_> {
         // SAFETY: the program leaves its buffers to us until the request is complete.
         unsafe {
             let result = (layer.collrs.group_end_async)(&mut request);
-            layer.collrs.check(result).map_err(|why| self.fail_as(result, &why))?;
+            layer.collrs.check(result).map_err(|_| self.fail_in_collrs(result))?;
             output.keep_type(&layer.mpi);
             let running = Running { request, routine, comm, _input: input, output };
             match layer.started.add(layer, running, place) {
@@ -128,6 +140,12 @@ impl Call<'_> {
     #[cold]
     pub fn fail(&mut self, text: &str) -> Stop {
         self.fail_as(0, text)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fail_in_collrs(&mut self, result: c_int) -> Stop {
+        self.fail_as(result, &self.layer.collrs.last_error())
     }
 
     #[cold]

@@ -22,6 +22,8 @@ thread_local! {
     static FREEING: Cell<*const Freeing> = const { Cell::new(std::ptr::null()) };
 }
 
+// A tag of its own is quicker to read.
+#[repr(u8)]
 pub enum Status {
     Taken(Formed),
     PassedOn(Reason),

@@ -20,6 +20,7 @@ pub enum Reason {
     Gpu,
     New,
     Freed,
+    Small,
     NotFormed,
 }
 
@@ -38,6 +39,7 @@ impl Reason {
             Self::Gpu => "gpu",
             Self::New => "new-communicator",
             Self::Freed => "being-freed",
+            Self::Small => "small",
             Self::NotFormed => "init-failed",
         }
     }

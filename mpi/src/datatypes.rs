@@ -158,6 +158,13 @@ impl Datatypes {
         Self { predefined: Table::new(&mpi.abi, PREDEFINED.iter().map(row)), key, own: None.into() }
     }
 
+    /// The size of a dense predefined type that has been used before.
+    #[inline(always)]
+    pub fn dense_size(&self, handle: Handle) -> Option<usize> {
+        let layout = self.predefined.get(handle)?.layout.get()?.as_ref()?;
+        (layout.form == Form::Dense).then_some(layout.size)
+    }
+
     /// `None` if the handle is not a type's.
     #[inline(always)]
     pub unsafe fn layout(&self, mpi: &Mpi, handle: Handle) -> Option<Layout> {

@@ -10,6 +10,7 @@ use crate::layer::{self, Layer};
 use crate::loader::{self, Next};
 use crate::moves::{self, PerRank::*};
 use crate::narrow::narrow;
+use crate::plain;
 use crate::progress::WINDOWS;
 use crate::reductions;
 use crate::requests::Requests::{self, *};
@@ -105,12 +106,13 @@ fn dispatch(
 }
 
 /// Exports collectives that we take, and their `_c` forms. A non-blocking form has one more argument,
-/// its request. `$take` gets the call and the type of its counts.
+/// its request. `$plain`, and then `$take`, get the call and the type of its counts.
 macro_rules! taken {
     ($call:ident, $count:ident;
      $($name:literal $(or $started:literal)? ($($word:ident),*) on $comm:ident $(by $how:tt)?
-       => $take:expr;)*) => {$(
-        taken!(@forms [$name $($started)?] ($($word),*), ($call, $count, $comm, $take $(, $how)?));
+       => $plain:expr, $take:expr;)*) => {$(
+        taken!(@forms [$name $($started)?] ($($word),*), ($call, $count, $comm,
+            match $plain { Some(outcome) => outcome, None => $take } $(, $how)?));
     )*};
     (@forms [$name:literal $started:literal] ($($word:ident),*), $rest:tt) => {
         taken!(@forms [$name] ($($word),*), $rest);
@@ -140,37 +142,45 @@ macro_rules! taken {
     };
 }
 
-taken!(@one "Barrier", i32, (comm), None, (call, C, comm, moves::barrier(call)));
+taken!(@one "Barrier", i32, (comm), None, (call, C, comm, plain::barrier(call).unwrap_or_else(|| moves::barrier(call))));
 
 // A buffer's arguments are its address, its counts, any displacements, and its type.
 taken! {
     call, C;
     "Bcast" or "Ibcast" (a, an, at, root, comm) on comm
-        => moves::bcast::<C>(call, [a, an, at], root);
+        => plain::bcast::<C>(call, [a, an, at], root),
+           moves::bcast::<C>(call, [a, an, at], root);
     "Gather" or "Igather" (a, an, at, b, bn, bt, root, comm) on comm
-        => moves::gather::<C>(call, [a, an, at], Even([b, bn, bt]), Some(root));
+        => plain::rooted::<C>(call, [[a, an, at], [b, bn, bt]], root, false),
+           moves::gather::<C>(call, [a, an, at], Even([b, bn, bt]), Some(root));
     "Gatherv" (a, an, at, b, bn, bd, bt, root, comm) on comm
-        => moves::gather::<C>(call, [a, an, at], Varying([b, bn, bd, bt]), Some(root));
+        => None, moves::gather::<C>(call, [a, an, at], Varying([b, bn, bd, bt]), Some(root));
     "Allgather" or "Iallgather" (a, an, at, b, bn, bt, comm) on comm
-        => moves::gather::<C>(call, [a, an, at], Even([b, bn, bt]), None);
+        => plain::allgather::<C>(call, [[a, an, at], [b, bn, bt]]),
+           moves::gather::<C>(call, [a, an, at], Even([b, bn, bt]), None);
     "Allgatherv" (a, an, at, b, bn, bd, bt, comm) on comm
-        => moves::gather::<C>(call, [a, an, at], Varying([b, bn, bd, bt]), None);
+        => None, moves::gather::<C>(call, [a, an, at], Varying([b, bn, bd, bt]), None);
     "Scatter" or "Iscatter" (a, an, at, b, bn, bt, root, comm) on comm
-        => moves::scatter::<C>(call, Even([a, an, at]), [b, bn, bt], root);
+        => plain::rooted::<C>(call, [[b, bn, bt], [a, an, at]], root, true),
+           moves::scatter::<C>(call, Even([a, an, at]), [b, bn, bt], root);
     "Scatterv" (a, an, ad, at, b, bn, bt, root, comm) on comm
-        => moves::scatter::<C>(call, Varying([a, an, ad, at]), [b, bn, bt], root);
+        => None, moves::scatter::<C>(call, Varying([a, an, ad, at]), [b, bn, bt], root);
     "Alltoall" or "Ialltoall" (a, an, at, b, bn, bt, comm) on comm
-        => moves::alltoall::<C>(call, Even([a, an, at]), Even([b, bn, bt]));
+        => plain::alltoall::<C>(call, [[a, an, at], [b, bn, bt]]),
+           moves::alltoall::<C>(call, Even([a, an, at]), Even([b, bn, bt]));
     "Alltoallv" (a, an, ad, at, b, bn, bd, bt, comm) on comm
-        => moves::alltoall::<C>(call, Varying([a, an, ad, at]), Varying([b, bn, bd, bt]));
+        => None, moves::alltoall::<C>(call, Varying([a, an, ad, at]), Varying([b, bn, bd, bt]));
     "Allreduce" or "Iallreduce" (a, b, n, t, op, comm) on comm by [t, op]
-        => reductions::reduce::<C>(call, [a, b, n], [t, op], None);
+        => plain::reduce::<C>(call, [a, b, n], [t, op], None),
+           reductions::reduce::<C>(call, [a, b, n], [t, op], None);
     "Reduce" or "Ireduce" (a, b, n, t, op, root, comm) on comm by [t, op]
-        => reductions::reduce::<C>(call, [a, b, n], [t, op], Some(root));
+        => plain::reduce::<C>(call, [a, b, n], [t, op], Some(root)),
+           reductions::reduce::<C>(call, [a, b, n], [t, op], Some(root));
     "Reduce_scatter" (a, b, n, t, op, comm) on comm by [t, op]
-        => reductions::reduce_scatter::<C>(call, [a, b, n], [t, op], true);
+        => None, reductions::reduce_scatter::<C>(call, [a, b, n], [t, op], true);
     "Reduce_scatter_block" or "Ireduce_scatter_block" (a, b, n, t, op, comm) on comm by [t, op]
-        => reductions::reduce_scatter::<C>(call, [a, b, n], [t, op], false);
+        => plain::reduce_scatter::<C>(call, [a, b, n], [t, op]),
+           reductions::reduce_scatter::<C>(call, [a, b, n], [t, op], false);
 }
 
 /// Exports collectives that we only count, and their `_c` forms.

@@ -23,6 +23,7 @@ mod moves;
 mod mpi;
 mod narrow;
 mod operators;
+mod plain;
 mod progress;
 mod reductions;
 mod requests;

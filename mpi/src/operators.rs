@@ -61,6 +61,12 @@ impl Operators {
         self.places.get(op).is_none() || self.kinds.get(datatype).is_none()
     }
 
+    /// The kind, if the type has been reduced before.
+    #[inline(always)]
+    pub fn known(&self, datatype: Handle, op: Handle) -> Option<&Kind> {
+        self.kinds.get(datatype)?.get()?.get(*self.places.get(op)? as usize)?.as_ref()
+    }
+
     #[inline(always)]
     pub fn kind(
         &self,

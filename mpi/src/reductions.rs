@@ -16,9 +16,9 @@ fn kind(call: &Call, [datatype, op]: [Word; 2]) -> Outcome<&'static Kind> {
 
 /// Takes the call, and gives collrs's type and operator.
 #[inline(always)]
-fn take(call: &mut Call, kind: &Kind) -> Outcome<(c_int, c_int)> {
+fn take(call: &mut Call, kind: &Kind, count: usize) -> Outcome<(c_int, c_int)> {
     let collrs = &call.layer.collrs;
-    let formed = call.take(call.state.size >= kind.differs_from)?;
+    let formed = call.take(count * kind.layout.size, call.state.size >= kind.differs_from)?;
     match kind.reduction {
         Reduction::BuiltIn { datatype, op } => Ok((datatype, op)),
         Reduction::Custom(combine) => match formed.operator(collrs, combine, kind.layout.size) {
@@ -29,7 +29,7 @@ fn take(call: &mut Call, kind: &Kind) -> Outcome<(c_int, c_int)> {
 }
 
 /// A reduction to `root`, or without one, to all ranks.
-#[inline(always)]
+#[inline(never)]
 pub unsafe fn reduce<C: Count>(
     call: &mut Call,
     [send, receive, count]: [Word; 3],
@@ -47,27 +47,22 @@ pub unsafe fn reduce<C: Count>(
     if receives {
         output = Blocks::even(call, receive, count, kind.layout, 1)?;
     }
-    let (datatype, op) = take(call, kind)?;
+    let (datatype, op) = take(call, kind, count as usize)?;
     // SAFETY: the arguments are the program's, and collrs gets the elements that they describe.
     unsafe {
         input.pack(call, ALL)?;
         output.pack(call, 0..is_in_place.into())?;
         let (to, count) = (output.start(), count as usize);
         let from = if is_in_place { to } else { input.start() };
-        call.run(
-            input,
-            output,
-            #[inline(always)]
-            |collrs, comm| match root {
-                None => (collrs.all_reduce)(from, to, count, datatype, op, comm, 0),
-                Some((root, _)) => (collrs.reduce)(from, to, count, datatype, op, root, comm, 0),
-            },
-        )
+        call.run(input, output, |collrs, comm| match root {
+            None => (collrs.all_reduce)(from, to, count, datatype, op, comm, 0),
+            Some((root, _)) => (collrs.reduce)(from, to, count, datatype, op, root, comm, 0),
+        })
     }
 }
 
 /// `counts` is one count, or if it `varies`, the address of one for each rank.
-#[inline(always)]
+#[inline(never)]
 pub unsafe fn reduce_scatter<C: Count>(
     call: &mut Call,
     [send, receive, counts]: [Word; 3],
@@ -93,7 +88,7 @@ pub unsafe fn reduce_scatter<C: Count>(
     let send = if is_in_place { receive } else { send };
     let mut input = Blocks::even(call, send, total as i64, kind.layout, 1)?;
     let mut output = Blocks::even(call, receive, own as i64, kind.layout, 1)?;
-    let (datatype, op) = take(call, kind)?;
+    let (datatype, op) = take(call, kind, own)?;
     // SAFETY: the arguments are the program's, and collrs gets the elements that they describe.
     unsafe {
         input.pack(call, ALL)?;
@@ -105,16 +100,11 @@ pub unsafe fn reduce_scatter<C: Count>(
         }
         let to = output.start();
         let (counts, offsets) = (each.as_ptr(), std::ptr::null());
-        call.run(
-            input,
-            output,
-            #[inline(always)]
-            |collrs, comm| match varies {
-                false => (collrs.reduce_scatter)(from, to, own, datatype, op, comm, 0),
-                true => {
-                    (collrs.reduce_scatter_v)(from, counts, offsets, to, own, datatype, op, comm, 0)
-                }
-            },
-        )
+        call.run(input, output, |collrs, comm| match varies {
+            false => (collrs.reduce_scatter)(from, to, own, datatype, op, comm, 0),
+            true => {
+                (collrs.reduce_scatter_v)(from, counts, offsets, to, own, datatype, op, comm, 0)
+            }
+        })
     }
 }

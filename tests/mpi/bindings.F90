@@ -12,6 +12,12 @@ program bindings
   integer :: rank, error, ranks(2), own(1)
   double precision :: total(2), best(2)
   logical :: found(1)
+  integer, asynchronous :: many(1024)
+#if BINDING == 3
+  type(MPI_Request) :: request
+#else
+  integer :: request
+#endif
 
   call MPI_Init(error)
   call MPI_Comm_rank(MPI_COMM_WORLD, rank, error)
@@ -25,5 +31,9 @@ program bindings
   call MPI_Allgather(own, 1, MPI_INTEGER, ranks, 1, MPI_INTEGER, MPI_COMM_WORLD, error)
   call MPI_Barrier(MPI_COMM_WORLD, error)
   if (any(total /= 3) .or. any(best /= [4, 1]) .or. .not. found(1) .or. any(ranks /= [0, 1])) error stop
+  many = rank + 1
+  call MPI_Iallreduce(MPI_IN_PLACE, many, 1024, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, request, error)
+  call MPI_Wait(request, MPI_STATUS_IGNORE, error)
+  if (any(many /= 3)) error stop
   call MPI_Finalize(error)
 end program

@@ -130,8 +130,8 @@ static void needed(void) {
 /* Requests outlive their type and their communicator, end in any order, and go on while a rank is
  * blocked in its MPI. */
 static void started(void) {
-  enum { COUNT = 1 << 19, MANY = 300 };
-  static int data[2 * COUNT], values[MANY];
+  enum { COUNT = 1 << 19, MANY = 300, LARGE = 1024 };
+  static int data[2 * COUNT], values[MANY][LARGE];
   MPI_Request requests[MANY];
   MPI_Datatype strided;
   MPI_Comm comm;
@@ -143,8 +143,8 @@ static void started(void) {
   MPI_Ibcast(data, 1, strided, 1, comm, requests);
   MPI_Type_free(&strided);
   for (int i = 1; i < MANY; i++) {
-    values[i] = i;
-    MPI_Iallreduce(MPI_IN_PLACE, values + i, 1, MPI_INT, MPI_SUM, comm, requests + i);
+    values[i][0] = i;
+    MPI_Iallreduce(MPI_IN_PLACE, values[i], LARGE, MPI_INT, MPI_SUM, comm, requests + i);
   }
   MPI_Comm_free(&comm);
   MPI_Comm_dup(MPI_COMM_WORLD, &comm);
@@ -152,7 +152,7 @@ static void started(void) {
   for (int i = MANY - 1; i >= MANY / 2; i--) MPI_Wait(requests + i, MPI_STATUS_IGNORE);
   if (rank == 1) MPI_Ssend(values, 1, MPI_INT, 0, 0, comm);
   CHECK(sum(1, comm) == 2);
-  for (int i = 0; i < MANY; i++) MPI_Wait(requests + i, MPI_STATUS_IGNORE), CHECK(values[i] == 2 * i);
+  for (int i = 0; i < MANY; i++) MPI_Wait(requests + i, MPI_STATUS_IGNORE), CHECK(values[i][0] == 2 * i);
   CHECK(data[2 * COUNT - 3] == rank + 1 && data[2 * COUNT - 2] == 2);
 }
 
@@ -365,10 +365,10 @@ static int handled;
 static void handle(MPI_Comm *comm, int *code, ...) { handled = *comm == MPI_COMM_WORLD ? *code : -1; }
 
 static int mismatched(void) {
-  int values[2] = {0};
+  int values[1025] = {0};
   MPI_Request request;
   if (getenv("STARTED")) {
-    int code = MPI_Iallreduce(MPI_IN_PLACE, values, 1 + rank, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
+    int code = MPI_Iallreduce(MPI_IN_PLACE, values, 1024 + rank, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
     return code ? code : MPI_Wait(&request, MPI_STATUS_IGNORE);
   }
   return MPI_Allreduce(MPI_IN_PLACE, values, 1 + rank, MPI_INT, MPI_SUM, MPI_COMM_WORLD);

@@ -1,5 +1,6 @@
 """MPI and JAX programs on collrs. Every test counts the calls that were taken."""
 
+import gzip
 import math
 import re
 import sys
@@ -20,6 +21,19 @@ def library(name, source):
     path.with_suffix(".c").write_text(source)
     run("cc", "-shared", "-fPIC", "-w", "-o", path, path.with_suffix(".c"))
     return path
+
+
+def older_modules(include):
+    """Copies Fortran modules, with the format's version of this gfortran, which refuses any other.
+    GCC 15 raised the version for a type that MPI does not use."""
+    copies = folder()
+    (copies / "own.f90").write_text("module own\nend module\n")
+    run("gfortran", "-c", "own.f90", cwd=copies)
+    version = gzip.decompress((copies / "own.mod").read_bytes()).partition(b"\n")[0]
+    for module in include.glob("*mpi*.mod"):
+        body = gzip.decompress(module.read_bytes()).partition(b"\n")[2]
+        (copies / module.name).write_bytes(gzip.compress(version + b"\n" + body, 1))
+    return copies
 
 
 class Layer(unittest.TestCase):
@@ -46,7 +60,9 @@ class Layer(unittest.TestCase):
                 else:
                     self.assertEqual(want, got, f"rank {rank}")
         taken = total(counts, "mpi-taken-")
-        excused = sum(total(counts, "mpi-passed", it) for it in ("new-communicator", "one-rank"))
+        reasons = ("new-communicator", "one-rank", "small")
+        excused = sum(total(counts, "mpi-passed", reason) for reason in reasons)
+        self.assertGreater(total(counts, "mpi-taken-I"), 0)
         self.assertIn(f"calls {steps}", output)
         self.assertEqual(taken + excused, steps * ranks, counts)
         self.assertGreater(taken, 0.7 * steps * ranks)
@@ -210,16 +226,16 @@ class Programs(unittest.TestCase):
     def test_fortran(self):
         libraries = {
             "openmpi": ["-lmpi_usempif08", "-lmpi_usempi_ignore_tkr", "-lmpi_mpifh"],
-            "mpich": ["-lmpifort"],
+            "mpich": ["-lmpifort", f"-I{older_modules(PEERS / 'mpich/include')}"],
             "impi": ["-lmpifort", f"-I{PEERS}/impi/include/mpi/gfortran/11.1.0"],
         }
         for mpi, flags in libraries.items():
-            # The other modules are for other compilers.
-            for binding in {"openmpi": (1, 2, 3), "mpich": (1,), "impi": (1, 2)}[mpi]:
+            # Intel's mpi_f08 is only for its own compilers.
+            for binding in (1, 2) if mpi == "impi" else (1, 2, 3):
                 with self.subTest(mpi=mpi, binding=binding):
                     lax = ["-fallow-argument-mismatch", f"-DBINDING={binding}"]
                     _, counts = job(mpi, 2, build("bindings.F90", mpi, *lax, *flags))
-                    self.assertEqual(total(counts, "mpi-taken-"), 10, counts)
+                    self.assertEqual(total(counts, "mpi-taken-"), 12, counts)
 
     def test_mpi4py(self):
         for mpi in EVERY_MPI[:3]:
@@ -227,7 +243,7 @@ class Programs(unittest.TestCase):
                 paths = [f"PYTHONPATH={PEERS}/mpi4py", f"LD_LIBRARY_PATH={PEERS}/{mpi}/lib"]
                 program = [sys.executable, HERE / "with_mpi4py.py"]
                 _, counts = job(mpi, 2, *program, before=["env", *paths])
-                for name in ("Allreduce", "Allgatherv", "Alltoall", "Alltoallv"):
+                for name in ("Allreduce", "Allgatherv", "Alltoall", "Alltoallv", "Iallreduce"):
                     self.assertEqual(counts[f"mpi-taken-{name}"], 2, counts)
 
     def test_hpcc_passes_its_own_checks(self):
@@ -255,3 +271,9 @@ class Programs(unittest.TestCase):
         self.assertEqual(unused["allreduce-calls"], 0)
         for name in ("allreduce", "allgather", "reducescatter", "sendrecv"):
             self.assertGreater(counts[f"{name}-calls"], 0, name)
+
+    def test_jax_refuses_several_devices_in_a_process(self):
+        program = """import jax; jax.distributed.initialize()
+print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(jax.numpy.ones(2)))"""
+        output, _ = programs.jax(2, "-c", program, JAX_NUM_CPU_DEVICES=2, status=1)
+        self.assertIn("each process must have one CPU device", output)

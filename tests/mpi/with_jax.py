@@ -37,6 +37,12 @@ expected = [*rows, x.sum(0)[:, None], x.T, np.roll(x, 1, 0)]
 for got, want in zip(mapped(spread(x, line, P("i"))), expected, strict=True):
     np.testing.assert_array_equal(process_allgather(got, tiled=True), want)
 
+# A NaN on one process is the maximum and the minimum.
+x[2, 1] = np.nan
+for extreme, want in [(jnp.max, x.max(0)), (jnp.min, x.min(0))]:
+    got = jax.jit(extreme, static_argnums=1)(spread(x, line, P("i")), 0)
+    assert "gloo" in jax.config.jax_cpu_collectives_implementation or np.array_equal(got, want, True)
+
 
 @jax.jit
 def train(weights, batch):

@@ -13,3 +13,6 @@ world.Allgatherv(array("i", [world.rank + 7] * (world.rank + 1)), [gathered, [1,
 assert list(gathered) == [7, 8, 8]
 assert world.alltoall([(world.rank, 0), (world.rank, 1)]) == [(0, world.rank), (1, world.rank)]
 assert world.scan(1) == world.rank + 1
+many = array("i", [world.rank + 1] * 1024)
+MPI.Request.Waitall([world.Iallreduce(MPI.IN_PLACE, many)])
+assert set(many) == {3}

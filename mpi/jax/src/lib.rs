@@ -7,6 +7,7 @@
 #[path = "../../src/collrs.rs"]
 mod collrs;
 mod errors;
+mod extremes;
 mod unused;
 
 use collrs::{Collrs, Comm};
@@ -97,6 +98,19 @@ fn on(comm: usize, action: impl FnOnce(&Collrs, Comm) -> c_int) -> c_int {
     run(comm, action).map_or_else(errors::fail, |()| 0)
 }
 
+/// The same for a reduction, whose `action` also gets collrs's operator.
+fn reduce(
+    comm: usize,
+    datatype: c_int,
+    op: usize,
+    action: impl FnOnce(&Collrs, Comm, c_int) -> c_int,
+) -> c_int {
+    on(comm, |collrs, comm| {
+        let op = extremes::operator(collrs, comm, datatype, op as c_int);
+        op.map_or_else(|result| result, |op| action(collrs, comm, op))
+    })
+}
+
 /// collrs's count, which it refuses if MPI's is negative, and its type.
 fn elements(count: c_int, datatype: usize) -> (usize, c_int) {
     (count as usize, (datatype >> 8) as c_int)
@@ -179,7 +193,10 @@ unsafe extern "C" fn split(comm: usize, color: c_int, key: c_int, child: *mut Co
 #[unsafe(export_name = "MPIABI_Comm_free")]
 unsafe extern "C" fn free(comm: *mut Comm) -> c_int {
     // SAFETY: the pointer is valid, and collrs checks its handles.
-    unsafe { on(comm.replace(0), |collrs, comm| (collrs.destroy)(comm)) }
+    unsafe {
+        extremes::forget(*comm);
+        on(comm.replace(0), |collrs, comm| (collrs.destroy)(comm))
+    }
 }
 
 #[unsafe(export_name = "MPIABI_Allreduce")]
@@ -194,7 +211,9 @@ unsafe extern "C" fn allreduce(
     let from = if from as usize == IN_PLACE { to } else { from };
     let (count, datatype) = elements(count, datatype);
     // SAFETY: the buffers are valid.
-    on(comm, |it, comm| unsafe { (it.all_reduce)(from, to, count, datatype, op as c_int, comm, 0) })
+    reduce(comm, datatype, op, |collrs, comm, op| unsafe {
+        (collrs.all_reduce)(from, to, count, datatype, op, comm, 0)
+    })
 }
 
 #[unsafe(export_name = "MPIABI_Allgather")]
@@ -237,7 +256,9 @@ unsafe extern "C" fn reduce_scatter(
             );
         }
         let (count, datatype) = elements(counts[0], datatype);
-        on(comm, |it, comm| (it.reduce_scatter)(from, to, count, datatype, op as c_int, comm, 0))
+        reduce(comm, datatype, op, |collrs, comm, op| {
+            (collrs.reduce_scatter)(from, to, count, datatype, op, comm, 0)
+        })
     }
 }
 
