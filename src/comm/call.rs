@@ -34,6 +34,18 @@ impl Reduction {
     /// need be neither commutative nor associative. If it panics, the communicator fails.
     ///
     /// A call's slices may have any type: their bytes are cut into these elements.
+    ///
+    /// ```
+    /// # let comm = collrs::Communicator::local()?;
+    /// let argmax = collrs::Reduction::custom(2, |left: &mut [f64], right| {
+    ///     if right[0] > left[0] {
+    ///         left.copy_from_slice(right);
+    ///     }
+    /// });
+    /// let mut value_and_rank = [0.5, comm.rank() as f64];
+    /// comm.all_reduce_in_place(&mut value_and_rank, argmax)?;
+    /// # Ok::<(), collrs::Error>(())
+    /// ```
     pub fn custom<T: bytemuck::Pod>(
         items: usize,
         combine: impl Fn(&mut [T], &[T]) + Send + Sync + 'static,

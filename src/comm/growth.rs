@@ -52,8 +52,7 @@ impl Communicator {
         let outcome = share_id(parent, formed, id)
             .and_then(|id| {
                 let UniqueId(id) = used.insert(id);
-                // A grow is an init, so it has the settings that the newcomers read.
-                self.among_under(&self.state.settings, &parent.state, |member, deadline| {
+                self.among(&parent.state, |member, deadline| {
                     control::grow(member, id, size, deadline)
                 })
             })

@@ -4,7 +4,6 @@ use super::communicator::Communicator;
 use super::config::Config;
 use super::id::UniqueId;
 use super::state::{Formed, State};
-use crate::config::Settings;
 use crate::control::{self, Deadline, Membership};
 use crate::cuda::Context;
 use crate::error::{Error, Result};
@@ -117,20 +116,10 @@ impl Communicator {
         parent: &State,
         wait: impl FnOnce(&Membership, &Deadline) -> Result<T>,
     ) -> Result<T> {
-        self.among_under(&parent.formed()?.settings, parent, wait)
-    }
-
-    /// [`among`](Self::among), with other settings than the parent's.
-    pub(super) fn among_under<T>(
-        &self,
-        settings: &Settings,
-        parent: &State,
-        wait: impl FnOnce(&Membership, &Deadline) -> Result<T>,
-    ) -> Result<T> {
         let Formed { executor, .. } = parent.formed()?;
         let aborted = || self.state.aborted.load(Relaxed) || parent.aborted.load(Relaxed);
-        let deadline = Deadline::new(settings, &aborted).on(self.gpu()).within(executor.timeout());
-        wait(executor.member(), &deadline)
+        let deadline = Deadline::new(&self.state.settings, &aborted).on(self.gpu());
+        wait(executor.member(), &deadline.within(executor.timeout()))
     }
 }
 

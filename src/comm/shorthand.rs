@@ -69,6 +69,15 @@ impl Communicator {
     }
 
     /// Runs [`Call::sparse_all_to_all`], and gives the output.
+    ///
+    /// ```
+    /// # let comm = collrs::Communicator::local()?;
+    /// let (rank, size) = (comm.rank(), comm.size());
+    /// let (left, right) = ((rank + size - 1) % size, (rank + 1) % size);
+    /// let received = comm.sparse_all_to_all(&[(right, &[b"first", b"second"])], &[left])?;
+    /// assert_eq!(Vec::from_iter(received.iter()), [(left, &b"first"[..]), (left, b"second")]);
+    /// # Ok::<(), collrs::Error>(())
+    /// ```
     pub fn sparse_all_to_all(
         &self,
         destinations: &[(usize, &[&[u8]])],

@@ -35,7 +35,7 @@ const DECODERS: &[Decoder] = &[
     Decoder { name: "bootstrap parts", check: records::round, samples: records::rounds },
     Decoder { name: "TCP stream", check: links::stream, samples: links::streams },
     Decoder { name: "ring", check: links::ring, samples: links::rings },
-    Decoder { name: "board", check: links::status_block, samples: links::status_blocks },
+    Decoder { name: "status block", check: links::status_block, samples: links::status_blocks },
     Decoder { name: "envelopes", check: links::envelopes, samples: links::conversations },
     Decoder { name: "settings", check: settings::settings, samples: settings::environments },
     Decoder { name: "algorithms", check: settings::algorithms, samples: settings::algorithm_lists },

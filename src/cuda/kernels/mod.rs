@@ -6,11 +6,10 @@
 //! time. A launch has as many blocks as it has work for, up to `COLLRS_CUDA_GRID`, and a whole
 //! number of clusters.
 //!
-//! `make ptx` regenerates `kernels.ptx` with the pinned NVRTC wheel. `make test-ptx` fails if that
-//! file is stale, or if `ptxas` gives a kernel a stack or a spill. `make test-kernels` compares
-//! every type, operator and conversion with the host's reducer, and `make test-kernels-sanitized`
-//! does so under ASan and UBSan. Those two run the source compiled for the host: only the GPU check
-//! runs the PTX.
+//! `make ptx` regenerates `kernels.ptx` with the pinned NVRTC wheel. `make test-cuda` fails if that
+//! file is stale, or if `ptxas` gives a kernel a stack or a spill. It also compares every type,
+//! operator and conversion with the host's reducer, under ASan and UBSan too. That runs the source
+//! compiled for the host: only the GPU check runs the PTX.
 
 mod arguments;
 mod module;
