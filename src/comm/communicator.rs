@@ -1,6 +1,7 @@
 //! The communicator: what it tells of itself, and its end.
 
 use super::config::Config;
+use super::phase::Phase;
 use super::state::{DEFAULT_LENGTH_LIMIT, Formed, State};
 use super::stats_files::Recorder;
 use crate::control;
@@ -85,7 +86,7 @@ impl Communicator {
     /// reports a mismatch in the last calls that no rank has noticed; a drop can only log that.
     pub fn finalize(&self) -> Result<()> {
         let Formed { executor, device, last_calls, .. } = self.state.formed()?;
-        if self.state.finalized.swap(true, Relaxed) {
+        if !self.state.phase.close(Phase::Finalized) {
             return Err(Error::argument("the communicator (comm) is revoked or finalized already"));
         }
         // A graph that uses it goes on working, so the rank may have more calls to make.

@@ -15,6 +15,7 @@ mod growth;
 mod id;
 mod lifecycle;
 mod mesh;
+mod phase;
 mod profiles;
 mod recovery;
 mod request;

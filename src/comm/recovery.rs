@@ -1,6 +1,7 @@
 //! Going on after a fault: revoke, and the shrinks with and without a list.
 
 use super::communicator::Communicator;
+use super::phase::Phase;
 use super::state::{Formed, State};
 use crate::control::Attempts;
 use crate::engine::Stop;
@@ -23,7 +24,8 @@ pub struct Recovery {
 impl State {
     /// The parts of a communicator that may have been revoked, but not finalized or aborted.
     fn surviving(&self) -> Result<(&Formed, MutexGuard<'_, Attempts>)> {
-        let formed = if self.revoked.load(Relaxed) { self.formed() } else { self.usable() }?;
+        let is_finalized = self.phase.get() == Phase::Finalized;
+        let formed = if is_finalized { self.usable() } else { self.formed() }?;
         if self.aborted.load(Relaxed) {
             let error = Error::usage("this rank has aborted the communicator, and so left it");
             return Err(error.with_fault(Fault::Aborted, vec![formed.rank]));
@@ -33,8 +35,7 @@ impl State {
     }
 
     fn revoke(&self, formed: &Formed) {
-        self.revoked.store(true, Relaxed);
-        self.finalized.store(true, Relaxed);
+        self.phase.close(Phase::Revoked);
         formed.stop_holding();
         formed.executor.stop(Stop::Revoke);
         formed.executor.member().announce_revoke();
@@ -47,7 +48,7 @@ impl Communicator {
     /// and split once every rank has revoked it. Revoking twice is an error.
     pub fn revoke(&self) -> Result<()> {
         let formed = self.state.formed()?;
-        if self.state.finalized.load(Relaxed) {
+        if self.state.phase.get() != Phase::Open {
             return Err(Error::argument("the communicator (comm) is revoked or finalized already"));
         }
         self.state.revoke(formed);
@@ -76,7 +77,7 @@ impl Communicator {
     }
 
     pub(crate) fn is_revoked(&self) -> bool {
-        self.state.revoked.load(Relaxed)
+        self.state.phase.get() == Phase::Revoked
     }
 
     /// Checks a shrink's list, and gives the ranks that stay.

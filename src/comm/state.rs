@@ -1,6 +1,7 @@
 //! What stands behind a communicator, before and after its ranks have met.
 
 use super::config::Config;
+use super::phase::{Phase, SharedPhase};
 use super::profiles::{Profile, Profiles};
 use super::stats_files::Recorder;
 use crate::config::Settings;
@@ -49,9 +50,7 @@ pub(super) struct State {
     pub aborted: AtomicBool,
     /// The executors, its own or its children's, that an init is still using. An abort stops them.
     pub forming: Mutex<Vec<Weak<Executor>>>,
-    /// Whether calls are refused, for a finalize or a revoke.
-    pub finalized: AtomicBool,
-    pub revoked: AtomicBool,
+    pub phase: SharedPhase,
     pub attempts: Mutex<Attempts>,
     pub growth_ids: Mutex<Vec<GrowthId>>,
     /// How many communicators have been derived from this one.
@@ -71,7 +70,7 @@ impl State {
     /// Those parts, if it also takes calls.
     #[inline(always)]
     pub fn if_usable(&self) -> Option<&Formed> {
-        let is_usable = !self.finalized.load(Relaxed) && !self.fork_count.is_inherited();
+        let is_usable = self.phase.get() == Phase::Open && !self.fork_count.is_inherited();
         if is_usable { self.formed.get() } else { None }
     }
 
@@ -96,7 +95,9 @@ impl State {
             Error::usage(
                 "this process is a fork of the one that made the communicator, and cannot use it",
             )
-        } else if let Some(formed) = self.formed.get().filter(|_| self.revoked.load(Relaxed)) {
+        } else if let Some(formed) =
+            self.formed.get().filter(|_| self.phase.get() == Phase::Revoked)
+        {
             let error = Error::usage("this rank has revoked the communicator");
             error.with_fault(Fault::Revoked, vec![formed.rank])
         } else if self.formed.get().is_some() {
