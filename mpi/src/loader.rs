@@ -3,7 +3,8 @@
 use crate::collrs::{function, object_of, own_path, warn};
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// A loaded shared library.
 pub struct Library {
@@ -85,7 +86,7 @@ impl Next {
 
     #[inline(always)]
     pub fn get(&self, find: fn() -> usize) -> usize {
-        match self.0.load(Relaxed) {
+        match self.0.load(Acquire) {
             0 => self.fill(find),
             address => address,
         }
@@ -93,13 +94,14 @@ impl Next {
 
     #[inline(always)]
     pub fn known(&self) -> Option<usize> {
-        Some(self.0.load(Relaxed)).filter(|&address| address != 0)
+        Some(self.0.load(Acquire)).filter(|&address| address != 0)
     }
 
     #[cold]
     fn fill(&self, find: fn() -> usize) -> usize {
         let address = find();
-        self.0.store(address, Relaxed);
+        // A thread that jumps there must also see the library as it was loaded.
+        self.0.store(address, Release);
         address
     }
 }
