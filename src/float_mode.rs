@@ -49,6 +49,9 @@ pub mod register {
     /// Everything but the sticky exception flags.
     pub const CONTROL: u32 = 0xffc0;
     pub const DEFAULT: u32 = 0x1f80;
+    /// Each directed rounding; flushing to zero, with subnormal inputs as zero; every trap.
+    #[cfg(test)]
+    pub const OTHER_MODES: [u32; 5] = [0x3f80, 0x5f80, 0x7f80, 0x9fc0, 0];
 
     #[inline(always)]
     pub fn read() -> u32 {
@@ -73,9 +76,14 @@ pub mod register {
 pub mod register {
     use std::arch::asm;
 
-    /// The sticky exception flags are in another register.
+    /// Every bit, as the sticky exception flags are in another register.
     pub const CONTROL: u32 = u32::MAX;
     pub const DEFAULT: u32 = 0;
+    /// Each directed rounding; FZ; FZ16; DN; AHP; and FIZ, AH and NEP with every trap. A processor
+    /// ignores the bits that it lacks.
+    #[cfg(test)]
+    pub const OTHER_MODES: [u32; 8] =
+        [1 << 22, 2 << 22, 3 << 22, 1 << 24, 1 << 19, 1 << 25, 1 << 26, 0x9f07];
 
     #[inline(always)]
     pub fn read() -> u32 {

@@ -38,7 +38,9 @@ impl Setup<'_> {
         endpoints.spins = endpoints.most_spins;
         let limits =
             Limits { scratch_bytes: settings.staging_size, depth: settings.pipeline_depth };
-        let run = Run::new(planner, limits, rank, ranks, settings.deterministic);
+        let mut run = Run::new(planner, limits, rank, ranks, settings.deterministic);
+        let own = rank_table.own().architecture;
+        run.mixes_architectures = rank_table.members.iter().any(|it| it.architecture != own);
         let detector = FailureDetector::new(settings.warn_interval);
         let counters = counters(&endpoints.links, ranks, settings);
         Engine::new(

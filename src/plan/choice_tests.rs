@@ -153,16 +153,16 @@ fn every_estimate_is_a_time_that_grows_with_the_size() {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[test]
 fn estimates_have_the_same_bits_in_every_float_mode() {
     use crate::float_mode::register;
-    // Each directed rounding; flushing to zero; every trap.
-    for mode in [0x3f80, 0x5f80, 0x7f80, 0x9fc0, 0] {
+    for mode in register::OTHER_MODES {
         for machine in [machine(2, 2, 2), machine(3, 5, 2), machine(8, 1, 1)] {
             for (&collective, bytes) in Collective::ALL.iter().zip(sizes().step_by(2)) {
                 let query = query(collective, bytes);
                 register::write(mode);
+                let mode = register::read();
                 let got = (estimates(&machine, &query), choose(&machine, &query));
                 let after = register::read() & register::CONTROL;
                 register::write(register::DEFAULT);

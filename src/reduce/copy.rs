@@ -1,6 +1,10 @@
 //! Copies, at the best width for their size.
 
-use super::vector::{Portable, Vector};
+#[cfg(target_arch = "aarch64")]
+use super::neon::Neon as Baseline;
+#[cfg(not(target_arch = "aarch64"))]
+use super::vector::Portable as Baseline;
+use super::vector::Vector;
 use super::zip::LINE;
 use super::{Level, Store};
 use crate::tally;
@@ -61,7 +65,7 @@ pub unsafe fn copy_two(first: Ends, second: Ends, bytes: usize, store: Store) {
             }
             return with_avx2(first, second, bytes, store);
         }
-        interleave::<Portable>(first, second, bytes, store)
+        interleave::<Baseline>(first, second, bytes, store)
     }
 }
 
@@ -116,7 +120,7 @@ mod tests {
             // SAFETY: the ranges are in bounds, and apart.
             unsafe {
                 match shift % 3 {
-                    0 => interleave::<Portable>(first, second, bytes, Store::Streaming),
+                    0 => interleave::<Baseline>(first, second, bytes, Store::Streaming),
                     1 => copy_two(first, second, bytes, Store::Streaming),
                     _ => copy_two(first, second, bytes, Store::Cached),
                 }

@@ -119,6 +119,9 @@ narrow_format!(
     }
 );
 narrow_format!(bf16, |leaves| leaves.extend_u16().shl(16), |wide| {
+    if let Some(leaves) = wide.narrow_bf16() {
+        return leaves;
+    }
     let quiet = wide.or(wide.splat(0x0040_0000));
     let magnitude = wide.and(wide.splat(!SIGN));
     magnitude.if_above(INFINITY, quiet, wide.round_above(16)).shr(16).pack_u16()

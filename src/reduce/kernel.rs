@@ -58,17 +58,22 @@ pub const fn table<T: Target>() -> Table {
     let mut table = [[plain::<T>(DataType::U8); PRE_MUL_SUM + 1]; DataType::ALL.len()];
     let mut row = 0;
     while row < table.len() {
-        let dtype = DataType::ALL[row];
-        let passes = Passes::of::<T>(dtype);
-        let mut column = 0;
-        while column < PRE_MUL_SUM {
-            table[row][column] = builtin::<T>(dtype, ReduceOp::ALL[column], &passes);
-            column += 1;
-        }
-        let sum = builtin::<T>(dtype, ReduceOp::Sum, &passes);
-        table[row][PRE_MUL_SUM] = Kernel { pair: None, sum: None, scale: passes.scale, ..sum };
+        table = with_row::<T>(table, DataType::ALL[row]);
         row += 1;
     }
+    table
+}
+
+/// `table`, with the kernels of `T` for one type.
+pub const fn with_row<T: Target>(mut table: Table, dtype: DataType) -> Table {
+    let (row, passes) = (&mut table[dtype as usize], Passes::of::<T>(dtype));
+    let mut column = 0;
+    while column < PRE_MUL_SUM {
+        row[column] = builtin::<T>(dtype, ReduceOp::ALL[column], &passes);
+        column += 1;
+    }
+    let sum = builtin::<T>(dtype, ReduceOp::Sum, &passes);
+    row[PRE_MUL_SUM] = Kernel { pair: None, sum: None, scale: passes.scale, ..sum };
     table
 }
 

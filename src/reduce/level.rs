@@ -9,11 +9,9 @@ use crate::types::DataType;
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-/// Compiles every kernel for a vector type.
+/// Compiles the passes for a vector type.
 macro_rules! target {
-    ($table:ident, $vector:ty $(, $features:literal)?) => {
-        static $table: Table = kernel::table::<$vector>();
-
+    ($vector:ty $(, $features:literal)?) => {
         impl Target for $vector {
             $(#[target_feature(enable = $features)])?
             unsafe fn zip<O: Op>(
@@ -36,11 +34,42 @@ macro_rules! target {
     };
 }
 
-target!(PORTABLE, vector::Portable);
+target!(vector::Portable);
 #[cfg(target_arch = "x86_64")]
-target!(AVX2, super::x86::Avx2, "avx2,f16c");
+target!(super::x86::Avx2, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
-target!(AVX512, super::x86::Avx512, "avx512f,avx512bw,avx512dq,avx512vl");
+target!(super::x86::Avx512, "avx512f,avx512bw,avx512dq,avx512vl");
+#[cfg(target_arch = "aarch64")]
+target!(super::neon::Neon);
+#[cfg(target_arch = "aarch64")]
+target!(super::neon::Neon<true>, "bf16");
+
+static PORTABLE: Table = kernel::table::<vector::Portable>();
+
+/// The levels beyond the portable one: each with its name, and whether this processor has it.
+#[cfg(target_arch = "x86_64")]
+fn wider() -> [(&'static str, &'static Table, bool); 2] {
+    use super::x86::{Avx2, Avx512};
+    use std::is_x86_feature_detected as has;
+    static AVX2: Table = kernel::table::<Avx2>();
+    static AVX512: Table = kernel::table::<Avx512>();
+    let avx2 = has!("avx2") && has!("f16c");
+    let avx512 = has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
+    [("AVX2", &AVX2, avx2), ("AVX-512", &AVX512, avx2 && avx512)]
+}
+
+#[cfg(target_arch = "aarch64")]
+fn wider() -> [(&'static str, &'static Table, bool); 2] {
+    use super::neon::Neon;
+    static NEON: Table = kernel::table::<Neon>();
+    static BF16: Table = kernel::with_row::<Neon<true>>(NEON, DataType::Bf16);
+    [("NEON", &NEON, true), ("NEON+BF16", &BF16, std::arch::is_aarch64_feature_detected!("bf16"))]
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+fn wider() -> [(&'static str, &'static Table, bool); 0] {
+    []
+}
 
 /// Describes any custom operator; none of its passes is run.
 static CUSTOM: Kernel = kernel::plain::<vector::Portable>(DataType::U8);
@@ -52,17 +81,9 @@ pub struct Level(&'static Table);
 impl Level {
     /// From the narrowest to the widest.
     pub fn available() -> impl Iterator<Item = Level> {
-        #[cfg(target_arch = "x86_64")]
-        let wider = {
-            use std::is_x86_feature_detected as has;
-            let avx2 = has!("avx2") && has!("f16c");
-            let avx512 =
-                has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
-            [avx2.then_some(&AVX2), (avx2 && avx512).then_some(&AVX512)]
-        };
-        #[cfg(not(target_arch = "x86_64"))]
-        let wider = [None];
-        std::iter::once(&PORTABLE).chain(wider.into_iter().flatten()).map(Level)
+        let wider =
+            wider().into_iter().filter_map(|(_, table, is_there)| is_there.then_some(table));
+        std::iter::once(&PORTABLE).chain(wider).map(Level)
     }
 
     #[inline]
@@ -81,8 +102,10 @@ impl Level {
     }
 
     pub fn name(self) -> &'static str {
-        let place = Level::available().position(|level| ptr::eq(level.0, self.0));
-        ["portable", "AVX2", "AVX-512"][place.unwrap_or(0)]
+        wider()
+            .into_iter()
+            .find(|level| ptr::eq(level.1, self.0))
+            .map_or("portable", |level| level.0)
     }
 
     #[inline]

@@ -10,6 +10,9 @@ mod custom;
 mod format;
 mod kernel;
 mod level;
+mod nan;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod operands;
 mod operator;
 mod ops;
@@ -36,6 +39,9 @@ use kernel::Kernel;
 #[derive(Clone)]
 pub struct Reducer {
     kernel: &'static Kernel,
+    /// The kernel's shortcut, unless `unifies_nans`.
+    pair: Option<zip::Zip>,
+    unifies_nans: Option<DataType>,
     operator: Operator,
     element_size: usize,
     ranks: usize,
@@ -56,7 +62,18 @@ impl Reducer {
             Operator::Custom(custom) => custom.element_size,
             _ => kernel.element_size,
         };
-        Reducer { kernel, operator: op.clone(), element_size, ranks }
+        let (pair, operator) = (kernel.pair, op.clone());
+        Reducer { kernel, pair, unifies_nans: None, operator, element_size, ranks }
+    }
+
+    /// [`new`](Self::new), for ranks that may be `mixed`: on processors of several architectures.
+    #[inline]
+    pub fn among(op: &Operator, dtype: DataType, ranks: usize, mixed: bool) -> Reducer {
+        let mut reducer = Self::new(op, dtype, ranks);
+        if mixed && !reducer.order_free() && !reducer.is_custom() {
+            (reducer.pair, reducer.unifies_nans) = (None, Some(dtype));
+        }
+        reducer
     }
 
     /// Bytes in one element of a leaf or a result.
@@ -108,7 +125,7 @@ impl Reducer {
             into,
             count * if into_partial { self.partial_size() } else { self.element_size },
         );
-        if let ([left, right], Some(pair)) = (sources, self.kernel.pair)
+        if let ([left, right], Some(pair)) = (sources, self.pair)
             && (self.kernel.growth == 1 || !(into_partial | left.partial | right.partial))
             && float_mode::is_default()
         {
@@ -135,6 +152,8 @@ impl Reducer {
         let _mode = float_mode::Guard::enter();
         let kernel = self.kernel;
         let divisor = if kernel.averages && !into_partial { self.ranks } else { 1 };
+        let unifies_nans = self.unifies_nans.filter(|_| !into_partial);
+        let store = if unifies_nans.is_some() { Store::Cached } else { store };
         let output = sum::Output { data: into, partial: into_partial, divisor, store };
         // SAFETY: the caller's promise.
         unsafe {
@@ -147,6 +166,9 @@ impl Reducer {
                     tile::fold(kernel, Some(scalar), &output, sources, count)
                 }
                 _ => tile::fold(kernel, None, &output, sources, count),
+            }
+            if let Some(dtype) = unifies_nans {
+                nan::unify(dtype, into, count * self.element_size);
             }
         }
     }

@@ -23,7 +23,8 @@ pub enum Store {
 }
 
 impl Store {
-    /// Orders streaming stores before whatever the caller writes next.
+    /// Orders streaming stores before whatever the caller writes next. Arm orders `stnp` as any
+    /// other store, so there the release that publishes them is enough.
     #[inline(always)]
     pub(super) fn fence(self) {
         #[cfg(target_arch = "x86_64")]

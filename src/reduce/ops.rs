@@ -15,14 +15,17 @@ pub struct And<T>(PhantomData<T>);
 pub struct Or<T>(PhantomData<T>);
 pub struct Xor<T>(PhantomData<T>);
 
-/// Implements operators lane by lane.
+/// Implements operators lane by lane, unless the vector has the method that is named.
 macro_rules! lanewise {
-    ($($op:ty: $lane:ty = |$x:ident, $y:ident| $result:expr;)*) => {$(
+    ($($op:ty: $lane:ty = $($method:ident or)? |$x:ident, $y:ident| $result:expr;)*) => {$(
         impl Op for $op {
             const SIZE: usize = size_of::<$lane>();
 
             #[inline(always)]
             fn apply<V: Vector>(left: V, right: V) -> V {
+                $(if let Some(result) = left.$method(right) {
+                    return result;
+                })?
                 left.lanewise(right, #[inline(always)] |$x: $lane, $y: $lane| $result)
             }
         }
@@ -69,18 +72,18 @@ macro_rules! extreme {
 }
 
 macro_rules! float_operators {
-    ($($float:ty),*) => {$(
+    ($($float:ty, $max:ident, $min:ident;)*) => {$(
         lanewise! {
             Mul<$float>: $float = |x, y| x * y;
-            Max<$float>: $float = |x, y| extreme!($float, x > y, on a tie &);
-            Min<$float>: $float = |x, y| extreme!($float, x < y, on a tie |);
+            Max<$float>: $float = $max or |x, y| extreme!($float, x > y, on a tie &);
+            Min<$float>: $float = $min or |x, y| extreme!($float, x < y, on a tie |);
             Mul<Complex<$float>>: Complex<$float> =
                 |x, y| Complex::new(x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re);
         }
     )*};
 }
 
-float_operators!(f32, f64);
+float_operators! { f32, max_f32, min_f32; f64, max_f64, min_f64; }
 
 /// The finished sum of two leaves.
 pub struct Sum<F>(PhantomData<F>);
@@ -96,16 +99,15 @@ impl<F: Format> Op for Sum<F> {
     }
 }
 
-/// [`Sum`] with no shuffle: the even and the odd elements are summed apart, where they lie.
+/// [`Sum`] on whole vectors of leaves, in whatever order they widen most cheaply.
 impl Op for Add<bf16> {
     const SIZE: usize = 2;
     const COMMON: bool = true;
 
     #[inline(always)]
     fn apply<V: Vector>(left: V, right: V) -> V {
-        let ([left_even, left_odd], [right_even, right_odd]) =
-            (left.split_bf16(), right.split_bf16());
-        V::join_bf16(left_even.add_f32(right_even), left_odd.add_f32(right_odd))
+        let ([a, b], [c, d]) = (left.split_bf16(), right.split_bf16());
+        V::join_bf16(a.add_f32(c), b.add_f32(d))
     }
 }
 

@@ -93,7 +93,7 @@ unsafe fn read_all<V: Vector, F: Format>(source: Source, at: usize) -> [V; UNROL
     }
 }
 
-/// [`read_all`] for bf16 leaves, with the lanes of each pair of vectors split into even and odd.
+/// [`read_all`] for bf16 leaves, with the lanes in the order of [`Vector::split_bf16`].
 #[inline(always)]
 unsafe fn read_split<V: Vector>(source: Source, at: usize) -> [V; UNROLL] {
     // SAFETY: the caller's source holds these lanes.

@@ -151,7 +151,7 @@ pub trait Vector: Copy {
         self.add(self.splat((1 << (bits - 1)) - 1)).add(odd)
     }
 
-    /// The even and the odd bf16 lanes, as f32. It needs no shuffle.
+    /// The bf16 lanes as f32, in any order that is cheap: here the even ones and the odd ones.
     #[inline(always)]
     fn split_bf16(self) -> [Self; 2] {
         [self.shl(16), self.and(self.splat(0xffff_0000))]
@@ -162,6 +162,12 @@ pub trait Vector: Copy {
     #[inline(always)]
     fn join_bf16(even: Self, odd: Self) -> Self {
         even.round_above(16).shr(16).or(odd.round_above(16).and(odd.splat(0xffff_0000)))
+    }
+
+    /// Rounds f32 to bf16, into the low half, if the processor can.
+    #[inline(always)]
+    fn narrow_bf16(self) -> Option<Self> {
+        None
     }
 
     /// Converts the low half from f16 to f32, if the processor can.
@@ -175,7 +181,42 @@ pub trait Vector: Copy {
     fn narrow_f16(self) -> Option<Self> {
         None
     }
+
+    /// This and the next three give the bits of `ops::extreme`, if the processor has a shorter way.
+    #[inline(always)]
+    fn max_f32(self, _: Self) -> Option<Self> {
+        None
+    }
+
+    #[inline(always)]
+    fn min_f32(self, _: Self) -> Option<Self> {
+        None
+    }
+
+    #[inline(always)]
+    fn max_f64(self, _: Self) -> Option<Self> {
+        None
+    }
+
+    #[inline(always)]
+    fn min_f64(self, _: Self) -> Option<Self> {
+        None
+    }
 }
+
+/// Defines methods whose bodies are intrinsics that touch no memory.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($parameter:tt)*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($($parameter)*) -> $result {
+            // SAFETY: a vector exists, so the processor has the instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use intrinsics;
 
 /// The largest power of two that is at most `left` and `limit`, neither of which is zero.
 #[inline(always)]

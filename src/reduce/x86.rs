@@ -1,6 +1,6 @@
 //! The AVX2 and AVX-512 vectors.
 
-use super::vector::Vector;
+use super::vector::{Vector, intrinsics};
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy)]
@@ -10,17 +10,6 @@ pub struct Avx2(__m256i);
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Avx512(__m512i);
-
-/// Defines methods whose bodies are intrinsics that touch no memory.
-macro_rules! intrinsics {
-    ($(fn $name:ident($($parameter:tt)*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name($($parameter)*) -> $result {
-            // SAFETY: a vector exists, so the processor has the instructions.
-            unsafe { $body }
-        }
-    )*};
-}
 
 impl Vector for Avx2 {
     #[inline(always)]

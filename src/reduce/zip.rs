@@ -3,7 +3,7 @@
 use super::Store;
 use super::vector::{Vector, piece};
 
-/// The size of a cache line, and of the widest vector.
+/// The size of the widest vector, and of the smallest cache line. Larger lines only change the speed.
 pub const LINE: usize = 64;
 
 /// How far ahead sources are prefetched. Without that, an operator of many instructions keeps too
@@ -33,7 +33,12 @@ fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 

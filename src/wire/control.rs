@@ -24,6 +24,8 @@ pub struct Member {
     /// `COLLRS_HOSTID`, or the host's name.
     pub host: String,
     pub pid: u32,
+    /// A hash of the name of its processor's architecture.
+    pub architecture: [u8; 2],
     /// Equal for ranks that reach each other's Unix sockets.
     pub network: usize,
     /// Equal for ranks that count as one host: the same network and `COLLRS_HOSTID`.

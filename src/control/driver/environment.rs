@@ -146,6 +146,7 @@ impl Environment for Deadline<'_> {
             hostname: host::name(),
             pid: std::process::id(),
             kernel: wire::digest(&[host::kernel_id().as_bytes()]),
+            architecture: wire::digest(&[std::env::consts::ARCH.as_bytes()]),
             core_mask: host::core_mask().iter().flat_map(|word| word.to_le_bytes()).collect(),
             core_quota: host::core_quota(),
             settings: wire::digest(&[self.shared_settings().as_bytes()]),

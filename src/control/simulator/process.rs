@@ -229,6 +229,7 @@ impl Environment for Thread {
             nonce: network.random.next().to_le_bytes(),
             hostname: format!("node{:05}", network.hosts[self.process.index]),
             pid: self.program,
+            architecture: [0; 2],
             core_mask: vec![255; 16],
             ..Introduction::default()
         })

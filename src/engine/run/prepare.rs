@@ -56,6 +56,11 @@ impl Run {
         &self.cache.programs[self.program]
     }
 
+    #[inline]
+    fn reducer(&self, op: &Operator, operation: &Operation) -> Reducer {
+        Reducer::among(op, operation.dtype, self.ranks, self.mixes_architectures)
+    }
+
     #[cold]
     fn make_program(
         &mut self,
@@ -65,7 +70,7 @@ impl Run {
     ) -> usize {
         let Operation { collective, root, count, .. } = *operation;
         let element = operation.element_size();
-        let reducer = operation.op.as_ref().map(|op| Reducer::new(op, operation.dtype, self.ranks));
+        let reducer = operation.op.as_ref().map(|op| self.reducer(op, operation));
         let (partial, premultiplied, order_free) =
             reducer.as_ref().map_or((element, false, true), |reducer| {
                 (reducer.partial_size(), reducer.premultiplies(), reducer.order_free())
@@ -170,7 +175,7 @@ impl Run {
             _ => self.tune(operation, bytes, most, endpoints),
         };
         if let Some(op) = operation.op.as_ref().filter(|op| !matches!(op, Operator::Builtin(_))) {
-            let reducer = Reducer::new(op, operation.dtype, self.ranks);
+            let reducer = self.reducer(op, operation);
             self.cache.programs[self.program].reducer = Some(reducer);
         }
         Ok(())

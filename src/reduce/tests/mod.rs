@@ -3,6 +3,8 @@
 mod harness;
 mod operators;
 mod reference;
+#[cfg(target_arch = "aarch64")]
+mod trace;
 mod values;
 
 use super::level::Level;

@@ -74,6 +74,31 @@ fn nan_loses_and_zeros_are_ordered() {
     }
 }
 
+/// Signalling and quiet NaNs, infinities, zeros, subnormals and the ends of the normal numbers.
+#[test]
+fn every_pair_of_special_floats() {
+    for (dtype, mantissa_bits) in [(F16, 10), (Bf16, 7), (F32, 23), (F64, 52)] {
+        let (size, least_normal) = (dtype.size(), 1u64 << mantissa_bits);
+        let sign = 1 << (8 * size - 1);
+        let (infinity, quiet) = (sign - least_normal, least_normal / 2);
+        let finite = [0, 1, least_normal - 1, least_normal, sign / 2, infinity - 1];
+        let others = [0, 1, quiet - 1, quiet, quiet + 1].map(|mantissa| infinity | mantissa);
+        let values = finite.into_iter().chain(others).flat_map(|bits| [bits, bits | sign]);
+        let values = Vec::from_iter(values.map(|bits| bits.to_le_bytes()[..size].to_vec()));
+        let left = Vec::from_iter(values.iter().flat_map(|value| value.repeat(values.len())));
+        let right = values.concat().repeat(values.len());
+        for op in Random::new().operators(dtype) {
+            let case = Case::new(&op, dtype, vec![left.clone(), right.clone()]);
+            case.check();
+            // These two define their NaN as well.
+            if matches!(op, Operator::Builtin(Max | Min)) {
+                let results = Vec::from_iter(Level::available().map(|level| case.run(level)));
+                assert!(results.iter().all(|result| *result == results[0]), "{dtype}");
+            }
+        }
+    }
+}
+
 #[test]
 fn order_free_means_the_same_bits_in_any_order() {
     each_kernel(|random, op, dtype| {
@@ -146,12 +171,11 @@ fn integer_averages_truncate_for_any_rank_count() {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[test]
 fn the_callers_float_mode_is_ignored_and_kept() {
     use crate::float_mode::register;
-    // Flush to zero with denormals as zero; round toward zero; trap on everything.
-    for mode in [0x9fc0, 0x7f80, 0] {
+    for mode in register::OTHER_MODES {
         each_kernel(|random, op, dtype| {
             for sources in [2, 3] {
                 let mut case = leaves(random, op, dtype, sources, 0);
@@ -161,10 +185,12 @@ fn the_callers_float_mode_is_ignored_and_kept() {
                 let expected = case.expected();
                 for (number, level) in Level::available().enumerate() {
                     register::write(mode);
+                    let before = register::read();
                     let result = case.run(level);
                     let after = register::read();
                     register::write(register::DEFAULT);
-                    assert_eq!(after, mode);
+                    assert_eq!(after, before);
+                    assert!(result == case.run(level), "mode {mode:#x} changed a NaN");
                     case.compare(number, &result, &expected);
                 }
             }

@@ -15,7 +15,13 @@ fn features() -> Vec<&'static str> {
     found.into_iter().flatten().collect()
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+fn features() -> Vec<&'static str> {
+    let bf16 = std::arch::is_aarch64_feature_detected!("bf16").then_some("bf16");
+    ["neon"].into_iter().chain(bf16).collect()
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 fn features() -> Vec<&'static str> {
     Vec::new()
 }

@@ -18,6 +18,7 @@ pub struct Introduction {
     pub hostname: String,
     pub pid: u32,
     pub kernel: [u8; 8],
+    pub architecture: [u8; 2],
     /// A bit for each core that it may use.
     pub core_mask: Vec<u8>,
     pub core_quota: Option<f64>,

@@ -255,6 +255,7 @@ pub fn locate(ranks: &[Introduction], networks: &[usize]) -> Vec<Member> {
             address: Address { name: rank.process, ..Address::default() },
             host: rank.hostid.clone().unwrap_or_else(|| rank.hostname.clone()),
             pid: rank.pid,
+            architecture: rank.architecture,
             network,
             group,
             cores: (cores * on_host).div_ceil(neighbours),
