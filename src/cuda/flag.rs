@@ -6,9 +6,8 @@
 //! waits: those that are queued, and those of any later replay of a graph.
 
 use super::driver::sys::{self, CUdeviceptr, CUstreamBatchMemOpParams, CUstreamBatchMemOpType};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::fence;
+use crate::os::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// All zeros is a flag with no signal. It has a cache line to itself.
 #[derive(Default)]
@@ -18,26 +17,48 @@ pub struct Flag {
     mark: AtomicU32,
 }
 
+/// Orders earlier accesses before a store, as a device sees them. A release covers neither x86's
+/// non-temporal stores, nor on Arm an observer that is not a processor.
+fn before_writing() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes nothing.
+    unsafe {
+        std::arch::asm!("dmb osh", options(nostack, preserves_flags))
+    }
+}
+
+/// Orders a load of what a device has written before later accesses.
+fn after_reading() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes nothing.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags))
+    }
+}
+
 impl Flag {
     /// The signal. What its writer did before is visible afterwards.
     pub fn get(&self) -> u32 {
-        self.signal.load(Acquire)
+        let signal = self.signal.load(Acquire);
+        after_reading();
+        signal
     }
 
     /// Signals, after all this thread's stores, the non-temporal ones too.
     pub fn set(&self, value: u32) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 processor has the instruction.
-        unsafe {
-            std::arch::x86_64::_mm_sfence()
-        };
-        fence(SeqCst);
+        before_writing();
         self.signal.store(value, Release);
     }
 
     /// Ends every wait on this flag, for good. Record the error first: the outputs will be garbage.
     pub fn abort(&self) {
-        self.mark.store(1, SeqCst);
+        before_writing();
+        self.mark.store(1, Release);
     }
 
     pub fn is_aborted(&self) -> bool {

@@ -4,6 +4,7 @@
 //! each time it is emptied, so a stale handle is refused. A use costs two atomic operations. Once a
 //! handle is closed, whoever ends the last use drops the value.
 
+use crate::os::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use crate::os::fork::without_fork;
 use crate::os::sync::Mutex;
 use std::alloc::Layout;
@@ -12,8 +13,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 // A slot's state and a handle share their upper bits, the generation. Below them the state has a
@@ -24,7 +24,7 @@ const FULL: u64 = 1 << 22;
 const GENERATION_STEP: u64 = 1 << 24;
 const GENERATION: u64 = MARK - GENERATION_STEP;
 /// Set in every handle, and in no address, so that null and foreign pointers are refused.
-const MARK: u64 = 1 << 62;
+pub(super) const MARK: u64 = 1 << 62;
 /// New uses may begin. An open slot and its handle so have the same upper bits.
 const OPEN: u64 = MARK;
 
@@ -36,7 +36,7 @@ const GRACE: Duration = Duration::from_millis(20);
 pub const MOST_HANDLES: usize = GENERATION_STEP as usize;
 /// Slots are made on need, in pages. The first has this many, and each other twice the last.
 const FIRST_PAGE: usize = 16;
-const PAGES: usize = (MOST_HANDLES / FIRST_PAGE).ilog2() as usize + 1;
+pub(super) const PAGES: usize = (MOST_HANDLES / FIRST_PAGE).ilog2() as usize + 1;
 
 /// Holds at most `N` values.
 pub struct Table<T, const N: usize> {
@@ -74,7 +74,7 @@ pub struct Use<'t, T, const N: usize> {
 
 /// The page of slot `index`, and its place there.
 #[inline(always)]
-fn locate(index: usize) -> (usize, usize) {
+pub(super) fn locate(index: usize) -> (usize, usize) {
     let page = (index / FIRST_PAGE + 1).ilog2() as usize;
     (page, index + FIRST_PAGE - (FIRST_PAGE << page))
 }
@@ -174,10 +174,14 @@ impl<T, const N: usize> Use<'_, T, N> {
     }
 
     /// Refuses the handle from now on. Returns false if it was already closed.
+    pub fn refuse(&self) -> bool {
+        // The end of this use is the release.
+        self.slot.state.fetch_and(!OPEN, Relaxed) & OPEN != 0
+    }
+
+    /// As [`refuse`](Self::refuse), and then gives other uses a moment to end.
     pub fn close(self) -> bool {
-        let state = &self.slot.state;
-        let was_open = state.fetch_and(!OPEN, AcqRel) & OPEN != 0;
-        let start = Instant::now();
+        let (was_open, state, start) = (self.refuse(), &self.slot.state, Instant::now());
         while was_open && state.load(Relaxed) & USES > 1 && start.elapsed() < GRACE {
             std::thread::sleep(Duration::from_micros(50));
         }
@@ -209,78 +213,5 @@ impl<T, const N: usize> Drop for Use<'_, T, N> {
         if state & OPEN == 0 && state & (FULL | USES) == FULL {
             self.table.empty(self.slot, self.handle as usize % MOST_HANDLES, state);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use std::sync::Arc;
-    use std::sync::atomic::AtomicBool;
-
-    #[test]
-    fn stale_and_foreign_handles_are_refused() {
-        let table = Table::<u32, 1>::new();
-        let first = table.insert(1).unwrap();
-        let stale = first.handle();
-        assert!(table.insert(2).is_none());
-        assert!(first.close());
-        let second = table.insert(3).unwrap().handle();
-        assert_eq!(table.get(second).as_deref(), Some(&3));
-        for handle in [stale, 0, u64::MAX, second ^ MARK, second + 1, &raw const table as u64] {
-            assert!(table.get(handle).is_none(), "{handle:#x}");
-        }
-    }
-
-    #[test]
-    fn pages_hold_every_index_once() {
-        let table = Table::<usize, 1000>::new();
-        let handles: Vec<_> =
-            (0..1000).map(|value| table.insert(value).unwrap().handle()).collect();
-        assert!(table.insert(0).is_none());
-        for (value, handle) in handles.into_iter().enumerate() {
-            assert_eq!(table.get(handle).as_deref(), Some(&value));
-        }
-        assert_eq!(locate(MOST_HANDLES - 1).0, PAGES - 1);
-    }
-
-    #[test]
-    fn the_last_use_drops_the_value() {
-        let table = Table::<Arc<()>, 4>::new();
-        let value = Arc::new(());
-        let held = table.insert(value.clone()).unwrap();
-        assert!(held.clone().close());
-        assert!(table.get(held.handle()).is_none());
-        assert_eq!(Arc::strong_count(&value), 2);
-        assert!(!held.close());
-        assert_eq!(Arc::strong_count(&value), 1);
-    }
-
-    #[test]
-    fn look_ups_race_with_closing_and_reuse() {
-        let table = Table::<(AtomicU64, Arc<()>), 8>::new();
-        let (alive, latest, done) = (Arc::new(()), AtomicU64::new(0), AtomicBool::new(false));
-        std::thread::scope(|scope| {
-            for _ in 0..2 {
-                scope.spawn(|| {
-                    while !done.load(Relaxed) {
-                        let handle = latest.load(Acquire);
-                        if let Some(value) = table.get(handle) {
-                            assert_eq!(value.0.load(Relaxed), handle);
-                        }
-                    }
-                });
-            }
-            let start = Instant::now();
-            while start.elapsed() < Duration::from_millis(300) {
-                // Each reader can hold back one slot at most.
-                let value = table.insert((AtomicU64::new(0), alive.clone())).unwrap();
-                value.0.store(value.handle(), Relaxed);
-                latest.store(value.handle(), Release);
-                value.close();
-            }
-            done.store(true, Relaxed);
-        });
-        assert_eq!(Arc::strong_count(&alive), 1);
     }
 }

@@ -62,6 +62,8 @@ pub mod bench;
 mod formation;
 /// cbindgen:ignore
 mod handle;
+#[cfg(test)]
+mod handle_tests;
 /// cbindgen:ignore
 #[cfg(feature = "nccl")]
 mod nccl;

@@ -4,7 +4,7 @@
 //! unmapped, so a peer maps each once, and a read of freed memory finds zeros and does not fault.
 
 use super::fork::{self, PerProcess, Private};
-use super::memory::{self, HUGE_PAGE};
+use super::memory;
 use crate::error::{Error, Result};
 use crate::os::sync::Mutex;
 use rustix::fd::{AsRawFd, OwnedFd};
@@ -74,7 +74,7 @@ impl Heap {
 
     /// The first free pages that hold `len` bytes, from the start of a huge page if they fill one.
     fn take(&self, len: usize) -> rustix::io::Result<usize> {
-        let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let alignment = memory::alignment_for(len);
         let Runs { free, taken } = &mut *self.runs.lock();
         loop {
             for runs in free.iter_mut() {
@@ -89,7 +89,7 @@ impl Heap {
                 return Ok(address);
             }
             let slot = self.slabs.get(free.len()).ok_or(Errno::NOMEM)?;
-            let least = len + HUGE_PAGE;
+            let least = len + alignment;
             let roomy = self.slabs().last().map_or(FIRST_SLAB, |last| 2 * last.len).max(least);
             let slab = Slab::new(roomy).or_else(|_| Slab::new(least))?;
             free.push(BTreeMap::from([(slab.base, slab.len)]));

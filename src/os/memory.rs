@@ -8,7 +8,6 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use std::ffi::c_void;
 use std::ptr;
 
-pub const HUGE_PAGE: usize = 2 << 20;
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Zeroed, page-aligned memory that costs nothing until it is touched. A forked child lacks it.
@@ -69,22 +68,32 @@ pub fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// What one page of eight-byte table entries maps: 2 MiB with pages of 4 KiB, and 512 MiB with 64 KiB.
+pub fn huge_page_size() -> usize {
+    page_size().pow(2) / 8
+}
+
+/// Where `len` bytes should start: on a huge page if they fill one, and otherwise on a page.
+pub fn alignment_for(len: usize) -> usize {
+    if len >= huge_page_size() { huge_page_size() } else { page_size() }
+}
+
 /// Maps a file from its start, where its huge pages can stay huge.
 pub fn map_file(file: impl AsFd, len: usize) -> rustix::io::Result<*mut c_void> {
-    let len = len.next_multiple_of(page_size());
+    let (len, spare) = (len.next_multiple_of(page_size()), alignment_for(len));
     // SAFETY: the kernel picks a range with room to spare, and only parts of that are replaced or
     // unmapped.
     unsafe {
         let (nothing, private) = (ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::NORESERVE);
-        let room = mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, nothing, private)?;
-        let before = room.addr().wrapping_neg() % HUGE_PAGE;
+        let room = mm::mmap_anonymous(ptr::null_mut(), len + spare, nothing, private)?;
+        let before = room.addr().wrapping_neg() % spare;
         let flags = MapFlags::SHARED | MapFlags::FIXED;
         let base = mm::mmap(room.byte_add(before), len, ACCESS, flags, file, 0)
-            .inspect_err(|_| _ = mm::munmap(room, len + HUGE_PAGE))?;
+            .inspect_err(|_| _ = mm::munmap(room, len + spare))?;
         if before > 0 {
             let _ = mm::munmap(room, before);
         }
-        let _ = mm::munmap(base.byte_add(len), HUGE_PAGE - before);
+        let _ = mm::munmap(base.byte_add(len), spare - before);
         Ok(base)
     }
 }
@@ -96,13 +105,14 @@ pub fn map_file(file: impl AsFd, len: usize) -> rustix::io::Result<*mut c_void> 
 /// The range is readable.
 pub unsafe fn make_huge(start: *mut u8, len: usize) {
     const MADV_COLLAPSE: i32 = 25;
-    let first = start.addr().wrapping_neg() % HUGE_PAGE;
-    for offset in (first..len.saturating_sub(HUGE_PAGE - 1)).step_by(HUGE_PAGE) {
+    let huge = huge_page_size();
+    let first = start.addr().wrapping_neg() % huge;
+    for offset in (first..len.saturating_sub(huge - 1)).step_by(huge) {
         // SAFETY: the caller's promise, and the contents stay as they are. The kernel wants one
         // page to be there.
         unsafe {
             start.add(offset).read_volatile();
-            if libc::madvise(start.add(offset).cast(), HUGE_PAGE, MADV_COLLAPSE) != 0 {
+            if libc::madvise(start.add(offset).cast(), huge, MADV_COLLAPSE) != 0 {
                 return;
             }
         }

@@ -1,5 +1,7 @@
 //! System calls.
 
+pub mod atomic;
+mod clock;
 pub mod file;
 pub mod fork;
 pub mod futex;
@@ -14,7 +16,10 @@ pub mod sandbox;
 pub mod scratch;
 mod signals;
 pub mod sync;
+#[cfg(test)]
+mod sync_tests;
 
+pub use clock::{ordered_ticks, ticks};
 pub use poller::{Poller, Token};
 pub use signals::without_signals;
 
@@ -71,33 +76,4 @@ pub fn at_exit(hook: extern "C" fn()) {
             unsafe { libc::atexit(hook) };
         }
     });
-}
-
-/// A cheap count of elapsed time, in an unspecified unit.
-#[inline]
-pub fn ticks() -> u64 {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction.
-    return unsafe { std::arch::x86_64::_rdtsc() };
-    #[cfg(not(target_arch = "x86_64"))]
-    {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-        now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
-    }
-}
-
-/// [`ticks`], once every earlier load has finished and before any later one starts.
-#[inline]
-pub fn ordered_ticks() -> u64 {
-    let fence = || {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 processor has the instruction.
-        unsafe {
-            std::arch::x86_64::_mm_lfence()
-        }
-    };
-    fence();
-    let now = ticks();
-    fence();
-    now
 }

@@ -4,9 +4,9 @@
 //! table with the entries of threads that it does not have, and then loses wake-ups on locks of its
 //! own. These have parking_lot's interface, and leave the queues to the kernel.
 
+use super::atomic::AtomicU32;
+use super::futex::{self, SPINS};
 use parking_lot::lock_api::{self, GuardSend, RawMutex, RawMutexTimed};
-use rustix::thread::futex::{self, Flags, Timespec};
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,6 @@ const FREE: u32 = 0;
 const HELD: u32 = 1;
 /// Held, and a thread may be asleep on it.
 const CONTENDED: u32 = 2;
-const SPINS: usize = 100;
 
 /// Sleeps while `word` holds `expected`. It may return early. False if `deadline` has passed.
 fn sleep(word: &AtomicU32, expected: u32, deadline: Option<Instant>) -> bool {
@@ -25,8 +24,7 @@ fn sleep(word: &AtomicU32, expected: u32, deadline: Option<Instant>) -> bool {
     if left == Some(Duration::ZERO) {
         return false;
     }
-    let limit = left.and_then(|left| Timespec::try_from(left).ok());
-    let _ = futex::wait(word, Flags::PRIVATE, expected, limit.as_ref());
+    futex::wait_private(word, expected, left);
     true
 }
 
@@ -71,7 +69,7 @@ unsafe impl RawMutex for FutexLock {
     #[inline]
     unsafe fn unlock(&self) {
         if self.0.swap(FREE, Release) == CONTENDED {
-            let _ = futex::wake(&self.0, Flags::PRIVATE, 1);
+            futex::wake_private(&self.0, 1);
         }
     }
 
@@ -126,7 +124,7 @@ impl Condvar {
     fn notify(&self, threads: u32) {
         if self.waiters.load(Relaxed) != 0 {
             self.notices.fetch_add(1, Relaxed);
-            let _ = futex::wake(&self.notices, Flags::PRIVATE, threads);
+            futex::wake_private(&self.notices, threads);
         }
     }
 
@@ -167,41 +165,5 @@ impl Condvar {
         deadline: Instant,
     ) {
         while holds(guard) && !self.wait_until(guard, deadline).timed_out() {}
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn threads_take_strict_turns() {
-        let (turn, changed) = (Mutex::new(0), Condvar::default());
-        let deadline = Instant::now() + Duration::from_secs(60);
-        std::thread::scope(|scope| {
-            for thread in 0..4 {
-                let (turn, changed) = (&turn, &changed);
-                scope.spawn(move || {
-                    for round in 0..500 {
-                        let mut turn = turn.lock();
-                        changed.wait_while_until(&mut turn, |turn| *turn % 4 != thread, deadline);
-                        assert_eq!(*turn, 4 * round + thread);
-                        *turn += 1;
-                        changed.notify_all();
-                    }
-                });
-            }
-        });
-        assert!(Instant::now() < deadline);
-    }
-
-    #[test]
-    fn timed_waits_end() {
-        let (lock, limit) = (Mutex::new(()), Duration::from_millis(5));
-        let mut guard = lock.lock();
-        assert!(lock.try_lock_for(limit).is_none());
-        assert!(Condvar::default().wait_for(&mut guard, limit).timed_out());
-        drop(guard);
-        assert!(lock.try_lock_for(limit).is_some());
     }
 }

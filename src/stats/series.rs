@@ -1,9 +1,9 @@
 //! Sizes that one thread adds without a lock, and any thread reads.
 
 use super::snapshot::Statistic;
+use crate::os::atomic::{AtomicU64, fence, yield_now};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
 
 /// Counts pieces of work that differ only by a factor on all their sizes.
 pub struct Series {
@@ -48,7 +48,7 @@ impl Cells {
             if sequence.is_multiple_of(2) && self.sequence.load(Relaxed) == sequence {
                 return Statistic { count: sequence / 2, value, max };
             }
-            std::thread::yield_now();
+            yield_now();
         }
     }
 

@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-pub use loom::sync::atomic::AtomicUsize;
+pub use crate::atomics::AtomicUsize;
 pub use loom::thread::JoinHandle;
 
 /// A fault to plant, which shows that the models would find one like it.
@@ -192,8 +192,11 @@ impl Condvar {
 }
 
 pub mod futex {
-    use loom::sync::atomic::AtomicU32;
+    use super::Sleepers;
+    use crate::atomics::AtomicU32;
     use loom::sync::{Condvar, Mutex};
+    use std::collections::BTreeMap;
+    use std::sync::Arc;
     use std::sync::atomic::Ordering::Relaxed;
     use std::time::Duration;
 
@@ -222,5 +225,25 @@ pub mod futex {
     pub fn wake(_: &AtomicU32) {
         let _queue = QUEUE.0.lock().unwrap();
         QUEUE.1.notify_all();
+    }
+
+    pub const SPINS: usize = 1;
+
+    fn sleepers(word: &AtomicU32) -> Arc<Sleepers> {
+        thread_local!(static ALL: std::cell::RefCell<BTreeMap<usize, Arc<Sleepers>>> = Default::default());
+        ALL.with_borrow_mut(|all| all.entry(std::ptr::from_ref(word).addr()).or_default().clone())
+    }
+
+    /// Unlike [`wait`], it takes no lock, which would order what the locks under test must.
+    pub fn wait_private(word: &AtomicU32, expected: u32, _: Option<Duration>) {
+        // An update reads the latest value, as the kernel does.
+        if word.fetch_add(0, Relaxed) == expected {
+            sleepers(word).join();
+            sleepers(word).sleep();
+        }
+    }
+
+    pub fn wake_private(word: &AtomicU32, threads: u32) {
+        sleepers(word).wake(threads as usize);
     }
 }

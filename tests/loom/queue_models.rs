@@ -32,6 +32,7 @@ fn model(preemptions: usize, body: fn(&Executor)) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = builder.preemption_bound.or(Some(preemptions));
     builder.check(move || {
+        crate::atomics::prepare(2);
         futex::prepare();
         crate::os::fork::GLOBAL.set(None);
         let executor = executor();
@@ -134,12 +135,14 @@ fn a_finalize_finishes_requests() {
 
 #[test]
 fn a_destroy_waits_for_requests() {
-    model(2, |executor| {
-        let peer = beside(executor, |executor| executor.member().deliver_frame());
-        start(executor, vec![Work::Collective(SLOW)]);
-        executor.finish_requests();
-        assert!(executor.member().has_frame());
-        peer.join().unwrap();
+    crate::atomics::check_orderings(&["engine/shared.rs", "engine/queue.rs"], || {
+        model(2, |executor| {
+            let peer = beside(executor, |executor| executor.member().deliver_frame());
+            start(executor, vec![Work::Collective(SLOW)]);
+            executor.finish_requests();
+            assert!(executor.member().has_frame());
+            peer.join().unwrap();
+        })
     });
 }
 

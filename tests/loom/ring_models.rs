@@ -1,6 +1,8 @@
 //! The shared-memory ring and its staging, the sleep handshake, the reuse of a slot, and the revoke
 //! of memory that a peer reads.
 
+use crate::atomics::{self, Plain, check_orderings, race};
+use crate::primitives::Mutex;
 use crate::transport::shm::doorbell::{self, Doorbell};
 use crate::transport::shm::generation::Generation;
 use crate::transport::shm::ring::{Reader, Ring, Writer};
@@ -59,10 +61,11 @@ fn wait_for<T>(doorbell: &Doorbell, reason: u32, mut look: impl FnMut() -> Optio
 }
 
 /// Sends a frame of each size in `staged`; zero is an inline one.
-fn model<const CELLS: usize>(staged: &'static [usize], before_ringing: fn()) {
+fn model<const CELLS: usize>(staged: &'static [usize]) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(move || {
+        atomics::prepare(0);
         crate::primitives::futex::prepare();
         let link = Arc::new(Link::<CELLS>::default());
         let theirs = link.clone();
@@ -90,7 +93,7 @@ fn model<const CELLS: usize>(staged: &'static [usize], before_ringing: fn()) {
                 let posted =
                     writer.post(&link.ring, bytes as u32, &[number; 3], &[offset as u64; 4]);
                 assert!(!writer.is_consumed(posted));
-                before_ringing();
+                doorbell::before_ringing();
                 link.reader_doorbell.ring(doorbell::DATA);
             }
         });
@@ -107,7 +110,7 @@ fn model<const CELLS: usize>(staged: &'static [usize], before_ringing: fn()) {
                 assert_eq!(line.with(|line| unsafe { *line }), number);
             }
             reader.pop(&link.ring);
-            before_ringing();
+            doorbell::before_ringing();
             link.writer_doorbell.ring(doorbell::ROOM);
         }
         writer.join().unwrap();
@@ -115,19 +118,77 @@ fn model<const CELLS: usize>(staged: &'static [usize], before_ringing: fn()) {
 }
 
 #[test]
-fn cells_are_reused_without_a_race_or_a_lost_wake_up() {
-    model::<2>(&[0, 0, 0], doorbell::before_ringing);
+fn cells_and_staging_are_reused_without_a_race_or_a_lost_wake_up() {
+    check_orderings(&["shm/ring.rs", "shm/doorbell.rs"], || {
+        model::<2>(&[0]);
+        shared_staging_model();
+        cell_reuse_model();
+        model::<2>(&[0, 0, 0]);
+        model::<4>(&[LINE, 40, LINE]);
+    });
 }
 
-#[test]
-fn staging_is_reused_without_a_race_or_a_lost_wake_up() {
-    model::<4>(&[LINE, 40, LINE], doorbell::before_ringing);
+/// A reader uses an inline payload where it lies, as plain memory.
+fn cell_reuse_model() {
+    let write = |(ring, payload): &(Ring<1>, Plain)| {
+        let mut writer = Writer::default();
+        for number in 1..=2 {
+            if writer.has_cell(ring) {
+                payload.write(number);
+                writer.post(ring, 0, &[0; 3], &[0; 4]);
+            }
+        }
+    };
+    let read = |(ring, payload): &(Ring<1>, Plain)| {
+        let mut reader = Reader::default();
+        if reader.front(ring).is_some() {
+            assert_eq!(payload.read(), 1);
+            reader.pop(ring);
+        }
+    };
+    race(0, Default::default, [write, read], |_| ());
 }
 
-#[test]
-#[should_panic(expected = "deadlock")]
-fn without_the_fence_a_wake_up_is_lost() {
-    model::<2>(&[0], || {});
+/// The staging of an arena, with a ring for each of two communicators.
+#[derive(Default)]
+struct Arena {
+    rings: [Ring<4>; 2],
+    staging: Mutex<(Staging<4>, Lines)>,
+    lines: [Plain; 2],
+}
+
+impl Arena {
+    fn send(&self, slot: usize, writer: &mut Writer<4>) {
+        let (ring, (staging, blocks)) = (&self.rings[slot], &mut *self.staging.lock());
+        let posting = Posting { ring, number: writer.next(), peer: 1 };
+        let sender = Sender { slot, share: 2 * LINE, is_cached: true };
+        if let Room::At(offset) = staging.take(LINE, sender, std::iter::once(posting), blocks) {
+            self.lines[offset / LINE].write(slot as u64 + 1);
+            writer.post(ring, LINE as u32, &[0; 3], &[offset as u64; 4]);
+        }
+    }
+}
+
+/// One communicator has filled the staging. Another takes its blocks as they are read.
+fn shared_staging_model() {
+    fn send_twice<const SLOT: usize>(arena: &Arena) {
+        let mut writer = Writer::default();
+        (0..2).for_each(|_| arena.send(SLOT, &mut writer));
+    }
+    let filled = || {
+        let arena = Arena::default();
+        send_twice::<0>(&arena);
+        arena
+    };
+    let read = |Arena { rings: [ring, _], lines, .. }: &Arena| {
+        let mut reader = Reader::default();
+        for _ in 0..2 {
+            let offset = reader.front(ring).unwrap().body[0].load(Relaxed) as usize;
+            assert_eq!(lines[offset / LINE].read(), 1);
+            reader.pop(ring);
+        }
+    };
+    race(0, filled, [read, send_twice::<1>], |_| ());
 }
 
 /// A rank's slot, and the generation of its peer's.
@@ -143,8 +204,9 @@ unsafe impl Sync for Slot {}
 
 /// The owner has sent a frame and left. Its peer reads that late, leaves, and goes through another
 /// communicator. The owner then uses the slot again.
-fn reuse_model(waits_for_the_peer: bool) {
+fn reuse_model() {
     loom::model(move || {
+        atomics::prepare(0);
         let slot = Arc::new(Slot::default());
         Writer::default().post(&slot.ring, 1, &[1; 3], &[1; 4]);
         let theirs = slot.clone();
@@ -157,7 +219,7 @@ fn reuse_model(waits_for_the_peer: bool) {
             theirs.peer.end();
             theirs.peer.end();
         });
-        while waits_for_the_peer && !slot.peer.has_ended(0) {
+        while !slot.peer.has_ended(0) {
             loom::thread::yield_now();
         }
         slot.staged.with_mut(|_| ());
@@ -171,13 +233,7 @@ fn reuse_model(waits_for_the_peer: bool) {
 
 #[test]
 fn a_late_peer_never_meets_a_slots_next_communicator() {
-    reuse_model(true);
-}
-
-#[test]
-#[should_panic(expected = "Causality violation")]
-fn without_the_generation_it_does() {
-    reuse_model(false);
+    check_orderings(&["shm/generation.rs"], reuse_model);
 }
 
 /// A zero-copy read's words, and the memory: a word that the sender may change, and one that it may
@@ -195,6 +251,7 @@ unsafe impl Sync for ZeroCopyRead {}
 
 fn revoke_model(sender: fn(&ZeroCopyRead), reader: fn(&ZeroCopyRead)) {
     loom::model(move || {
+        atomics::prepare(0);
         let zero_copy_read = Arc::new(ZeroCopyRead::default());
         let theirs = zero_copy_read.clone();
         let reader = loom::thread::spawn(move || reader(&theirs));
@@ -204,7 +261,6 @@ fn revoke_model(sender: fn(&ZeroCopyRead), reader: fn(&ZeroCopyRead)) {
     });
 }
 
-#[test]
 fn a_reader_notices_memory_that_changed_after_a_revoke() {
     revoke_model(
         |zero_copy_read| zero_copy_read.changed.store(1, Relaxed),
@@ -221,7 +277,6 @@ fn read_pinned(zero_copy_read: &ZeroCopyRead) {
     zero_copy_read.ring.receipt().unpin();
 }
 
-#[test]
 fn a_sender_unmaps_nothing_that_is_pinned() {
     let unmap = |zero_copy_read: &ZeroCopyRead| {
         while zero_copy_read.ring.receipt().is_pinned() {
@@ -234,7 +289,9 @@ fn a_sender_unmaps_nothing_that_is_pinned() {
 }
 
 #[test]
-#[should_panic(expected = "Causality violation")]
-fn without_the_wait_a_pinned_zero_copy_read_is_unmapped() {
-    revoke_model(|zero_copy_read| zero_copy_read.unmapped.with_mut(|_| ()), read_pinned);
+fn revoked_memory_is_never_taken_for_good() {
+    check_orderings(&["shm/zero_copy_read.rs"], || {
+        a_reader_notices_memory_that_changed_after_a_revoke();
+        a_sender_unmaps_nothing_that_is_pinned();
+    });
 }

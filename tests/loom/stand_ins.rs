@@ -1,4 +1,4 @@
-//! The least of the library's other modules that the queue needs.
+//! The least of the library's other modules that the checked files need.
 
 pub mod error {
     pub type Result<T> = std::result::Result<T, Error>;
@@ -19,17 +19,72 @@ pub mod error {
     }
 }
 
+#[path = "../../src/stats"]
 pub mod stats {
+    pub mod series;
+
     pub struct Counters;
+
+    pub mod snapshot {
+        pub struct Statistic {
+            pub count: u64,
+            pub value: u64,
+            pub max: u64,
+        }
+    }
+
+    pub fn new_series() -> series::Series {
+        series::Series { cells: Default::default(), index: 0 }
+    }
+
+    pub fn read(series: &series::Series) -> snapshot::Statistic {
+        series.cells.read()
+    }
+}
+
+#[path = "../../src/ffi"]
+pub mod ffi {
+    pub mod handle;
+}
+
+#[path = "../../src/cuda"]
+pub mod cuda {
+    pub mod flag;
+
+    use cudarc::driver;
 }
 
 pub mod wire {
     pub struct Report {
         pub completed: u64,
+        pub calls: Vec<Fingerprint>,
+        pub has_failed: bool,
+    }
+
+    #[derive(Clone, Copy)]
+    pub struct Fingerprint(pub [u64; 3]);
+
+    impl Fingerprint {
+        pub fn sequence(self) -> u64 {
+            self.0[0]
+        }
+    }
+
+    pub enum Departure {
+        Left,
+        Aborted,
     }
 }
 
+#[path = "../../src/os"]
 pub mod os {
+    #[path = "fork/per_process.rs"]
+    pub mod per_process;
+    pub mod sync;
+
+    pub(crate) use crate::atomics as atomic;
+    use crate::primitives::futex;
+
     pub mod interrupt {
         use std::time::Instant;
 
@@ -52,6 +107,22 @@ pub mod os {
         thread_local! {
             /// The queue has one such global. Each run of a model empties this.
             pub static GLOBAL: Cell<Option<&'static dyn Any>> = const { Cell::new(None) };
+        }
+
+        pub fn without_fork<T>(action: impl FnOnce() -> T) -> T {
+            action()
+        }
+
+        pub struct ForkCount;
+
+        impl ForkCount {
+            pub fn now() -> Self {
+                Self
+            }
+
+            pub fn is_inherited(&self) -> bool {
+                false
+            }
         }
 
         pub struct PerProcess<T>(PhantomData<T>);

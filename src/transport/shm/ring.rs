@@ -21,14 +21,15 @@ pub struct Cell {
     pub body: [AtomicU64; INLINE_BYTES / 8],
 }
 
-/// Kept apart from the cells by two lines, since processors fetch lines in pairs.
+/// Kept apart from the cells by the largest cache line, which is also a pair of smaller ones, as
+/// processors fetch those. The layout is the same everywhere.
 #[derive(Default)]
-#[repr(C, align(128))]
+#[repr(C, align(256))]
 struct Consumed(AtomicU32, Receipt);
 
 /// A word of the reader's that the writer reads only to time how far away it is.
 #[derive(Default)]
-#[repr(C, align(128))]
+#[repr(C, align(256))]
 struct Echo(AtomicU32);
 
 /// The shared part. All zeros is an empty ring. `N` is a power of two.

@@ -3,16 +3,16 @@
 //! Peers on its host read this directly, so it speaks for a rank that is stopped or dead too.
 
 use super::doorbell::Doorbell;
+use super::sync::{AtomicU32, AtomicU64, fence};
 use super::zero_copy_read::Revocation;
 use crate::wire::{Departure, Fingerprint, Report};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 /// A rank can be ahead of a peer by as many calls as a link has cells; this remembers more.
 const HISTORY: usize = 64;
 
 #[derive(Default)]
-#[repr(C, align(128))]
+#[repr(C, align(256))]
 struct Apart<T>(T);
 
 #[derive(Default)]

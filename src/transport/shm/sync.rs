@@ -1,5 +1,4 @@
-//! The primitives under `ring` and `doorbell`. The loom models compile those two files over their
-//! own.
+//! The primitives under the shared words. The loom models compile those files over their own.
 
 pub use crate::os::futex;
 pub(super) use crate::tally;
