@@ -17,3 +17,53 @@ $(ARM_TOOLCHAIN):
 		rust=1.94.0 rust-std-$(ARM)=1.94.0 rust-std-x86_64-unknown-linux-gnu=1.94.0
 	touch $@
 endif
+
+.PHONY: test-arm arm-library
+
+ARM_BUILD := build/arm
+ARM_OUT := $(abspath $(ARM_BUILD))/$(ARM)/debug
+ARM_CARGO = $(ARM_ENV) CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc cargo
+
+# Clippy is the compiler here, so that one pass both lints and builds the workspace.
+arm-library: $(ARM_TOOLCHAIN)
+	RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings CARGO_PROFILE_DEV_DEBUG=false \
+		$(ARM_CARGO) build --locked --target $(ARM) --target-dir $(ARM_BUILD)
+
+define ARM_KERNELS_MANIFEST
+[workspace]
+
+[package]
+name = "kernels"
+edition = "2024"
+
+[lib]
+path = "$(abspath tests/arm/kernels.rs)"
+
+[dependencies]
+bytemuck = { version = "*", features = ["extern_crate_alloc"] }
+float8 = "*"
+half = "*"
+libc = "*"
+num-complex = "*"
+proptest = { version = "*", default-features = false, features = ["std"] }
+rustix = { version = "*", features = ["mm"] }
+serde = { version = "*", features = ["derive"] }
+
+[profile.release]
+codegen-units = 4
+
+[profile.release.package]
+proptest.opt-level = 0
+rustix.opt-level = 0
+endef
+
+ARM_KERNELS := $(ARM_BUILD)/kernels/run
+
+$(ARM_KERNELS): export MANIFEST = $(ARM_KERNELS_MANIFEST)
+$(ARM_KERNELS): $(ARM_TOOLCHAIN) $(shell find src/reduce) src/float_mode.rs src/os/clock.rs tests/arm/kernels.rs
+	@mkdir -p $(@D)
+	@printf '%s\n' "$$MANIFEST" > $(@D)/Cargo.toml
+	@cp Cargo.lock $(@D)
+	$(ARM_CARGO) test --lib --no-run --release --manifest-path $(@D)/Cargo.toml --target $(ARM) \
+		--target-dir $(@D) --message-format json-render-diagnostics > $(@D)/messages
+	cp "$$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' $(@D)/messages)" $@
