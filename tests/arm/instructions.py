@@ -15,7 +15,7 @@ from collections import Counter
 
 # Work on one element at a time: scalar floats, moves of a lane, and narrow or integer-only operations.
 SCALAR = re.compile(
-    r"f\w+ [hsd]\d|(umov|smov|fmov|dup) [wxbhsd]\d|mov [wxbhsd]\d+, v|mov v\d+\.\w\[|ld[ur]*s?[bh] "
+    r"f\w+ [hsd]\d|(umov|smov|fmov|dup) [wxbhsd]\d|mov [wxbhsd]\d+, v|mov v\S+, [wx]|ld[ur]*s?[bh] "
     r"|st[ur]*[bh] |[us]div |(mul|madd) [wx]"
 )
 # NEON can neither multiply nor divide 64-bit integers.

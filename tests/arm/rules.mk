@@ -67,3 +67,18 @@ $(ARM_KERNELS): $(ARM_TOOLCHAIN) $(shell find src/reduce) src/float_mode.rs src/
 	$(ARM_CARGO) test --lib --no-run --release --manifest-path $(@D)/Cargo.toml --target $(ARM) \
 		--target-dir $(@D) --message-format json-render-diagnostics > $(@D)/messages
 	cp "$$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' $(@D)/messages)" $@
+
+# Two processors: one with bf16 and pages of 64 KiB, and one with only the base architecture.
+export QEMU_LD_PREFIX ?= /usr/aarch64-linux-gnu
+NEW_ARM := qemu-aarch64 -cpu max,sve=off,pauth=off -p 65536
+OLD_ARM := qemu-aarch64 -cpu cortex-a72
+
+ARM_C_TESTS := matrix fault recovery float_mode p2p zero_copy sharing
+ARM_C := CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-gcc CFLAGS=-O2 BUILD=$(ARM_BUILD) OUT=$(ARM_OUT) \
+	TEST_SOURCES='$(patsubst %,c_tests/%.c,harness ranks calls reference stats $(ARM_C_TESTS:%=test_%))'
+
+$(BUILD)/mixed: tests/arm/mixed.c $(PLAIN)/calls.c.o $(PLAIN)/reference.c.o | library
+	$(CC) -std=c11 $(TEST_FLAGS) $(CFLAGS) -Ic_tests $^ -o $@ $(LINK_COLLRS) -lm
+
+arm-programs: arm-library
+	$(MAKE) $(ARM_C) -o library $(ARM_BUILD)/c_tests/plain/run $(ARM_BUILD)/mixed

@@ -4,7 +4,7 @@ use super::harness::{Case, Random};
 use super::reference::{self, Value};
 use super::{each_kernel, leaves};
 use crate::reduce::level::Level;
-use crate::reduce::{Operator, Reducer};
+use crate::reduce::{Operator, Reducer, Source, Store};
 use crate::types::DataType::{self, *};
 use crate::types::ReduceOp::{self, *};
 
@@ -100,6 +100,26 @@ fn every_pair_of_special_floats() {
 }
 
 #[test]
+fn among_architectures_all_nans_are_the_same() {
+    each_kernel(|random, op, dtype| {
+        let (part, count) = (reference::part_type(dtype), 300);
+        let leaves = Vec::from_iter((0..2).map(|_| random.elements(dtype, count, 1)));
+        let sources = [0, 1].map(|at| Source { data: leaves[at].as_ptr(), partial: false });
+        let mut result = vec![0; count * dtype.size()];
+        let reducer = Reducer::among(op, dtype, 2, true);
+        // SAFETY: each buffer holds `count` elements.
+        unsafe { reducer.fold(result.as_mut_ptr(), false, &sources, count, Store::Streaming) };
+        let case = Case::new(op, dtype, leaves);
+        case.compare(0, &result, &case.expected());
+        // The reference takes any two NaNs for the same, and all ones is one.
+        let is_nan = |lane: &&[u8]| reference::same(part, lane, &[0xff; 8][..part.size()]);
+        let nans =
+            std::collections::HashSet::<_>::from_iter(result.chunks(part.size()).filter(is_nan));
+        assert!(nans.len() <= 1, "{dtype} has the NaNs {nans:02x?}");
+    });
+}
+
+#[test]
 fn order_free_means_the_same_bits_in_any_order() {
     each_kernel(|random, op, dtype| {
         let extreme = matches!(op, Operator::Builtin(Max | Min));
@@ -176,6 +196,13 @@ fn integer_averages_truncate_for_any_rank_count() {
 fn the_callers_float_mode_is_ignored_and_kept() {
     use crate::float_mode::register;
     for mode in register::OTHER_MODES {
+        // Arm's DN would replace the payload.
+        let [nan, one] = [0x7fc1_2345_u32, 0x3f80_0000].map(|bits| bits.to_le_bytes().repeat(99));
+        let case = Case::new(&Operator::Builtin(Sum), F32, vec![nan.clone(), one]);
+        register::write(mode);
+        let result = case.run(Level::best());
+        register::write(register::DEFAULT);
+        assert!(result == nan, "mode {mode:#x}");
         each_kernel(|random, op, dtype| {
             for sources in [2, 3] {
                 let mut case = leaves(random, op, dtype, sources, 0);
@@ -190,7 +217,6 @@ fn the_callers_float_mode_is_ignored_and_kept() {
                     let after = register::read();
                     register::write(register::DEFAULT);
                     assert_eq!(after, before);
-                    assert!(result == case.run(level), "mode {mode:#x} changed a NaN");
                     case.compare(number, &result, &expected);
                 }
             }
