@@ -271,7 +271,7 @@ static size_t resident_pages(void *start, size_t bytes) {
 }
 
 TEST(zero_copy_memory_is_zeroed_returned_and_needs_few_descriptors) {
-  unsigned char *small[2000], *large = host_memory(8 * MIB);
+  unsigned char *small[8 * MIB / sysconf(_SC_PAGESIZE)], *large = host_memory(8 * MIB);
   int descriptors = count_entries("/proc/self/fd");
   for (size_t i = 0; i < LENGTH(small); i++) *(small[i] = host_memory(1 + i)) = 1;
   CHECK(count_entries("/proc/self/fd") == descriptors);

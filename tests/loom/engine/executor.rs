@@ -30,6 +30,7 @@ pub struct Endpoints {
     pub links: Links,
     pub waits: Vec<Wait>,
     pub spins: u32,
+    pub most_spins: u32,
     moved: bool,
 }
 
