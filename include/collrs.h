@@ -1883,8 +1883,8 @@ collrsResult_t collrsSetInterruptCheck(collrsInterruptFn_t check, void *context)
 /**
  * Has the calling thread run `hook` over and over in the waits that `collrsSetInterruptCheck`
  * describes, and sleep only as long as `hook` allows. It suits a library whose messages move only
- * while it is called. NULL removes it. `hook` must not throw, or use the communicators that the call
- * is using.
+ * while it is called. NULL removes it. `hook` must not throw, or use the communicators that the
+ * call is using.
  */
 collrsResult_t collrsSetIdleHook(collrsIdleFn_t hook, void *context);
 

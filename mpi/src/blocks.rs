@@ -8,6 +8,7 @@ use crate::call::{Call, INVALID, Outcome};
 use crate::datatypes::{Form, Layout};
 use crate::layer::Layer;
 use crate::mpi::Mpi;
+use crate::room::Room;
 use std::ops::Range;
 
 /// The blocks of a buffer: one, or one for each rank. The usual ones are two words in registers.
@@ -30,8 +31,12 @@ struct Details {
     columns: Vec<usize>,
     /// Where the bytes are for collrs, if that is not in the program's blocks.
     elsewhere: Option<Word>,
-    packed: Vec<u128>,
+    needs_room: bool,
+    room: Room,
 }
+
+/// A copy of so many bytes costs less than a varying call.
+const FEW_BYTES: usize = 4096;
 
 /// Every block, as a range of ranks.
 pub const ALL: Range<usize> = 0..usize::MAX;
@@ -104,6 +109,20 @@ impl Blocks {
         Ok(Self { start: if total > 0 { start } else { 0 }, bytes: 0, details })
     }
 
+    /// Whether varying blocks all have the same few bytes. If so, they lie back to back for collrs,
+    /// whose even calls are quicker. The answer does not depend on this rank's displacements.
+    pub fn make_even(&mut self) -> bool {
+        let Some(Details { columns, number, needs_room, .. }) = self.details.as_deref_mut() else {
+            return false;
+        };
+        let (sizes, offsets) = columns[..2 * *number].split_at_mut(*number);
+        let is_even = sizes[0] <= FEW_BYTES && sizes.iter().all(|&bytes| bytes == sizes[0]);
+        for (rank, offset) in offsets.iter_mut().enumerate().filter(|_| is_even) {
+            *needs_room |= std::mem::replace(offset, rank * sizes[0]) != *offset;
+        }
+        is_even
+    }
+
     /// This dense block, which collrs leaves at `start` instead.
     pub fn left_at(self, start: Word) -> Self {
         let mut details = Details::new(self.start, Layout::BYTE, 1, self.bytes, Vec::new());
@@ -144,7 +163,7 @@ impl Blocks {
     /// Makes room for the packed form, and packs the blocks of `ranks`.
     #[inline(always)]
     pub unsafe fn pack(&mut self, call: &mut Call, ranks: Range<usize>) -> Outcome {
-        if let Some(details) = self.details.as_mut().filter(|it| it.layout.form != Form::Dense) {
+        if let Some(details) = self.details.as_mut().filter(|it| it.needs_room) {
             // SAFETY: the program's buffer is valid.
             self.start =
                 unsafe { details.pack(call.layer, ranks) }.map_err(|why| call.fail(&why))?;
@@ -180,7 +199,8 @@ impl Details {
         count: usize,
         columns: Vec<usize>,
     ) -> Box<Self> {
-        Box::new(Self { user, layout, number, count, columns, elsewhere: None, packed: Vec::new() })
+        let (needs_room, room) = (layout.form != Form::Dense, Room::default());
+        Box::new(Self { user, layout, number, count, columns, elsewhere: None, needs_room, room })
     }
 
     /// A block's offset and its bytes.
@@ -195,9 +215,9 @@ impl Details {
     #[inline(never)]
     unsafe fn pack(&mut self, layer: &Layer, ranks: Range<usize>) -> Result<Word, String> {
         let bytes: usize = (0..self.number).map(|rank| self.block(rank).1).sum();
-        let room = self.packed.try_reserve_exact(bytes.div_ceil(16));
-        room.map_err(|_| format!("no memory for {bytes} bytes of packed data"))?;
-        let start = *self.elsewhere.insert(self.packed.as_mut_ptr() as Word);
+        self.room =
+            Room::new(bytes).ok_or_else(|| format!("no memory for {bytes} packed bytes"))?;
+        let start = *self.elsewhere.insert(self.room.start());
         // SAFETY: the program's buffer is valid.
         unsafe { self.convert(layer, ranks, false) }.map(|()| start)
     }

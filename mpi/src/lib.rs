@@ -27,3 +27,4 @@ mod plain;
 mod progress;
 mod reductions;
 mod requests;
+mod room;

@@ -85,6 +85,7 @@ pub unsafe fn gather<C: Count>(
         let mut own = if is_in_place { Blocks::NONE } else { Blocks::of::<C>(call, send, 1)? };
         let mut all = if receives { receive.blocks::<C>(call)? } else { Blocks::NONE };
         call.take(own.bytes().max(all.bytes()), false)?;
+        let is_even = receive.is_even() || (root.is_none() && all.make_even());
         own.pack(call, ALL)?;
         all.pack(call, rank..rank + usize::from(is_in_place))?;
         let (from, bytes) = if is_in_place { all.block(rank) } else { own.block(0) };
@@ -92,7 +93,7 @@ pub unsafe fn gather<C: Count>(
             check_own(call, bytes, all.block(rank).1)?;
         }
         let (to, (counts, offsets)) = (all.start(), all.arrays());
-        call.run(own, all, |collrs, comm| match (root, receive.is_even()) {
+        call.run(own, all, |collrs, comm| match (root, is_even) {
             (None, true) => (collrs.all_gather)(from, to, bytes, U8, comm, 0),
             (None, false) => (collrs.all_gather_v)(from, bytes, to, counts, offsets, U8, comm, 0),
             (Some((root, _)), true) => (collrs.gather)(from, to, bytes, U8, root, comm, 0),

@@ -99,6 +99,7 @@ pub unsafe fn reduce_scatter<C: Count>(
             output = output.left_at(from as Word + before * width);
         }
         let to = output.start();
+        let varies = each.iter().any(|&count| count != own);
         let (counts, offsets) = (each.as_ptr(), std::ptr::null());
         call.run(input, output, |collrs, comm| match varies {
             false => (collrs.reduce_scatter)(from, to, own, datatype, op, comm, 0),

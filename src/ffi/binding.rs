@@ -36,8 +36,8 @@ pub type collrsIdleFn_t = Option<unsafe extern "C" fn(context: *mut c_void) -> c
 
 /// Has the calling thread run `hook` over and over in the waits that `collrsSetInterruptCheck`
 /// describes, and sleep only as long as `hook` allows. It suits a library whose messages move only
-/// while it is called. NULL removes it. `hook` must not throw, or use the communicators that the call
-/// is using.
+/// while it is called. NULL removes it. `hook` must not throw, or use the communicators that the
+/// call is using.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn collrsSetIdleHook(
     hook: collrsIdleFn_t,

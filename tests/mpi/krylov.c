@@ -1,4 +1,5 @@
-/* Solves Poisson's equation on a square in PETSc. The argument is the number of points on a side. */
+/* Solves Poisson's equation on a square in PETSc. The arguments are the points on a side, and how
+ * many times. */
 #include <petscksp.h>
 
 int main(int argc, char **argv) {
@@ -25,7 +26,7 @@ int main(int argc, char **argv) {
   PetscCall(KSPCreate(PETSC_COMM_WORLD, &solver));
   PetscCall(KSPSetOperators(solver, matrix, matrix));
   PetscCall(KSPSetErrorIfNotConverged(solver, PETSC_TRUE));
-  PetscCall(KSPSolve(solver, b, x));
+  for (int solves = atoi(argv[2]); solves > 0; solves--) PetscCall(KSPSolve(solver, b, x));
   PetscCall(KSPGetIterationNumber(solver, &iterations));
   PetscCall(VecNorm(x, NORM_2, &norm));
   PetscCall(PetscPrintf(PETSC_COMM_WORLD, "solved in %d, norm %.17g\n", (int)iterations, norm));

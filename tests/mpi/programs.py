@@ -51,14 +51,12 @@ def launcher(mpi, ranks):
         command = [prefix(mpi) / "bin/mpiexec.hydra", "-n", str(ranks), "-bind-to", "core"]
         return command, {"UCX_TLS": "sm,self"}
     if mpi == "impi":
-        variables = {"I_MPI_FABRICS": "shm", "I_MPI_ROOT": prefix(mpi)}
+        variables = {"I_MPI_FABRICS": "shm", "I_MPI_ROOT": prefix(mpi), "I_MPI_PIN_DOMAIN": "core"}
         variables["PATH"] = f"{prefix(mpi)}/bin:{os.environ['PATH']}"
         return [prefix(mpi) / "bin/mpiexec.hydra", "-n", str(ranks)], variables
     shared = "vader" if mpi == "debian" else "sm"
     placing = "--bind-to core" if ranks <= CORES else "--oversubscribe"
-    options = (
-        f"--allow-run-as-root {placing} -n {ranks} --mca pml ob1 --mca btl self,{shared}"
-    )
+    options = f"--allow-run-as-root {placing} -n {ranks} --mca pml ob1 --mca btl self,{shared}"
     return [prefix(mpi) / "bin/mpirun", *options.split()], {}
 
 
@@ -100,8 +98,8 @@ def lammps(steps, **options):
     return job("debian", 2, "lmp", *arguments, **options)
 
 
-def petsc(side, **options):
-    return job("petsc", 2, build("krylov.c", "petsc", "-lpetsc"), str(side), **options)
+def petsc(side, solves=1, **options):
+    return job("petsc", 2, build("krylov.c", "petsc", "-lpetsc"), str(side), str(solves), **options)
 
 
 def jax(ranks, *program, collectives="mpi", **variables):

@@ -1,5 +1,6 @@
-"""Prints the microseconds of a psum of each size, in a compiled loop."""
+"""Prints the microseconds of a psum of each size, in a compiled loop: the median of five."""
 
+import statistics
 import time
 
 import jax
@@ -11,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 jax.distributed.initialize()
 mesh = Mesh(np.array(jax.devices()), "i")
 
-for size, calls in [(4, 2000), (1 << 20, 100), (1 << 24, 10)]:
+for size, calls in [(4, 2000), (1 << 20, 50), (1 << 24, 10)]:
 
     def loop(x, calls=calls):
         return lax.fori_loop(0, calls, lambda _, x: lax.psum(x, "i"), x)
@@ -21,8 +22,10 @@ for size, calls in [(4, 2000), (1 << 20, 100), (1 << 24, 10)]:
     )
     zeros = np.zeros(size // 4 * mesh.size, np.float32)
     x = jax.make_array_from_callback(zeros.shape, NamedSharding(mesh, P("i")), zeros.__getitem__)
-    timed(x).block_until_ready()
-    began = time.perf_counter()
-    timed(x).block_until_ready()
+    times = []
+    for _ in range(6):
+        began = time.perf_counter()
+        timed(x).block_until_ready()
+        times.append((time.perf_counter() - began) / calls * 1e6)
     if jax.process_index() == 0:
-        print("psum", size, (time.perf_counter() - began) / calls * 1e6)
+        print("psum", size, statistics.median(times[1:]))

@@ -91,6 +91,7 @@ static void move(uint64_t *dice) {
   int most = draw(dice, 4) ? 4 : 800, units = draw(dice, most), table[MOST][MOST], a, b;
   for (int i = 0; i < size; i++)
     for (int j = 0; j < size; j++) table[i][j] = in_place && j < i ? table[j][i] : draw(dice, most);
+  for (int i = 0, is_even = kind != 8 && !draw(dice, 3); i < size && is_even; i++) table[0][i] = units;
   MPI_Datatype from = random_type(&a), to = random_type(&b);
   int column[MOST], sent[MOST], sent_at[MOST], got[MOST], got_at[MOST];
   for (int i = 0; i < size; i++) column[i] = kind == 8 ? table[i][rank] : table[0][i];
@@ -149,7 +150,7 @@ static void reduce(uint64_t *dice) {
   int op = t.first + draw(dice, t.end - t.first), root = draw(dice, size), counts[MOST];
   int most = draw(dice, 4) ? 5 : 300, count = 1 + draw(dice, most), is_pair = op >= 10;
   int in_place = !draw(dice, 3) && (form != 1 || rank == root), index_at = t.bytes < 4 ? 4 : t.bytes;
-  for (int i = 0; i < size; i++) counts[i] = draw(dice, most);
+  for (int i = 0, is_even = !draw(dice, 3); i < size; i++) counts[i] = is_even ? count : draw(dice, most);
   char *input = (char *)(in_place ? out : in), *y = (char *)out, what[32];
   for (int i = 0; i < most * size; i++) {
     set(input + i * t.extent, t.kind, t.bytes, t.type == MPI_C_BOOL);

@@ -46,8 +46,8 @@ class Layer(unittest.TestCase):
         # Intel MPI alone differs from Open MPI alone in an allgather of derived types.
         reference = "openmpi" if mpi == "impi" else mpi
         files, arguments = folder(), [str(seed), str(steps)]
-        # On five ranks, Open MPI's tuned allgatherv hangs if their types differ.
-        alone = {"layer": False} | ({"OMPI_MCA_coll": "^tuned,han"} if ranks > 3 else {})
+        # From three ranks up, Open MPI's tuned allgatherv hangs if their types differ.
+        alone = {"layer": False} | ({"OMPI_MCA_coll": "^tuned,han"} if ranks > 2 else {})
         job(reference, ranks, build("random.c", reference), *arguments, files / "alone", **alone)
         output, counts = job(mpi, ranks, build("random.c", mpi), *arguments, files / "layer")
         for rank in range(ranks):
@@ -79,7 +79,9 @@ class Layer(unittest.TestCase):
         self.check_every_mpi(check)
 
     def test_messages_move_in_calls_that_never_wait(self):
-        self.check_every_mpi(lambda mpi: self.assertIn("mpi-taken-Allreduce", case(mpi, "polling")[1]))
+        self.check_every_mpi(
+            lambda mpi: self.assertIn("mpi-taken-Allreduce", case(mpi, "polling")[1])
+        )
 
     def test_a_long_wait_sleeps(self):
         shares = re.findall(r"share (\S+)", case("mpich", "asleep")[0])

@@ -41,7 +41,9 @@ for got, want in zip(mapped(spread(x, line, P("i"))), expected, strict=True):
 x[2, 1] = np.nan
 for extreme, want in [(jnp.max, x.max(0)), (jnp.min, x.min(0))]:
     got = jax.jit(extreme, static_argnums=1)(spread(x, line, P("i")), 0)
-    assert "gloo" in jax.config.jax_cpu_collectives_implementation or np.array_equal(got, want, True)
+    assert "gloo" in jax.config.jax_cpu_collectives_implementation or np.array_equal(
+        got, want, True
+    )
 
 
 @jax.jit
