@@ -263,7 +263,7 @@ static void end_each_way(int rank, int size) {
   }
   CHECK(waitpid(child, NULL, 0) == child);
   meet();
-  CHECK(count_entries(folder) == 0);
+  CHECK(count_entries(folder) == 2 * size); /* The child has added none. */
   sum_one(comm);
   meet();
   if (rank == 2) return;

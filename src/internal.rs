@@ -22,6 +22,10 @@ pub mod simulate {
     pub use crate::simulate::*;
 }
 
+pub mod status {
+    pub use crate::status::*;
+}
+
 pub mod tuning {
     pub use crate::tuning::*;
 }

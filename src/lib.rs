@@ -53,6 +53,7 @@ mod ffi;
 pub mod fuzz;
 #[doc(hidden)]
 pub mod internal;
+mod status;
 
 pub use comm::{Blobs, HostBuffer, Request, Scope, scope};
 pub use comm::{Call, Communicator, Config, Diagnosis, Group, Recovery, Reduction, UniqueId};

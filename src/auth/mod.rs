@@ -18,7 +18,7 @@ pub use connection::{Connection, TrafficSecret};
 pub use handshake::{Acceptor, Dialer, Failure, Greeting, Step};
 pub use identity::{Identity, PublicKey, public_key};
 pub use keyring::Keyring;
-pub use records::Refusal;
+pub use records::{OPENING_BYTES, Refusal, check_opening, opening, status_request};
 pub use secret::{Secret, key_file_path};
 #[cfg(test)]
 pub use tests::pair;

@@ -42,6 +42,11 @@ pub fn opening() -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes()].concat()
 }
 
+/// All that `collrs status` sends. In a handshake, the byte after the opening is 0 or 1.
+pub fn status_request() -> Vec<u8> {
+    [opening(), vec![2]].concat()
+}
+
 /// Checks as much of the opening as has arrived.
 pub fn check_opening(bytes: &[u8]) -> Result<(), Refusal> {
     if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {

@@ -103,6 +103,9 @@ impl Communicator {
         timeout.inspect(|_| member.set_timeout(timeout));
         member.set_fails_on_need(state.config.exit_policy == ExitPolicy::FailsDependents);
         let executor = Executor::new(member, setup);
+        let forebear = parent.and_then(|parent| parent.formed.get());
+        let forebear = forebear.map(|parent| &parent.executor.member().activity);
+        executor.member().activity.open(executor.name(), executor.counters(), rank, forebear);
         let attach = |context| {
             // It may wait for peers.
             let shared = Arc::new(executor.share());

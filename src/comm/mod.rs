@@ -29,6 +29,7 @@ mod stats_files;
 mod streams;
 mod survey;
 mod tuned;
+mod unfinished;
 mod varying;
 
 pub use blobs::Blobs;

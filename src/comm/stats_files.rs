@@ -1,45 +1,111 @@
-//! Writes the files of `COLLRS_STATS` and `COLLRS_TRACE`, once: at a communicator's drop or abort,
-//! or else when the process exits.
+//! Writes the files of `COLLRS_STATS` and `COLLRS_TRACE`, so that no kill can lose them: when a
+//! communicator is made, every two seconds while anything changes, and at its drop or abort, or
+//! else when the process exits.
 
+use super::unfinished::Sightings;
 use crate::config::{STATS, Settings, TRACE, Variable};
+use crate::control::RankState;
 use crate::engine::Executor;
 use crate::error::Result;
 use crate::logging::emit;
-use crate::os::sync::Mutex;
+use crate::os::sync::{Condvar, Mutex, MutexGuard};
 use crate::os::{self, fork::PerProcess};
-use crate::stats::{Counters, Destination, Origin};
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::sync::{Arc, Once};
-use std::time::SystemTime;
+use crate::stats::{Counters, Destination, Origin, Unfinished, WholeFile};
+use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant, SystemTime};
 
-/// The communicators whose files are due at exit. A forked child starts with none.
-static DUE: PerProcess<Mutex<Vec<Arc<Files>>>> = PerProcess::new();
+/// A call that does not wait is first seen at one turn and shown at the next, so within 5 s.
+const PERIOD: Duration = Duration::from_secs(2);
+
+/// A forked child starts with no files.
+static WRITER: PerProcess<Writer> = PerProcess::new();
+
+/// The files that are due, and the thread that writes them while there are any.
+#[derive(Default)]
+struct Writer {
+    due: Mutex<Due>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Due {
+    files: Vec<Arc<Files>>,
+    thread: Option<JoinHandle<()>>,
+    /// Counts the threads that have been told to end.
+    generation: u64,
+}
 
 struct Files {
     counters: Arc<Counters>,
+    rank: Arc<RankState>,
     origin: Origin,
-    statistics: Option<Destination>,
-    timeline: Option<Destination>,
-    /// An exit waits here for a thread that is still writing.
-    written: Once,
+    /// `None` after the last time. An exit waits here for a thread that is still writing.
+    outputs: Mutex<Option<Outputs>>,
 }
 
-/// Writes one communicator's files when it is dropped, if they have not been.
+struct Outputs {
+    sightings: Sightings,
+    /// With the changes of the counters and the calls that it shows.
+    statistics: Option<Output<(u64, Vec<Unfinished>)>>,
+    timeline: Option<Output<Shown>>,
+}
+
+/// What a timeline's file shows.
+struct Shown {
+    changes: u64,
+    calls: Vec<Unfinished>,
+    /// The offsets of the times that grow, and their values.
+    offsets: Vec<u64>,
+    times: Vec<String>,
+}
+
+struct Output<T> {
+    variable: &'static Variable,
+    file: WholeFile,
+    shown: Option<T>,
+    has_warned: bool,
+}
+
+/// Writes one communicator's files for the last time when it is dropped, if it has not.
 pub(super) struct Recorder(Arc<Files>);
-
-fn patterns(settings: &Settings) -> [(&'static Variable, Option<&str>, &'static str); 2] {
-    [
-        (&STATS, settings.stats.as_deref(), "stats.json"),
-        (&TRACE, settings.trace.as_deref(), "trace.json"),
-    ]
-}
 
 /// Refuses a bad path before any peer is involved.
 pub(super) fn check(settings: &Settings) -> Result<()> {
-    patterns(settings)
-        .into_iter()
-        .try_for_each(|(variable, pattern, _)| Destination::check(variable, pattern.unwrap_or("")))
+    Destination::check(&STATS, settings.stats.as_deref().unwrap_or(""))?;
+    Destination::check(&TRACE, settings.trace.as_deref().unwrap_or(""))
+}
+
+impl<T> Output<T> {
+    fn new(
+        variable: &'static Variable,
+        pattern: &Option<String>,
+        default: &str,
+        origin: &Origin,
+    ) -> Result<Option<Self>> {
+        let Some(pattern) = pattern else { return Ok(None) };
+        let file = WholeFile::new(Destination::new(variable, pattern, default, origin)?);
+        Ok(Some(Self { variable, file, shown: None, has_warned: false }))
+    }
+
+    /// What is written to a stream cannot be taken back.
+    fn is_rewritable(&self) -> bool {
+        !self.file.destination.is_stream()
+    }
+
+    /// A file that cannot be written is no reason to fail a job that does its work.
+    fn save(&mut self, write: impl FnOnce(&mut WholeFile) -> io::Result<T>) {
+        let saved = os::file::without_write_signals(|| write(&mut self.file));
+        if let Err(error) = &saved
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            let path = self.file.destination.path().display();
+            emit!(Warn, "cannot write {path} ({}): {error}", self.variable.name);
+        }
+        self.shown = saved.ok();
+    }
 }
 
 impl Recorder {
@@ -48,70 +114,141 @@ impl Recorder {
         if settings.stats.is_none() && settings.trace.is_none() {
             return Ok(None);
         }
-        let rank_table = &executor.member().rank_table;
+        let rank = Arc::clone(executor.member());
         let origin = Origin {
             communicator: executor.name().into(),
-            id: format!("{:016x}", executor.member().context),
-            rank: rank_table.rank,
-            size: rank_table.members.len(),
+            id: format!("{:016x}", rank.context),
+            rank: rank.rank_table.rank,
+            size: rank.rank_table.members.len(),
             host: settings.hostid.clone().unwrap_or_else(os::host::name),
             pid: std::process::id(),
             started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
         };
-        let [statistics, timeline] = patterns(settings).map(|(variable, pattern, default)| {
-            pattern.map(|pattern| Destination::new(variable, pattern, default, &origin)).transpose()
-        });
-        let files = Arc::new(Files {
-            counters: executor.counters().clone(),
-            origin,
-            statistics: statistics?,
-            timeline: timeline?,
-            written: Once::new(),
-        });
+        let statistics = Output::new(&STATS, &settings.stats, "stats.json", &origin)?;
+        let timeline = Output::new(&TRACE, &settings.trace, "trace.json", &origin)?;
+        let needs_thread = statistics.iter().any(Output::is_rewritable)
+            || timeline.iter().any(Output::is_rewritable);
+        let outputs =
+            Mutex::new(Some(Outputs { sightings: Sightings::default(), statistics, timeline }));
+        let files =
+            Arc::new(Files { counters: executor.counters().clone(), rank, origin, outputs });
+        files.write(false);
         os::at_exit(write_all);
-        DUE.get().lock().push(files.clone());
+        let mut due = WRITER.get().due.lock();
+        due.files.push(files.clone());
+        if needs_thread && due.thread.is_none() {
+            let generation = due.generation;
+            let thread = os::spawn("collrs-files", move || keep_writing(generation));
+            due.thread =
+                thread.inspect_err(|error| emit!(Warn, "{error}; a kill may lose statistics")).ok();
+        }
         Ok(Some(Self(files)))
     }
 
+    /// Writes the files for the last time.
     pub fn write(&self) {
-        self.0.write();
+        self.0.write(true);
     }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
         self.write();
-        DUE.get().lock().retain(|files| !Arc::ptr_eq(files, &self.0));
+        let writer = WRITER.get();
+        let mut due = writer.due.lock();
+        due.files.retain(|files| !Arc::ptr_eq(files, &self.0));
+        if due.files.is_empty()
+            && let Some(thread) = due.thread.take()
+        {
+            due.generation += 1;
+            drop(due);
+            writer.changed.notify_all();
+            let _ = thread.join();
+        }
+    }
+}
+
+fn write_each(files: Vec<Arc<Files>>, is_last: bool) {
+    // No panic may cross into libc, or keep the other files from being written.
+    files
+        .into_iter()
+        .for_each(|files| drop(catch_unwind(AssertUnwindSafe(|| files.write(is_last)))));
+}
+
+fn keep_writing(generation: u64) {
+    let (writer, mut next) = (WRITER.get(), Instant::now() + PERIOD);
+    let mut due = writer.due.lock();
+    loop {
+        writer.changed.wait_while_until(&mut due, |due| due.generation == generation, next);
+        if due.generation != generation {
+            return;
+        }
+        let (files, start) = (due.files.clone(), Instant::now());
+        MutexGuard::unlocked(&mut due, || write_each(files, false));
+        // On a slow file system, it writes for at most half of the time.
+        next = start + PERIOD.max(2 * start.elapsed());
     }
 }
 
 extern "C" fn write_all() {
-    let due = DUE.get().lock().clone();
-    // No panic may cross into libc.
-    let write = std::panic::AssertUnwindSafe(|| due.iter().for_each(|files| files.write()));
-    drop(std::panic::catch_unwind(write));
-}
-
-/// A file that cannot be written is no reason to fail a job that has done its work.
-fn save(variable: &Variable, to: &Destination, write: impl FnOnce(File) -> io::Result<()>) {
-    if let Err(error) = os::file::without_write_signals(|| to.create().and_then(write)) {
-        emit!(Warn, "cannot write {} ({}): {error}", to.path().display(), variable.name);
-    }
+    let files = WRITER.get().due.lock().files.clone();
+    write_each(files, true);
 }
 
 impl Files {
-    fn write(&self) {
-        self.written.call_once_force(|_| {
-            if let Some(to) = &self.statistics {
-                let text = self.counters.snapshot().to_file(Some(&self.origin));
-                save(&STATS, to, |mut file| file.write_all(text.as_bytes()));
-            }
-            if let (Some(to), Some(timeline)) = (&self.timeline, self.counters.timeline()) {
-                save(&TRACE, to, |file| {
-                    let mut out = BufWriter::new(file);
-                    timeline.write(&mut out, &self.origin).and_then(|()| out.flush())
+    /// Unless it `is_last`, only what has changed is written.
+    fn write(&self, is_last: bool) {
+        let (mut guard, Self { counters, origin, .. }) = (self.outputs.lock(), self);
+        let Some(Outputs { sightings, statistics, timeline }) = guard.as_mut() else { return };
+        let now = Instant::now();
+        let (calls, go_on) = sightings.look(&self.rank, counters, now);
+        if let Some(output) = statistics.as_mut().filter(|it| is_last || it.is_rewritable()) {
+            let shown = (counters.changes(), calls.clone());
+            if is_last || output.shown.as_ref() != Some(&shown) {
+                let text = counters.snapshot().to_file(Some(origin), &calls);
+                output.save(|file| {
+                    file.write(&mut |out| out.write_all(text.as_bytes())).map(|()| shown)
                 });
             }
+        }
+        if let Some(output) = timeline.as_mut().filter(|it| is_last || it.is_rewritable())
+            && (is_last || !self.patch_timeline(output, &calls, go_on.then_some(now)))
+            && let Some(timeline) = counters.with_timeline(Clone::clone)
+        {
+            let (changes, times) = (timeline.changes(), timeline.growing_times(&calls, now));
+            let mut offsets = Vec::new();
+            output.save(|file| {
+                file.write(&mut |out| {
+                    timeline.write(out, origin, &calls, now).map(|it| offsets = it)
+                })?;
+                Ok(Shown { changes, calls, offsets, times })
+            });
+        }
+        guard.take_if(|_| is_last);
+    }
+
+    /// While a rank waits, only a few times of its timeline change, and those are written in place.
+    /// False if that does not do. There is no `now` once its calls have failed.
+    fn patch_timeline(
+        &self,
+        output: &mut Output<Shown>,
+        calls: &[Unfinished],
+        now: Option<Instant>,
+    ) -> bool {
+        let Some(shown) = output.shown.as_mut() else { return false };
+        let are_the_same =
+            shown.calls.iter().map(Unfinished::key).eq(calls.iter().map(Unfinished::key));
+        let times = self.counters.with_timeline(|timeline| {
+            let times = || now.map(|now| timeline.growing_times(calls, now));
+            (are_the_same && timeline.changes() == shown.changes).then(times)
         });
+        match times.flatten() {
+            Some(Some(times)) if times != shown.times => {
+                shown.times.clone_from(&times);
+                let pieces = shown.offsets.iter().copied().zip(times);
+                os::file::without_write_signals(|| output.file.patch(pieces)).is_ok()
+            }
+            same => same.is_some(),
+        }
     }
 }

@@ -9,6 +9,7 @@ pub mod protocol;
 mod simulator;
 
 pub use driver::{Attempts, Deadline, Events, GrowthId, Membership, RankState, RankTable};
+pub use driver::{WaitNote, name_of_socket, socket_name};
 pub use driver::{
     cancel, derive, enter, grow, init_by_id, init_by_launcher, interfaces, interrupt, solitary,
 };

@@ -55,6 +55,7 @@ pub fn drive(engine: &mut Engine, role: Role, done: impl Fn(&Engine) -> bool) {
             polls += 1;
             engine.endpoints.spin();
         } else if wait(engine, role) {
+            engine.end_wait();
             polls = 0;
         } else {
             return;
@@ -129,6 +130,7 @@ pub fn drive_all<E: DerefMut<Target = Engine>>(mut engines: Vec<E>, mut finished
         }
         polls += engines.len();
         if moved {
+            engines.iter_mut().filter(|_| idle.is_some()).for_each(|engine| engine.end_wait());
             (polls, idle) = (0, None);
         }
     }

@@ -1,6 +1,7 @@
 //! One rank's work in progress: its collectives in order, and its messages beside them.
 
 mod failure;
+mod waiting;
 
 use super::endpoints::Endpoints;
 use super::explain;

@@ -15,13 +15,9 @@ use std::time::Duration;
 /// The most calls that a message shows of a rank.
 const MOST_CALLS: usize = 4;
 
-fn numbered(call: Fingerprint) -> String {
-    format!("{} #{}", call.routine_name(), call.sequence())
-}
-
 /// Opens the message with the call and the communicator.
 pub fn during(shared: &SharedState, call: Option<Fingerprint>, error: Error) -> Error {
-    let call = call.map(|call| format!("{} ", numbered(call))).unwrap_or_default();
+    let call = call.map(|call| format!("{} ", call.title())).unwrap_or_default();
     error.context(format!("{call}on {:?}", shared.name))
 }
 
@@ -152,8 +148,8 @@ fn history(shared: &SharedState, rank: usize, until: u64) -> String {
     let calls = shared.member.report_of(rank).map(|report| report.calls).unwrap_or_default();
     let calls = &calls[..calls.partition_point(|call| call.sequence() <= until)];
     let show = |call: &Fingerprint| match call.elements() {
-        0 => numbered(*call),
-        count => format!("{} ({count} x {})", numbered(*call), call.type_name()),
+        0 => call.title(),
+        count => format!("{} ({count} x {})", call.title(), call.type_name()),
     };
     let shown: Vec<_> = calls[calls.len().saturating_sub(MOST_CALLS)..].iter().map(show).collect();
     if shown.len() < 2 {
@@ -227,8 +223,8 @@ pub fn lateness(
     let describe = |absence: &Absence| {
         let dated = absence.silent && rank_table.local_ranks[absence.rank].is_none();
         let last = match absence.last_call {
-            Some(call) if dated => format!(", whose last known call was {}", numbered(call)),
-            Some(call) => format!(", whose last call was {}", numbered(call)),
+            Some(call) if dated => format!(", whose last known call was {}", call.title()),
+            Some(call) => format!(", whose last call was {}", call.title()),
             None if dated || !absence.known => String::new(),
             None => ", which has made no collective call".into(),
         };

@@ -72,11 +72,18 @@ pub struct FailureDetector {
     pub notified: bool,
     /// The messages that the last inspection gave up on, by their peers.
     pub stranded: Vec<(Option<usize>, Error)>,
+    /// When a wait was last noted for queries, and whether that note stands.
+    pub noted: Option<Instant>,
+    pub has_note: bool,
+    warn_interval: Option<Duration>,
+    /// The start of the wait that has been warned of, and lacks the job's verdict.
+    lacks_verdict: Option<Instant>,
 }
 
 impl FailureDetector {
     pub fn new(warn_interval: Option<Duration>) -> Self {
-        Self { detector: Detector::new(warn_interval), doomed_from: u64::MAX, ..Self::default() }
+        let detector = Detector::new(warn_interval);
+        Self { detector, warn_interval, doomed_from: u64::MAX, ..Self::default() }
     }
 
     pub fn learn(&mut self, shared: &SharedState, events: &Events) {
@@ -120,6 +127,12 @@ impl FailureDetector {
         let inspection = self.detector.inspect(&situation, since);
         if inspection.beats {
             member.status_block().beat();
+            if self.lacks_verdict == Some(since)
+                && let Some(verdict) = member.take_verdict()
+            {
+                verdict.inspect(|verdict| emit!(Warn, "{verdict}"));
+                self.lacks_verdict = None;
+            }
         }
         inspection.answer.into_iter().for_each(|absent| shared.inquiry.answer(absent));
         let word = |cause, call| match cause {
@@ -143,6 +156,11 @@ impl FailureDetector {
                     return Err(late);
                 }
                 emit!(Warn, "{late}");
+                // The last verdict is logged first, however short the interval is.
+                if self.lacks_verdict.replace(since) == Some(since) {
+                    member.take_verdict().flatten().inspect(|verdict| emit!(Warn, "{verdict}"));
+                }
+                member.want_verdict(self.warn_interval.unwrap_or_default());
                 Ok(now)
             }
         }

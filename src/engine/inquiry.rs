@@ -14,11 +14,24 @@ struct Questions {
     askers: usize,
     answers: u64,
     absent: Vec<usize>,
+    /// The threads that wait for all requests.
+    draining: usize,
 }
 
 impl Inquiry {
     pub fn is_open(&self) -> bool {
         self.0.lock().askers > 0
+    }
+
+    /// Runs `wait`, which returns when all requests have finished.
+    pub fn draining(&self, wait: impl FnOnce()) {
+        self.0.lock().draining += 1;
+        wait();
+        self.0.lock().draining -= 1;
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.0.lock().draining > 0
     }
 
     pub fn answer(&self, absent: Vec<usize>) {

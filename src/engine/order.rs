@@ -100,6 +100,13 @@ impl Order {
         self.entries.is_empty()
     }
 
+    /// Of the first and the last `most` batches, the numbers of those that a thread waits for.
+    pub fn awaited(&self, most: usize) -> Vec<u64> {
+        let last = self.entries.iter().skip(most.max(self.entries.len().saturating_sub(most)));
+        let entries = self.entries.iter().take(most).chain(last);
+        entries.filter(|(_, it)| it.completion.is_awaited()).map(|(number, _)| *number).collect()
+    }
+
     pub fn add(&mut self, Batch { works, completion }: Batch, ranks: usize) {
         let accesses = works.iter().flat_map(|work| {
             let touches = work.touches(ranks).into_iter();

@@ -355,15 +355,16 @@ impl Executor {
     /// Returns when the work that has been queued is finished.
     pub fn finish_requests(&self) {
         // Acquires the release in `SharedState::batch_done`.
-        if self.shared.queued.load(Acquire) > 0
-            && let Some(mut engine) = self.hold()
-        {
-            finish_queued(&mut engine, Role::Caller);
+        if self.shared.queued.load(Acquire) > 0 {
+            self.shared.inquiry.draining(|| {
+                self.hold().iter_mut().for_each(|engine| finish_queued(engine, Role::Caller))
+            });
         }
     }
 
     /// Finishes the queued work, and tells the peers that no more will come.
     pub fn finalize(&self) {
+        self.finish_requests();
         let Some(mut engine) = self.hold() else { return };
         finish_queued(&mut engine, Role::Caller);
         self.shared.member.status_block().depart(false);

@@ -24,6 +24,9 @@ struct State {
     parts: usize,
     error: Option<Error>,
     callbacks: Vec<Callback>,
+    /// The threads that sleep until the end, and for how many more looks a test counts as a wait.
+    sleepers: u32,
+    tested: u8,
 }
 
 /// The end of a group that was started without waiting.
@@ -41,7 +44,13 @@ impl State {
 impl Completion {
     pub(super) fn new(parts: usize) -> Arc<Self> {
         Arc::new(Self {
-            state: Mutex::new(State { parts, error: None, callbacks: Vec::new() }),
+            state: Mutex::new(State {
+                parts,
+                error: None,
+                callbacks: Vec::new(),
+                sleepers: 0,
+                tested: 0,
+            }),
             finished: Condvar::default(),
         })
     }
@@ -70,13 +79,24 @@ impl Completion {
         let unfinished = |state: &mut State| state.parts > 0;
         let deadline = |limit| Instant::now().checked_add(limit);
         if state.parts == 0 || limit == Some(Duration::ZERO) {
+            state.tested = 3;
             return (state.parts == 0).then(|| state.result());
         }
+        state.sleepers += 1;
         match limit.and_then(deadline) {
             Some(deadline) => self.finished.wait_while_until(&mut state, unfinished, deadline),
             None => self.finished.wait_while(&mut state, unfinished),
         }
+        (state.sleepers, state.tested) = (state.sleepers - 1, 3);
         (state.parts == 0).then(|| state.result())
+    }
+
+    /// Whether a thread waits for it, or has tested it since one of the last few of these looks.
+    pub(super) fn is_awaited(&self) -> bool {
+        let mut state = self.state.lock();
+        let was_tested = state.tested > 0;
+        state.tested = state.tested.saturating_sub(1);
+        was_tested || state.sleepers > 0
     }
 
     /// Runs `callback` at the end. Callbacks run one at a time on a thread of their own, which

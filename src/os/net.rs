@@ -1,7 +1,7 @@
 //! Non-blocking sockets that raise no SIGPIPE and pass through neither fork nor exec.
 
 use super::fork::Private;
-use super::sandbox;
+use super::{file, sandbox};
 use rustix::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
@@ -135,11 +135,48 @@ pub fn is_unacknowledged(socket: &Socket) -> bool {
     queued > 0 || probes > 0
 }
 
+/// Who runs the other end of a Unix socket.
+pub struct Credentials {
+    /// `None` in a PID namespace that this process cannot see into.
+    pub pid: Option<u32>,
+    pub uid: u32,
+}
+
+pub fn peer_credentials(socket: &Socket) -> Option<Credentials> {
+    (option(socket, libc::SO_DOMAIN) == Some([libc::AF_UNIX])).then_some(())?;
+    let [pid, uid, _gid] = option(socket, libc::SO_PEERCRED)?;
+    Some(Credentials { pid: (pid > 0).then_some(pid as u32), uid: uid as u32 })
+}
+
 /// Whether this is a Unix socket, and our user runs its other end.
 pub fn is_same_user(socket: &Socket) -> bool {
-    option(socket, libc::SO_DOMAIN) == Some([libc::AF_UNIX])
-        && option(socket, libc::SO_PEERCRED)
-            .is_some_and(|[_pid, uid, _gid]| uid as u32 == process::geteuid().as_raw())
+    peer_credentials(socket).is_some_and(|peer| peer.uid == process::geteuid().as_raw())
+}
+
+/// In a user namespace, every user that it does not map shows as this one.
+const OVERFLOW_UID: u32 = 65534;
+
+/// Whether a user that the kernel has named is ours for certain.
+pub fn is_own_user(uid: u32) -> bool {
+    let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    uid == process::geteuid().as_raw()
+        && (uid != OVERFLOW_UID || file::read_to_string("/proc/self/uid_map").is_ok_and(maps_all))
+}
+
+pub fn is_user_or_root(socket: &Socket) -> bool {
+    peer_credentials(socket).is_some_and(|peer| peer.uid == 0 || is_own_user(peer.uid))
+}
+
+/// Reads `expected` if that is what has come, and otherwise nothing. `None` if nothing has.
+pub fn take_if(socket: &Socket, expected: &[u8]) -> Option<bool> {
+    let mut bytes = vec![0; expected.len()];
+    match retry_on_intr(|| net::recv(socket, &mut bytes[..], RecvFlags::PEEK)) {
+        Err(Errno::AGAIN) => None,
+        Ok((read, _)) if bytes[..read] == *expected => {
+            Some(net::recv(socket, &mut bytes[..], RecvFlags::empty()).is_ok())
+        }
+        _ => Some(false),
+    }
 }
 
 /// A descriptor that turns readable when the process at the other end of a Unix socket ends. It

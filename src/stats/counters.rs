@@ -31,6 +31,8 @@ struct Counted {
 
 struct Books {
     on: bool,
+    /// Counts the changes of the sums.
+    changes: u64,
     sums: Sums,
     series: Vec<Counted>,
     /// For work that has no series.
@@ -58,6 +60,7 @@ impl Books {
             // A call that raced with a restart may have lost its place as the greatest.
             let max = now.max.clamp(value.div_ceil(count), value);
             self.sums.add(entry, Statistic { count, value, max });
+            self.changes += 1;
         }
     }
 
@@ -71,6 +74,7 @@ impl Counters {
     pub fn new(transports: Vec<&'static str>, algorithms: Algorithms, tracing: bool) -> Self {
         let books = Books {
             on: true,
+            changes: 0,
             sums: Sums::new(transports),
             series: Vec::new(),
             spare: Entry::new(Routine::SendRecv),
@@ -98,12 +102,14 @@ impl Counters {
 
     /// Counts the work that `fill` gives.
     pub fn record(&self, routine: Routine, fill: impl FnOnce(&mut Entry)) {
-        let Books { on: true, sums, spare: entry, timeline, .. } = &mut *self.books.lock() else {
+        let Books { on: true, changes, sums, spare: entry, timeline, .. } = &mut *self.books.lock()
+        else {
             return;
         };
         entry.clear(routine);
         fill(entry);
         sums.add(entry, ONCE);
+        *changes += 1;
         if let Some(timeline) = timeline.as_mut().filter(|_| routine != Routine::SendRecv) {
             timeline.progress(entry);
         }
@@ -169,6 +175,7 @@ impl Counters {
         let mut books = self.books.lock();
         if books.on {
             books.sums.wait(peers, before, more);
+            books.changes += 1;
         }
         if let Some(timeline) = books.timeline() {
             timeline.wait(peers, before, more);
@@ -179,6 +186,7 @@ impl Counters {
     pub fn add(&self, name: &str, value: u64) -> Result<()> {
         let mut books = self.books.lock();
         let on = books.on;
+        books.changes += 1;
         books.sums.named(name)?.add(value, if on { ONCE } else { Statistic::default() });
         Ok(())
     }
@@ -195,8 +203,15 @@ impl Counters {
         sums.into_statistics((self.algorithms)())
     }
 
+    /// As [`Sums::summary`].
+    pub fn summary(&self) -> ([u64; 3], Vec<u64>) {
+        self.settled(false).sums.summary()
+    }
+
     pub fn reset(&self) {
-        self.settled(true).sums.reset();
+        let mut books = self.settled(true);
+        books.sums.reset();
+        books.changes += 1;
     }
 
     pub fn switch(&self, on: bool) {
@@ -207,7 +222,13 @@ impl Counters {
         books.on = on;
     }
 
-    pub fn timeline(&self) -> Option<Timeline> {
-        self.books.lock().timeline.clone()
+    /// A number that differs once a snapshot would.
+    pub fn changes(&self) -> u64 {
+        self.settled(false).changes
+    }
+
+    /// Calls wait for `look`.
+    pub fn with_timeline<T>(&self, look: impl FnOnce(&Timeline) -> T) -> Option<T> {
+        self.books.lock().timeline.as_ref().map(look)
     }
 }

@@ -26,6 +26,29 @@ pub struct Origin {
     pub started: u64,
 }
 
+/// A call that had lasted for long when a file was written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unfinished {
+    pub call: String,
+    /// Of a collective.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sequence: Option<u64>,
+    /// Of a send or a receive. One from any rank has no peer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tag: Option<u32>,
+    /// At least this long.
+    pub nanoseconds: u64,
+}
+
+impl Unfinished {
+    /// All but its time.
+    pub fn key(&self) -> (&str, Option<u64>, Option<u32>, Option<u32>) {
+        (&self.call, self.sequence, self.peer, self.tag)
+    }
+}
+
 /// Read before the rest, which another version may lay out differently.
 #[derive(Deserialize)]
 #[serde(expecting = "an object with a version and statistics")]
@@ -38,6 +61,8 @@ struct Heading {
 #[derive(Deserialize)]
 pub(super) struct Document {
     pub origin: Option<Origin>,
+    #[serde(default)]
+    pub unfinished: Vec<Unfinished>,
     #[serde(deserialize_with = "distinct_names")]
     pub statistics: Statistics,
 }
@@ -114,12 +139,14 @@ fn json(value: &impl Serialize) -> String {
 
 impl Statistics {
     /// One statistic a line, so that `grep` and `diff` work.
-    pub(crate) fn to_file(&self, origin: Option<&Origin>) -> String {
+    pub(crate) fn to_file(&self, origin: Option<&Origin>, unfinished: &[Unfinished]) -> String {
         let origin = origin.map(|origin| format!("\"origin\": {},\n", json(origin)));
+        let calls =
+            (!unfinished.is_empty()).then(|| format!("\"unfinished\": {},\n", json(&unfinished)));
         let line = |(name, statistic)| format!("\n  {}: {}", json(&name), json(&statistic));
         format!(
             "{{\"version\": {VERSION},\n{}\"statistics\": {{{}\n}}}}\n",
-            origin.unwrap_or_default(),
+            origin.unwrap_or_default() + &calls.unwrap_or_default(),
             self.iter().map(line).collect::<Vec<_>>().join(",")
         )
     }

@@ -1,6 +1,6 @@
 //! The files of many ranks, merged: the totals, who sent to whom, and who was waited for.
 
-use super::file::{self, Origin};
+use super::file::{self, Origin, Unfinished};
 use super::names::Name;
 use super::report::{bytes, printable, table, time};
 use super::snapshot::Statistics;
@@ -19,6 +19,7 @@ const NOTICEABLE_NANOSECONDS: u64 = 10_000_000;
 struct Rank {
     host: String,
     waited: u64,
+    unfinished: Vec<Unfinished>,
 }
 
 #[derive(Default)]
@@ -60,7 +61,7 @@ impl JobStatistics {
     pub fn add(&mut self, source: &str, text: &str) -> Result<()> {
         let documents =
             file::read(text).map_err(|error| Error::argument(format!("{source} {error}")))?;
-        for file::Document { origin, statistics } in documents {
+        for file::Document { origin, unfinished, statistics } in documents {
             match origin {
                 None => self.anonymous += 1,
                 Some(origin) => {
@@ -71,7 +72,11 @@ impl JobStatistics {
                         )));
                     }
                     let key = (origin.communicator.clone(), origin.id.clone(), origin.size);
-                    self.communicators.entry(key).or_default().add(&origin, &statistics);
+                    self.communicators.entry(key).or_default().add(
+                        &origin,
+                        unfinished,
+                        &statistics,
+                    );
                 }
             }
             self.merged.merge(&statistics);
@@ -104,6 +109,11 @@ impl JobStatistics {
     }
 }
 
+/// How late a straggler is at the least, beside the longest waiting of any rank and the latest rank.
+pub fn least_straggler(longest: u64, latest: u64) -> u64 {
+    NOTICEABLE_NANOSECONDS.max(longest / 4).max(latest / 2)
+}
+
 /// Either end's file will do, if the other is missing.
 fn moved(counted: &[u64; 2]) -> u64 {
     counted[0].max(counted[1])
@@ -114,11 +124,11 @@ fn grow(sum: &mut u64, more: u64) {
 }
 
 impl Communicator {
-    fn add(&mut self, origin: &Origin, statistics: &Statistics) {
+    fn add(&mut self, origin: &Origin, unfinished: Vec<Unfinished>, statistics: &Statistics) {
         let Origin { rank, size, .. } = *origin;
         self.size = size;
         let own = self.ranks.entry(rank).or_default();
-        own.host = printable(&origin.host);
+        (own.host, own.unfinished) = (printable(&origin.host), unfinished);
         for (name, statistic) in statistics.built_in().filter(|(_, it)| it.value > 0) {
             let sum = match name {
                 Name::Wait => &mut own.waited,
@@ -139,6 +149,30 @@ impl Communicator {
     /// A rank that only passes a delay on waits as long as it is waited for, so it is not late.
     fn lateness(&self, rank: usize) -> u64 {
         self.waited_for(rank).saturating_sub(self.ranks.get(&rank).map_or(0, |own| own.waited))
+    }
+
+    /// The calls that ranks were in when their files were last written. Ranks that are alike share a line.
+    fn show_unfinished(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut calls = BTreeMap::<_, (BTreeSet<usize>, u64)>::new();
+        for (rank, own) in &self.ranks {
+            for call in &own.unfinished {
+                let (ranks, longest) = calls.entry(call.key()).or_default();
+                ranks.insert(*rank);
+                *longest = call.nanoseconds.max(*longest);
+            }
+        }
+        for ((call, sequence, peer, _), (ranks, longest)) in calls.into_iter().take(SHOWN) {
+            let sequence = sequence.map(|number| format!(" #{number}")).unwrap_or_default();
+            let peer = peer.map(|peer| format!(" with rank {peer}")).unwrap_or_default();
+            let named = Vec::from_iter(ranks.iter().take(SHOWN).map(usize::to_string)).join(", ");
+            let more = if ranks.len() > SHOWN { ", ..." } else { "" };
+            let (call, lasted) = (printable(call), time(longest));
+            writeln!(
+                f,
+                "unfinished after {lasted}: {call}{sequence}{peer}, on rank {named}{more}"
+            )?;
+        }
+        Ok(())
     }
 
     fn show_traffic(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -195,7 +229,7 @@ impl Communicator {
         table(f, &heading, ranks.iter().take(SHOWN).map(row))?;
 
         let longest = self.ranks.values().map(|rank| rank.waited).max().unwrap_or(0);
-        let least = NOTICEABLE_NANOSECONDS.max(longest / 4).max(self.lateness(ranks[0]) / 2);
+        let least = least_straggler(longest, self.lateness(ranks[0]));
         ranks.retain(|rank| self.lateness(*rank) >= least);
         writeln!(f)?;
         for &rank in ranks.iter().take(SHOWN) {
@@ -219,6 +253,7 @@ impl fmt::Display for JobStatistics {
                 let more = if size - ranks.len() > SHOWN { ", ..." } else { "" };
                 writeln!(f, "no file for rank {}{more}", missing.join(", "))?;
             }
+            communicator.show_unfinished(f)?;
             if *size > 1 {
                 communicator.show_traffic(f)?;
                 communicator.show_waits(f)?;

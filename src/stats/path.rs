@@ -5,8 +5,8 @@ use crate::config::Variable;
 use crate::error::{Error, Result};
 use crate::os::file;
 use rustix::stdio;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 
 /// All ranks may append to these.
@@ -79,25 +79,29 @@ impl Destination {
         &self.0
     }
 
-    /// Makes the file, and its folder. If the name is taken, it gets `-2`, `-3` and so on.
-    pub fn create(&self) -> io::Result<File> {
+    #[cfg(test)]
+    pub(super) fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    /// The names to try in turn: its own, and then with `-2`, `-3` and so on.
+    pub(super) fn names(&self) -> impl Iterator<Item = PathBuf> {
+        let others = (2_u64..).map(|number| with_suffix(&self.0, &format!("-{number}")));
+        std::iter::once(self.0.clone()).chain(others)
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.0.to_str().is_some_and(|path| STREAMS.contains(&path))
+    }
+
+    pub(super) fn open_stream(&self) -> Option<io::Result<File>> {
         // Opened by its name, a stream would have an offset of its own, and the program's output
         // would overwrite ours.
         let copy = |stream| Ok(rustix::io::fcntl_dupfd_cloexec(stream, 3)?.into());
-        match self.0.to_str() {
-            Some("/dev/stdout") => return copy(stdio::stdout()),
-            Some("/dev/stderr") => return copy(stdio::stderr()),
-            Some("/dev/null") => return file::open(File::options().write(true), &self.0),
-            _ => {}
-        }
-        self.0.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let (mut path, mut number) = (self.0.clone(), 1u64);
-        loop {
-            match file::open(File::options().write(true).create_new(true), &path) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => number += 1,
-                other => return other,
-            }
-            path = with_suffix(&self.0, &format!("-{number}"));
-        }
+        self.is_stream().then(|| match self.0.to_str() {
+            Some("/dev/stdout") => copy(stdio::stdout()),
+            Some("/dev/stderr") => copy(stdio::stderr()),
+            _ => file::open(File::options().write(true), &self.0),
+        })
     }
 }

@@ -7,9 +7,12 @@ use crate::units;
 use comfy_table::{CellAlignment, ColumnConstraint, Table, Width, presets};
 use std::collections::BTreeSet;
 use std::fmt;
+use std::ops::RangeInclusive;
 
 /// A longer cell wraps.
 const WIDEST: u16 = 256;
+/// Line separators, and the characters that change the direction of what follows.
+const STEERS_TEXT: [RangeInclusive<char>; 2] = ['\u{2028}'..='\u{202e}', '\u{2066}'..='\u{2069}'];
 
 pub(super) fn bytes(value: u64) -> String {
     format!("{:.2}", units::bytes(value))
@@ -20,14 +23,19 @@ pub(super) fn time(nanoseconds: u64) -> String {
 }
 
 /// Text from a user or a file, without the characters that would break a line or steer a terminal.
-pub(super) fn printable(text: &str) -> String {
-    let show =
-        |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
+pub fn printable(text: &str) -> String {
+    let show = |c: char| {
+        if c.is_control() || STEERS_TEXT.iter().any(|it| it.contains(&c)) {
+            c.escape_default().collect()
+        } else {
+            String::from(c)
+        }
+    };
     text.chars().map(show).collect()
 }
 
 /// A blank line and aligned columns, unless there are no rows.
-pub(super) fn table(
+pub fn table(
     f: &mut fmt::Formatter,
     heading: &[impl ToString],
     rows: impl IntoIterator<Item = Vec<String>>,

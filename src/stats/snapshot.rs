@@ -100,7 +100,7 @@ impl Statistics {
 
     /// `{"version": 1, "statistics": {NAME: {"count", "value", "max"}}}`, with exact integers.
     pub fn to_json(&self) -> String {
-        self.to_file(None)
+        self.to_file(None, &[])
     }
 
     /// What one rank gives to a merge: all but the idle peers, whose names every rank has.

@@ -102,6 +102,15 @@ impl Sums {
         Ok(self.named.get_mut(name).expect("the name is there"))
     }
 
+    /// The calls, the bytes sent and the nanoseconds waited; and those for each peer.
+    pub fn summary(&self) -> ([u64; 3], Vec<u64>) {
+        let sum = |part: fn(&OfRoutine) -> u64| {
+            self.routines.iter().map(part).fold(0, u64::saturating_add)
+        };
+        let waits = self.peers.iter().map(|peer| peer.wait.value).collect();
+        ([sum(|it| it.calls.count), sum(|it| it.payload[0].value), self.wait.value], waits)
+    }
+
     /// Zeroes every statistic, and keeps its name.
     pub fn reset(&mut self) {
         let zero = Statistic::default();

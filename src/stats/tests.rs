@@ -96,7 +96,8 @@ fn a_timeline_keeps_the_latest_events_and_the_running_call() {
     let (communicator, id, host) = ("world".into(), "0".into(), "left".into());
     let origin = Origin { communicator, id, rank: 0, size: 3, host, pid: 1, started: 0 };
     let mut text = Vec::new();
-    counters.timeline().unwrap().write(&mut text, &origin).unwrap();
+    let now = std::time::Instant::now();
+    counters.with_timeline(|it| it.write(&mut text, &origin, &[], now)).unwrap().unwrap();
     let trace: Value = serde_json::from_slice(&text).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
     assert_eq!((events.len(), &trace["otherData"]["dropped"]), (1 + 65_536 + 1, &4.into()));

@@ -1,9 +1,10 @@
 //! The most recent calls, messages and waits of one rank, in the Trace Event Format.
 
 use super::entry::Entry;
-use super::file::Origin;
-use serde_json::{Value, json};
+use super::file::{Origin, Unfinished};
+use serde_json::json;
 use std::collections::VecDeque;
+use std::fmt::{self, Write as _};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::time::{Duration, Instant, SystemTime};
@@ -16,6 +17,9 @@ const NAMED_PEERS: usize = 4;
 /// from a multiple of this, about 12 days, which ranks that start together share.
 const EPOCH_SECONDS: u64 = 1 << 20;
 const VERSION: u32 = 1;
+/// A time that may grow has room for any number, and lies within so many aligned bytes.
+const WIDTH: usize = 21;
+const ALIGNMENT: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 struct Call {
@@ -31,8 +35,17 @@ struct Call {
 #[derive(Clone, Copy, PartialEq)]
 enum What {
     Call(Call),
-    Message { peer: Option<usize>, received: bool, bytes: u64 },
-    Wait { first: [u32; NAMED_PEERS], peers: usize },
+    Message {
+        peer: Option<usize>,
+        received: bool,
+        bytes: u64,
+    },
+    Wait {
+        first: [u32; NAMED_PEERS],
+        peers: usize,
+    },
+    /// A call that is no collective, and has not finished.
+    Other,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +63,7 @@ pub struct Timeline {
     epoch: u64,
     events: VecDeque<Event>,
     dropped: u64,
+    changes: u64,
     running: Option<(Instant, Call)>,
 }
 
@@ -58,7 +72,7 @@ impl Timeline {
         let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let epoch = wall.as_secs() / EPOCH_SECONDS * EPOCH_SECONDS;
         let origin = (Instant::now(), wall - Duration::from_secs(epoch));
-        Self { origin, epoch, events: VecDeque::new(), dropped: 0, running: None }
+        Self { origin, epoch, events: VecDeque::new(), dropped: 0, changes: 0, running: None }
     }
 
     /// Adds an event that ends now.
@@ -67,17 +81,18 @@ impl Timeline {
             self.events.pop_front();
             self.dropped += 1;
         }
+        self.changes += 1;
         self.events.push_back(Event { start, end: Instant::now(), what });
     }
 
     pub(super) fn begin(&mut self, routine: &'static str, sequence: u64) {
         let call = Call { routine, sequence, algorithm: None, payload: [0; 2], bytes: None };
-        self.running = Some((Instant::now(), call));
+        (self.running, self.changes) = (Some((Instant::now(), call)), self.changes + 1);
     }
 
     /// Forgets the running collective, whose end will not be told.
     pub(super) fn pause(&mut self) {
-        self.running = None;
+        (self.running, self.changes) = (None, self.changes + 1);
     }
 
     /// Adds to the running collective, and ends it if `entry` does.
@@ -124,71 +139,183 @@ impl Timeline {
         (self.origin.1 + at.saturating_duration_since(self.origin.0)).as_nanos() as u64
     }
 
-    /// The records of one event. Messages overlap, so each is an asynchronous pair.
-    fn records(&self, event: &Event, id: String, rank: usize) -> Vec<Value> {
-        let (start, end) = (self.nanos(event.start), self.nanos(event.end));
-        let [start, end, duration] = [start, end, end - start].map(|nanos| nanos as f64 / 1e3);
-        let slice = |name: &str, category: &str, args: Value| {
-            vec![json!({
-                "ph": "X", "name": name, "cat": category, "ts": start, "dur": duration,
-                "args": args,
-            })]
-        };
-        match event.what {
-            What::Call(Call { routine, sequence, algorithm, payload, bytes }) => {
-                let mut args = json!({ "sequence": sequence, "finished": bytes.is_some() });
-                if let Some(bytes) = bytes {
-                    args["bytes"] = bytes.into();
-                    (args["sent"], args["received"]) = (payload[0].into(), payload[1].into());
-                }
-                if let Some(algorithm) = algorithm {
-                    args["algorithm"] = algorithm.into();
-                }
-                slice(routine, "collective", args)
-            }
-            What::Wait { first, peers } => {
-                let args = json!({ "ranks": first[..peers.min(NAMED_PEERS)], "peers": peers });
-                slice("wait", "wait", args)
-            }
-            What::Message { peer, received, bytes } => {
-                let name = if received { "recv" } else { "send" };
-                let mark = |phase: &str, ts: f64| json!({ "ph": phase, "name": name, "cat": "message", "id": id, "ts": ts });
-                let mut begin = mark("b", start);
-                begin["args"] = json!({ "peer": peer.unwrap_or(rank), "bytes": bytes });
-                vec![begin, mark("e", end)]
-            }
-        }
+    /// A number that differs once there are other events, and not only longer ones.
+    pub fn changes(&self) -> u64 {
+        self.changes
     }
 
-    pub fn write(&self, out: &mut impl Write, origin: &Origin) -> io::Result<()> {
+    /// The events that may grow: the running collective, the other `calls`, and the last wait.
+    fn growing<'a>(
+        &'a self,
+        calls: &'a [Unfinished],
+        now: Instant,
+    ) -> Vec<(Event, Option<&'a Unfinished>)> {
+        let running = self
+            .running
+            .map(|(start, call)| (Event { start, end: now, what: What::Call(call) }, None));
+        let other = |call: &'a Unfinished| {
+            let start =
+                now.checked_sub(Duration::from_nanos(call.nanoseconds)).unwrap_or(self.origin.0);
+            (Event { start, end: now, what: What::Other }, Some(call))
+        };
+        let others = calls.iter().filter(|call| call.sequence.is_none()).map(other);
+        let wait = self.events.back().filter(|last| matches!(last.what, What::Wait { .. }));
+        running.into_iter().chain(others).chain(wait.map(|wait| (*wait, None))).collect()
+    }
+
+    /// A slice's duration, or the end of an asynchronous one.
+    fn last_time(&self, event: &Event) -> Micros {
+        let is_slice = matches!(event.what, What::Call(_) | What::Wait { .. });
+        let start = if is_slice { self.nanos(event.start) } else { 0 };
+        Micros(self.nanos(event.end).saturating_sub(start))
+    }
+
+    /// The text for each offset that [`write`](Self::write) has given.
+    pub fn growing_times(&self, calls: &[Unfinished], now: Instant) -> Vec<String> {
+        let text =
+            |(event, _): &(Event, _)| format!("{:>WIDTH$}", self.last_time(event).to_string());
+        self.growing(calls, now).iter().map(text).collect()
+    }
+
+    /// The records of one event, up to their last time. Messages overlap, so each is an asynchronous
+    /// pair. All names are collrs's own, and need no escapes.
+    fn open_records(
+        &self,
+        text: &mut String,
+        (event, other): &(Event, Option<&Unfinished>),
+        track: &Track,
+        number: usize,
+    ) -> fmt::Result {
+        let (Track { ids, number: id, rank }, start) = (track, Micros(self.nanos(event.start)));
+        let pair = |text: &mut String, name: &str, category: &str, args: fmt::Arguments| {
+            let both = format_args!(
+                "{ids},\"name\":\"{name}\",\"cat\":\"{category}\",\"id\":\"{id}.{number}\""
+            );
+            write!(
+                text,
+                ",\n{{\"ph\":\"b\",{both},\"args\":{{{args}}},\"ts\":{start}}},\n{{\"ph\":\"e\",{both},\"ts\":"
+            )
+        };
+        match (event.what, other) {
+            (What::Call(Call { routine, sequence, algorithm, payload, bytes }), _) => {
+                write!(
+                    text,
+                    ",\n{{\"ph\":\"X\",{ids},\"name\":\"{routine}\",\"cat\":\"collective\","
+                )?;
+                write!(
+                    text,
+                    "\"args\":{{\"sequence\":{sequence},\"finished\":{}",
+                    bytes.is_some()
+                )?;
+                if let (Some(bytes), [sent, received]) = (bytes, payload) {
+                    write!(text, ",\"bytes\":{bytes},\"sent\":{sent},\"received\":{received}")?;
+                }
+                algorithm.map_or(Ok(()), |name| write!(text, ",\"algorithm\":\"{name}\""))?;
+            }
+            (What::Wait { first, peers }, _) => {
+                write!(text, ",\n{{\"ph\":\"X\",{ids},\"name\":\"wait\",\"cat\":\"wait\",")?;
+                write!(
+                    text,
+                    "\"args\":{{\"ranks\":{:?},\"peers\":{peers}",
+                    &first[..peers.min(NAMED_PEERS)]
+                )?;
+            }
+            (What::Message { peer, received, bytes }, _) => {
+                let (name, peer) = (if received { "recv" } else { "send" }, peer.unwrap_or(*rank));
+                return pair(
+                    text,
+                    name,
+                    "message",
+                    format_args!("\"peer\":{peer},\"bytes\":{bytes}"),
+                );
+            }
+            (What::Other, Some(Unfinished { call, peer, tag: Some(tag), .. })) => {
+                let peer = json!(peer);
+                return pair(
+                    text,
+                    call,
+                    "message",
+                    format_args!("\"peer\":{peer},\"tag\":{tag},\"finished\":false"),
+                );
+            }
+            (What::Other, other) => {
+                let name = other.map_or("", |other| &other.call);
+                return pair(text, name, "membership", format_args!("\"finished\":false"));
+            }
+        }
+        write!(text, "}},\"ts\":{start},\"dur\":")
+    }
+
+    /// Writes the file as of `now`, with the unfinished `calls`. Gives the offsets of the times that
+    /// may grow, none of which crosses a page.
+    pub fn write(
+        &self,
+        out: &mut impl Write,
+        origin: &Origin,
+        calls: &[Unfinished],
+        now: Instant,
+    ) -> io::Result<Vec<u64>> {
         let Origin { rank, communicator, host, pid, id, .. } = origin;
         let title = format!("{communicator}: rank {rank} ({host}, pid {pid})");
         // Each rank of each communicator is a process of its own, so that files can be joined.
         let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((id, communicator));
-        let track = ((hash as u32 % 0x3fff + 1) << 16) + *rank as u32;
+        let number = ((hash as u32 % 0x3fff + 1) << 16) + *rank as u32;
+        let track =
+            Track { ids: format!("\"pid\":{number},\"tid\":{number}"), number, rank: *rank };
         let label = json!({
-            "ph": "M", "name": "process_name", "pid": track, "tid": track,
+            "ph": "M", "name": "process_name", "pid": number, "tid": number,
             "args": { "name": title },
         });
         let about = json!({
             "version": VERSION, "dropped": self.dropped, "epoch": self.epoch, "origin": origin,
         });
-        write!(
-            out,
+        let mut text = format!(
             "{{\"otherData\":{about},\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{label}"
-        )?;
-        let end = Instant::now();
-        let running =
-            self.running.map(|(start, call)| Event { start, end, what: What::Call(call) });
-        let mut events: Vec<_> = self.events.iter().chain(&running).collect();
+        );
+        let (growing, times) = (self.growing(calls, now), self.growing_times(calls, now));
+        let has_last = growing.last().is_some_and(|it| matches!(it.0.what, What::Wait { .. }));
+        let settled = self.events.iter().take(self.events.len() - usize::from(has_last));
+        let all = growing
+            .iter()
+            .map(|(event, other)| (event, *other))
+            .chain(settled.map(|it| (it, None)));
+        let mut all = Vec::from_iter(all.enumerate());
         // A call comes before the waits within it.
-        events.sort_by_key(|event| (event.start, std::cmp::Reverse(event.end)));
-        for (number, event) in events.into_iter().enumerate() {
-            for mut record in self.records(event, format!("{track}.{number}"), *rank) {
-                (record["pid"], record["tid"]) = (track.into(), track.into());
-                write!(out, ",\n{record}")?;
+        all.sort_by_key(|(_, (event, _))| (event.start, std::cmp::Reverse(event.end)));
+        let (mut offsets, mut written) = (vec![0; growing.len()], 0);
+        for (number, (event, other)) in all {
+            self.open_records(&mut text, &(*event, other), &track, number)
+                .map_err(io::Error::other)?;
+            if let Some(time) = times.get(number) {
+                let padding =
+                    (written + text.len()).next_multiple_of(ALIGNMENT) - written - text.len();
+                text += &" ".repeat(padding);
+                offsets[number] = (written + text.len()) as u64;
+                text += time;
+            } else {
+                write!(text, "{}", self.last_time(event)).map_err(io::Error::other)?;
             }
+            text.push('}');
+            out.write_all(text.as_bytes())?;
+            written += text.len();
+            text.clear();
         }
-        writeln!(out, "\n]}}")
+        writeln!(out, "{text}\n]}}").map(|()| offsets)
+    }
+}
+
+/// What every record of a file has.
+struct Track {
+    ids: String,
+    number: u32,
+    rank: usize,
+}
+
+/// Nanoseconds, shown as microseconds.
+struct Micros(u64);
+
+impl fmt::Display for Micros {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}.{:03}", self.0 / 1000, self.0 % 1000)
     }
 }

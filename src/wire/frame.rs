@@ -174,6 +174,22 @@ impl Fingerprint {
         self.routine().map_or("an unknown call", Routine::name)
     }
 
+    /// `allreduce #812`
+    pub fn title(self) -> String {
+        format!("{} #{}", self.routine_name(), self.sequence())
+    }
+
+    /// Whether no rank can finish the call before all have entered it.
+    pub fn needs_all(self) -> bool {
+        use Routine::*;
+        matches!(
+            self.routine(),
+            Some(AllReduce | AllGather | ReduceScatter | AllToAll | Barrier | Split)
+                | Some(AllGatherV | ReduceScatterV | AllToAllV)
+                | Some(BroadcastBytes | AllGatherBytes | SparseAllToAll | MergeStats)
+        )
+    }
+
     pub fn operator(self) -> u8 {
         (self.0[2] >> 8) as u8
     }

@@ -3,6 +3,7 @@
 use super::Name;
 use super::control::{Address, Departure, Report};
 use super::parts::{Parts, decode, encode};
+use super::status::{Query, QueryId};
 use crate::error::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::any::Any;
@@ -31,6 +32,8 @@ pub enum Message {
         #[serde(skip)]
         file: Attachment,
     },
+    /// Between two neighbours, for `collrs status` or the periodic warning.
+    Query(QueryId, Query),
 }
 
 /// What a descriptor is for.
@@ -262,23 +265,30 @@ pub enum Stance {
     },
 }
 
+/// A 4-byte length, and then the value.
+pub fn frame(value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = encode(&([0_u8; 4], value));
+    let length = (bytes.len() - 4) as u32;
+    bytes[..4].copy_from_slice(&length.to_le_bytes());
+    bytes
+}
+
+/// The first value in `bytes` and the bytes that it took, or `None` until it is whole.
+pub fn unframe<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<Option<(T, usize)>> {
+    let Some((length, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+    let length = u32::from_le_bytes(*length) as usize;
+    if length > LONGEST_MESSAGE {
+        return Err(Error::remote(format!("a peer declared a control message of {length} bytes")));
+    }
+    rest.get(..length).map(|body| Ok((decode(body)?, 4 + length))).transpose()
+}
+
 impl Message {
     pub fn frame(&self) -> Vec<u8> {
-        let mut bytes = encode(&([0_u8; 4], self));
-        let length = (bytes.len() - 4) as u32;
-        bytes[..4].copy_from_slice(&length.to_le_bytes());
-        bytes
+        frame(self)
     }
 
-    /// The first message in `bytes` and the bytes that it took, or `None` until it is whole.
     pub fn unframe(bytes: &[u8]) -> Result<Option<(Self, usize)>> {
-        let Some((length, rest)) = bytes.split_first_chunk() else { return Ok(None) };
-        let length = u32::from_le_bytes(*length) as usize;
-        if length > LONGEST_MESSAGE {
-            return Err(Error::remote(format!(
-                "a peer declared a control message of {length} bytes"
-            )));
-        }
-        rest.get(..length).map(|body| Ok((decode(body)?, 4 + length))).transpose()
+        unframe(bytes)
     }
 }

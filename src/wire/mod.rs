@@ -6,13 +6,14 @@ mod handshake;
 mod id;
 mod message;
 mod parts;
+pub mod status;
 
 pub use control::{Address, Departure, Gpu, Member, Report};
 pub use frame::{Content, Envelope, Fingerprint, FrameKind, Header, Lane, PlanCode};
 pub use handshake::{Key, Purpose};
 pub use id::{BootstrapId, ID_BYTES, Maker};
 pub use message::{Attachment, Ballot, Client, Cut, CutState, End, Gossip, Intent, Label, Message};
-pub use message::{Notice, Path, Proposal, Stance, Step, Tally, Topic, Word};
+pub use message::{Notice, Path, Proposal, Stance, Step, Tally, Topic, Word, frame, unframe};
 pub use parts::{MOST_RANKS, Parts, decode, encode};
 
 use ring::digest::{Context, SHA256};

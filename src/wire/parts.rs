@@ -75,6 +75,11 @@ impl Parts {
         Self::from_bytes(Vec::from_iter(all.into_iter().map(|parts| &parts.0.bytes[..])).concat())
     }
 
+    /// The bytes that they take.
+    pub fn size(&self) -> usize {
+        self.0.bytes.len()
+    }
+
     /// Each rank and its encoded value, up to the first that is malformed.
     pub fn iter(&self) -> impl Iterator<Item = (u32, &[u8])> {
         let mut rest = &self.0.bytes[..];

@@ -29,6 +29,7 @@ RUN_ELSEWHERE = {
 BLOCKS_NOT_RUN = {
     ("cuda.md", "cuda"): "it needs nvcc and a GPU; examples/cuda.rs makes the same calls",
     ("failures.md", "failures"): "a message, whose wording tests/faults/mismatch.rs checks",
+    ("status.md", "status"): "a verdict, whose wording tests/faults/status.rs checks",
     ("architecture.md", "architecture"): "a picture",
 }
 # By how it starts: why a line of a shell block is left out.

@@ -17,11 +17,14 @@ mod guest;
 mod init;
 mod isolation;
 mod keys;
+mod last_files;
 mod lateness;
 mod links;
 mod mismatch;
 mod partitions;
 mod resources;
 mod shrinks;
+#[cfg(feature = "cli")]
+mod status;
 mod strangers;
 mod traffic;

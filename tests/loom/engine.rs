@@ -152,6 +152,10 @@ mod inquiry {
     pub struct Inquiry(());
 
     impl Inquiry {
+        pub fn draining(&self, wait: impl FnOnce()) {
+            wait()
+        }
+
         pub fn ask(&self, _is_over: impl Fn() -> bool) -> Vec<usize> {
             Vec::new()
         }

@@ -7,6 +7,7 @@ mod report;
 mod run;
 mod runner;
 mod stats;
+mod status;
 mod sweep;
 mod text;
 mod timer;
@@ -26,6 +27,7 @@ enum Command {
     Report(report::Args),
     Explain(explain::Args),
     Stats(stats::Args),
+    Status(status::Args),
     Doctor(doctor::Args),
     #[command(hide = true)]
     Timer(timer::Args),
@@ -40,6 +42,7 @@ fn main() -> ExitCode {
         Command::Report(args) => report::main(args),
         Command::Explain(args) => explain::main(args),
         Command::Stats(args) => stats::main(args),
+        Command::Status(args) => status::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Timer(args) => timer::main(args),
     };

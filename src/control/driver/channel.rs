@@ -165,6 +165,12 @@ impl Channel {
             process.filter(|process| poller.watch(process, self.token, EventFlags::IN).is_ok());
     }
 
+    /// Whether the other host has taken all that was sent. It does so for a stopped process too.
+    pub fn is_acknowledged(&self) -> bool {
+        let socket = &self.connection.socket;
+        socket.local_addr().is_ok_and(|it| it.is_unix()) || !net::is_unacknowledged(socket)
+    }
+
     /// Such a child also keeps a closed socket in the poller.
     pub fn close(self, poller: &Poller) {
         self.process.iter().for_each(|process| poller.forget(process));

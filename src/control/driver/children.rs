@@ -20,9 +20,19 @@ pub fn derive(
     call: u64,
     deadline: &Deadline,
 ) -> Result<Membership> {
-    parent
-        .id()
-        .map_or_else(solitary, |id| run(calls::derive(deadline, id, &narrow(ranks), number, call)))
+    let Some(id) = parent.id() else { return solitary() };
+    let derive = || run(calls::derive(deadline, id, &narrow(ranks), number, call));
+    parent.activity.during("a new communicator", derive)
+}
+
+/// Runs a call that makes a communicator to go on with, in place of `parent`.
+fn succeed<T>(
+    parent: &Membership,
+    name: &'static str,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let made = parent.activity.during(name, || run(call));
+    made.inspect(|_| parent.activity.notes().has_successor = true)
 }
 
 /// How far a rank has come in making children of a communicator, outside its collectives.
@@ -38,9 +48,9 @@ impl Attempts {
         deadline: &Deadline,
     ) -> Result<Membership> {
         let size = parent.rank_table.members.len() as u32;
-        parent
-            .id()
-            .map_or_else(solitary, |id| run(self.0.shrink(deadline, id, narrow(ranks), size)))
+        parent.id().map_or_else(solitary, |id| {
+            succeed(parent, "shrink", self.0.shrink(deadline, id, narrow(ranks), size))
+        })
     }
 
     /// Forms the communicator of the ranks that are left.
@@ -51,7 +61,7 @@ impl Attempts {
     ) -> Result<(Membership, Arc<Survivors>)> {
         let completed = parent.status_block().completed();
         match parent.id() {
-            Some(id) => run(self.0.recover(deadline, id, completed)),
+            Some(id) => succeed(parent, "recover", self.0.recover(deadline, id, completed)),
             None => Ok((
                 solitary()?,
                 Arc::new(Survivors { ranks: [0].into(), completed, choices: None }),
@@ -68,8 +78,11 @@ impl Attempts {
         deadline: &Deadline,
     ) -> Result<(Vec<[i64; 2]>, u64)> {
         let Some(id) = parent.id() else { return Ok((vec![own], 0)) };
-        let (survivors, number) =
-            run(self.0.agree_on_choices(deadline, id, parent.status_block().completed(), own))?;
+        let (survivors, number) = succeed(
+            parent,
+            "split",
+            self.0.agree_on_choices(deadline, id, parent.status_block().completed(), own),
+        )?;
         let mut choices = vec![[-1, 0]; parent.rank_table.members.len()];
         for (rank, choice) in survivors.ranks.iter().zip(survivors.choices.iter().flatten()) {
             choices[*rank as usize] = *choice;

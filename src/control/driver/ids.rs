@@ -100,6 +100,7 @@ pub fn grow(
 ) -> Result<Membership> {
     let (rendezvous, rank) = (Rendezvous::at_maker(id, deadline.settings)?, parent.rank_table.rank);
     let Some(group) = parent.id() else { return init(&rendezvous, rank, size, deadline) };
+    let _joining = rendezvous.show_joining([rank, size], deadline);
     let found = rendezvous.find(rank, deadline, &mut Timer::for_init(deadline, "init"));
     let root = found.as_ref().map(|found| found.1.clone()).map_err(Error::clone);
     run(calls::grow(deadline, root, group, size as u32, parent.status_block().completed()))

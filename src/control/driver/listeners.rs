@@ -1,7 +1,7 @@
 //! Listening, and the connections that have yet to prove themselves.
 
 use super::interfaces;
-use crate::auth::{Acceptor, Connection, Failure, Greeting, Identity, Keyring, Step};
+use crate::auth::{self, Acceptor, Connection, Failure, Greeting, Identity, Keyring, Step};
 use crate::config::Settings;
 use crate::control::protocol::CROWDED_PACE;
 use crate::error::{Error, Result};
@@ -12,7 +12,7 @@ use crate::wire::{Address, Name};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use std::collections::{BTreeMap, HashMap};
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,6 +25,11 @@ const REST: Duration = Duration::from_millis(100);
 
 pub fn socket_name(name: &Name) -> String {
     format!("collrs-{:032x}", u128::from_be_bytes(*name))
+}
+
+pub fn name_of_socket(socket: &str) -> Option<Name> {
+    let name = u128::from_str_radix(socket.strip_prefix("collrs-")?, 16).ok()?.to_be_bytes();
+    (socket_name(&name) == socket).then_some(name)
 }
 
 /// The addresses to listen on.
@@ -86,6 +91,8 @@ pub type FindKeys<'a> = &'a dyn Fn(&Name, bool) -> Option<Arc<Keyring>>;
 pub enum Arrival {
     /// The flag says that it came by a Unix socket.
     Proved(Greeting, Connection, bool),
+    /// `collrs status`, run by this process's user or root.
+    Asker(Socket),
     Shortage(Error, bool),
 }
 
@@ -257,6 +264,23 @@ impl Listeners {
 
     fn step(&mut self, token: Token, find: FindKeys) -> Option<Arrival> {
         let Pending { acceptor, is_local, since } = self.pending.remove(&token)?;
+        if is_local && acceptor.progress() == 0 {
+            match net::take_if(&acceptor.socket, &auth::status_request()) {
+                // The handshake must not read what comes a moment from now.
+                None => {
+                    self.pending.insert(token, Pending { acceptor, is_local, since });
+                    return None;
+                }
+                Some(true) if net::is_user_or_root(&acceptor.socket) => {
+                    return Some(Arrival::Asker(acceptor.socket));
+                }
+                Some(true) => {
+                    let _ = net::send(&acceptor.socket, &[IoSlice::new(&auth::opening())], None);
+                    return None;
+                }
+                Some(false) => {}
+            }
+        }
         match acceptor.step(find) {
             Ok(Step::Done(greeting, connection)) => {
                 return Some(Arrival::Proved(greeting, connection, is_local));

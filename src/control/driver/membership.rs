@@ -8,7 +8,7 @@ use super::state::{Driver, Requester};
 use super::thread;
 use crate::config::{Settings, Transport};
 use crate::control::protocol::detector::Peers;
-use crate::control::protocol::{Group, GroupId, Scope, StatusBlocks};
+use crate::control::protocol::{Group, GroupId, Protocol, Scope, StatusBlocks};
 use crate::error::{Error, Result};
 use crate::os::{heap, host, memory};
 use crate::transport::shm::{Segment, StatusBlock};
@@ -156,6 +156,19 @@ impl Membership {
     /// Where `rank` stands: now, if it has a status block here, and otherwise when it last said.
     pub fn report_of(&self, rank: usize) -> Option<Report> {
         self.report(rank).or_else(|| self.read(|group| group.reports.get(&(rank as u32)).cloned()))
+    }
+
+    /// For a rank that warns every `interval`: has the job find out who holds it up.
+    pub fn want_verdict(&self, interval: Duration) {
+        thread::if_running(|driver| {
+            let Protocol { queries, peers, .. } = &mut driver.protocol;
+            queries.want_verdict(peers, interval);
+        });
+    }
+
+    /// `None` until that is known. Then the text, unless another rank of this process has taken it.
+    pub fn take_verdict(&self) -> Option<Option<Arc<str>>> {
+        thread::if_running(|driver| driver.protocol.queries.take_verdict()).flatten()
     }
 
     /// The ranks that hold up an agreement in which this one has voted.

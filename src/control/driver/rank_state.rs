@@ -1,5 +1,6 @@
 //! One rank of one communicator, as its engine and the control thread share it.
 
+use super::activity::ActivityLog;
 use super::rank_table::RankTable;
 use crate::control::protocol::{Health, StatusBlocks};
 use crate::error::Error;
@@ -42,6 +43,7 @@ pub struct RankState {
     pub context: u64,
     pub rank_table: RankTable,
     pub segment: Segment,
+    pub activity: ActivityLog,
     local_rank: usize,
     /// Counts the changes that the engine should look at.
     version: AtomicU32,
@@ -52,8 +54,8 @@ impl RankState {
     pub fn new(context: u64, rank_table: RankTable, segment: Segment) -> Self {
         let local_rank =
             rank_table.local_ranks[rank_table.rank].expect("a rank sits in its own segment");
-        let (version, events) = Default::default();
-        Self { context, rank_table, segment, local_rank, version, events }
+        let (activity, version, events) = Default::default();
+        Self { context, rank_table, segment, activity, local_rank, version, events }
     }
 
     #[inline]
@@ -65,7 +67,8 @@ impl RankState {
         self.rank_table.local_ranks[rank].map(|local_rank| self.segment.status_block(local_rank))
     }
 
-    pub fn uses_tcp(&self) -> bool {
+    /// Whether some peer shares no memory with it.
+    pub fn needs_connections(&self) -> bool {
         self.rank_table.local_ranks.contains(&None)
     }
 

@@ -6,6 +6,7 @@ use super::interfaces;
 use super::job::JobHandle;
 use super::known_address::{KnownAddress, dial_host};
 use super::membership::Membership;
+use super::observer::Joining;
 use super::thread;
 use crate::auth::{self, Keyring, Secret};
 use crate::config::{self, Settings};
@@ -97,6 +98,7 @@ pub(super) fn init_noting(
     if rank >= size {
         return Err(Error::argument(format!("rank is {rank}; expected 0 to {}", size - 1)));
     }
+    let _joining = rendezvous.show_joining([rank, size], deadline);
     let (_job, root) =
         rendezvous.find(rank, deadline, timer).map_err(|error| error.context("init"))?;
     let tag = root.job;
@@ -111,6 +113,10 @@ fn refused_by_maker(why: String) -> Error {
 }
 
 impl Rendezvous {
+    pub(super) fn show_joining(&self, rank_and_size: [usize; 2], deadline: &Deadline) -> Joining {
+        Joining::new(self.keyring.tag, rank_and_size, deadline.settings)
+    }
+
     pub(super) fn at_maker(id: &BootstrapId, settings: &Settings) -> Result<Self> {
         let Maker { name, port, addresses, .. } = id.maker.clone();
         let server = Server::Maker(Address { name, loopback: None, port, addresses });

@@ -1,11 +1,13 @@
 //! The sockets of a process's control plane: it tells the protocol what they did, and does what the
 //! protocol asks.
 
+use super::askers::Askers;
 use super::channel::{Channel, Received};
 use super::dial::{Dial, Endpoint, Request};
 use super::listeners::{Arrival, Listeners};
+use super::observer::RealObserver;
 use super::rank_state::RankState;
-use crate::auth::{Connection, Greeting, Keyring};
+use crate::auth::{self, Connection, Greeting, Keyring};
 use crate::control::protocol::{Failure, Output, Protocol};
 use crate::error::{Error, Result};
 use crate::logging::emit;
@@ -20,6 +22,8 @@ use std::time::{Duration, Instant};
 
 /// A data connection to a silent host is dialed again after this long.
 const REDIAL: Duration = Duration::from_millis(500);
+/// The most processes that `collrs status` is told not to ask too.
+const MOST_COVERED: usize = 8192;
 
 /// The communicators that descend from one init. They share a key.
 pub struct Job {
@@ -64,6 +68,9 @@ pub struct Driver {
     channels: HashMap<Token, Channel>,
     /// The addresses that have led to the right host.
     reached: HashSet<IpAddr>,
+    askers: Askers,
+    /// The processes on this host that a query has looked at.
+    pids: HashMap<Name, Option<u32>>,
 }
 
 impl Driver {
@@ -85,6 +92,8 @@ impl Driver {
             network,
             channels,
             reached,
+            askers: Askers::default(),
+            pids: HashMap::new(),
         })
     }
 
@@ -125,7 +134,7 @@ impl Driver {
                 self.serve_channel(token);
             } else if self.dials.contains_key(&token) {
                 self.serve_dial(token);
-            } else {
+            } else if !self.askers.serve(token, &self.poller) {
                 self.serve_listener(token);
             }
             self.settle();
@@ -199,10 +208,18 @@ impl Driver {
                     .zip([connection])
                     .for_each(|(network, it)| network.accept(peer, it));
             }
+            Some(Arrival::Asker(socket)) => {
+                let Protocol { queries, peers, .. } = &mut self.protocol;
+                queries.ask(peers);
+                let covered =
+                    self.protocol.acquaintances().into_iter().take(MOST_COVERED).collect();
+                self.askers.add(socket, &auth::opening(), covered, &self.poller);
+            }
             Some(Arrival::Shortage(error, is_local)) => {
                 self.protocol.run_short(&error);
                 // A Unix connection is only for asking after a rank.
-                let needy = self.ranks.values().filter(|rank| !is_local && rank.uses_tcp());
+                let needy =
+                    self.ranks.values().filter(|rank| !is_local && rank.needs_connections());
                 needy.for_each(|rank| rank.cannot_go_on(error.clone()));
             }
             None => {}
@@ -322,6 +339,12 @@ impl Driver {
                     .for_each(|job| job.is_shared.store(true, Relaxed)),
                 Output::Closed(tag) => self.stop_listening_for(tag),
                 Output::Warning(text) => emit!(Warn, "{text}"),
+                Output::Observe(id, round) => {
+                    let Self { protocol, ranks, channels, pids, .. } = self;
+                    let name = protocol.peers.name;
+                    protocol.observe(id, round, &mut RealObserver { name, ranks, channels, pids });
+                }
+                Output::Status(records) => self.askers.answer(records, &self.poller),
             }
         }
     }
@@ -379,6 +402,10 @@ impl Driver {
         let (peers, now) = (&self.protocol.peers, self.protocol.peers.now);
         let listeners = self.listeners.tend(now, |listeners| peers.has_room(listeners.busy(now)));
         let dials = self.dials.values().filter_map(|(dial, _)| dial.alarm(now));
-        dials.chain(listeners).chain(self.protocol.alarm()).min()
+        dials
+            .chain(listeners)
+            .chain(self.askers.tend(now, &self.poller))
+            .chain(self.protocol.alarm())
+            .min()
     }
 }

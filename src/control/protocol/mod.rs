@@ -13,6 +13,7 @@
 //! | `process` | Routes events among those |
 //! | `calls` | Init, grow, shrink and recovery, step by step |
 //! | `detector` | The verdict on a wait of the engine |
+//! | `status` | The verdict on a whole job |
 
 mod agreement;
 mod bootstrap;
@@ -25,6 +26,7 @@ mod output;
 mod overlay;
 mod peers;
 mod process;
+pub mod status;
 mod table;
 mod view;
 

@@ -1,6 +1,7 @@
 //! What the state machines ask of their driver.
 
-use crate::wire::{Address, Attachment, Label, Message, Name};
+use crate::wire::status::{QueryId, Round};
+use crate::wire::{Address, Attachment, Label, Message, Name, Parts};
 
 /// Names a control connection. The driver chooses it, and never uses one twice.
 pub type ConnectionId = u64;
@@ -35,4 +36,8 @@ pub enum Output {
     /// That bootstrap admits no more ranks, and may be over.
     Closed(Name),
     Warning(String),
+    /// A query needs this process's answer: call [`Protocol::observe`](super::Protocol::observe).
+    Observe(QueryId, Round),
+    /// The answers to the query that `collrs status` asked for.
+    Status(Vec<Parts>),
 }

@@ -184,7 +184,7 @@ impl Peers {
         self.alarm = Some(self.alarm.map_or(at, |alarm| alarm.min(at)));
     }
 
-    fn open(&self, name: &Name) -> Option<ConnectionId> {
+    pub fn open(&self, name: &Name) -> Option<ConnectionId> {
         let newest_first = self.peers.get(name)?.connections.iter().rev();
         newest_first.copied().find(|id| self.connections[id].stage == Stage::Open)
     }
@@ -196,6 +196,11 @@ impl Peers {
     pub fn connected(&self) -> Vec<Name> {
         let newest = self.connections.iter().filter(|(id, it)| self.open(&it.peer) == Some(**id));
         newest.map(|(_, connection)| connection.peer).collect()
+    }
+
+    /// The processes that are kept connected.
+    pub fn held(&self) -> impl Iterator<Item = Name> {
+        self.peers.iter().filter(|(_, peer)| !peer.holders.is_empty()).map(|(name, _)| *name)
     }
 
     fn learn(&mut self, Target { address, is_near, .. }: Target) -> &mut Peer {

@@ -6,9 +6,11 @@ use super::health::Health;
 use super::output::{GroupId, Output};
 use super::overlay::{News, Overlay};
 use super::peers::{Event, Owner, Peers};
+use super::status::{self, Observer, Queries};
 use super::table::{Ranks, Table, list, widen};
 use super::view::{Scope, View};
 use crate::error::{Error, Fault};
+use crate::wire::status::{QueryId, Round};
 use crate::wire::{Departure, End, Gossip, Message, Name, Notice, Step, Word};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -31,6 +33,7 @@ pub struct Admission {
 /// [`poll`](Self::poll) until that has nothing more, and come back by [`alarm`](Self::alarm).
 pub struct Protocol {
     pub peers: Peers,
+    pub queries: Queries,
     pub clients: BTreeMap<u64, BootstrapClient>,
     pub admissions: BTreeMap<Name, Admission>,
     servers: BTreeMap<Name, (BootstrapServer, Admission)>,
@@ -52,6 +55,7 @@ impl Protocol {
     pub fn new(name: Name, now: Instant) -> Self {
         Self {
             peers: Peers::new(name, now),
+            queries: Queries::default(),
             clients: BTreeMap::new(),
             admissions: BTreeMap::new(),
             servers: BTreeMap::new(),
@@ -224,6 +228,28 @@ impl Protocol {
         self.groups.get(&id)
     }
 
+    /// The processes on this host that are in a job with this one, and its other neighbours.
+    pub fn acquaintances(&self) -> BTreeSet<Name> {
+        let near = self.overlays.values().flat_map(|Overlay { table, host, .. }| {
+            table.hosts[host].iter().map(|place| table.at(*place).address.name)
+        });
+        near.chain(self.peers.held()).chain([self.peers.name]).collect()
+    }
+
+    /// Answers [`Output::Observe`].
+    pub fn observe(&mut self, id: QueryId, round: Round, observer: &mut dyn Observer) {
+        // All hear of a death, and it is told with the rank. Only neighbours hear of an exit.
+        let left = self.overlays.values().flat_map(|overlay| {
+            let left = overlay.ended.iter().filter(|(_, end)| end.how == Departure::Left);
+            left.map(|(place, _)| overlay.table.at(*place).address.name)
+        });
+        let Self { queries, peers, groups, .. } = &*self;
+        let known = status::Known { queries, peers, groups, left: left.collect() };
+        if let Some((records, baseline)) = known.answer(id, round, observer) {
+            self.queries.answer(&mut self.peers, id, round, records, baseline);
+        }
+    }
+
     /// Acts as a rank that has been added, and has not left.
     pub fn with<T>(&mut self, id: GroupId, action: impl FnOnce(&mut Group, &mut Scope) -> T) -> T {
         let (view, group) = self.groups.get_mut(&id).expect("the rank has not left");
@@ -270,6 +296,7 @@ impl Protocol {
         match event {
             Event::Message(from, message) => self.receive(from, message),
             Event::Connected { peer, is_lossy } => {
+                self.queries.connected(peer);
                 if is_lossy {
                     self.servers.values().for_each(|(server, _)| server.repeat(peers, peer));
                     self.clients.values().for_each(|client| client.repeat(peers, peer));
@@ -385,6 +412,7 @@ impl Protocol {
             Message::File { label, file } => {
                 peers.outputs.push_back(Output::File(from, label, file))
             }
+            Message::Query(id, query) => self.queries.hear(peers, from, id, query),
             Message::Ready | Message::Goodbye | Message::Retire => {}
         }
     }
@@ -475,6 +503,7 @@ impl Protocol {
         self.servers.values_mut().for_each(|(server, _)| server.handle_timeout(peers));
         self.clients.values_mut().for_each(|client| client.handle_timeout(peers));
         self.overlays.values_mut().for_each(|overlay| overlay.handle_timeout(peers));
+        self.queries.handle_timeout(peers);
         if peers.silent.is_empty() {
             self.warned.clear();
         }

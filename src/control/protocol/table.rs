@@ -52,7 +52,7 @@ impl Ranks {
         Self { table, subset: None }
     }
 
-    fn in_table(&self, rank: u32) -> u32 {
+    pub fn in_table(&self, rank: u32) -> u32 {
         self.subset.as_ref().map_or(rank, |subset| subset[rank as usize])
     }
 

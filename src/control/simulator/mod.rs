@@ -13,5 +13,7 @@ mod process;
 mod program;
 mod random;
 mod scenario;
+mod stalls;
+mod status_tests;
 mod tests;
 mod world;

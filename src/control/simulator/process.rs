@@ -1,11 +1,12 @@
 //! A simulated process, and the environment of its ranks' calls.
 
 use super::network::{Event, Network};
-use super::scenario::Scenario;
+use super::scenario::{self, Scenario};
 use crate::control::protocol::calls::{Environment, Formed, Introduction, Limits};
 use crate::control::protocol::{GroupId, Output, Protocol, Root, StatusBlocks, Table};
 use crate::error::{Error, Fault, Result};
 use crate::types::Routine;
+use crate::wire::status::Awaited;
 use crate::wire::{Address, Attachment, Departure, Fingerprint, Gpu, Label, Member, Name, Report};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -107,6 +108,19 @@ pub struct Call {
     pub outcome: Result<(u64, u64)>,
 }
 
+/// A rank's number in the world, and its wait with the start.
+type Standing = (u32, Option<(Instant, Awaited)>);
+
+/// What the ranks that get stuck on purpose have done so far.
+#[derive(Default)]
+pub struct Stalled {
+    /// By communicator and rank.
+    pub ranks: RefCell<BTreeMap<(u64, u32), Standing>>,
+    pub faults: RefCell<Vec<(usize, scenario::Fault)>>,
+    pub asked: RefCell<Option<Instant>>,
+    pub warnings: RefCell<BTreeMap<usize, Arc<str>>>,
+}
+
 /// What all programs share.
 pub struct Shared {
     pub scenario: Scenario,
@@ -118,6 +132,7 @@ pub struct Shared {
     pub ids: RefCell<BTreeMap<(u64, u64), Root>>,
     pub newcomers: RefCell<Vec<(Root, u32, u64)>>,
     pub calls: RefCell<Vec<Call>>,
+    pub stalled: Stalled,
 }
 
 /// One rank's thread.

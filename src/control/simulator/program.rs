@@ -3,6 +3,7 @@
 use super::process::{Call, Host, Rank, Thread, barrier, index_of, name_of};
 use super::random::mix;
 use super::scenario::{Kind, Operation};
+use super::stalls::stall;
 use crate::control::protocol::calls::{self, Attempts, Environment, Timer};
 use crate::control::protocol::detector::{Cause, Detector, Peers, Situation, Verdict, Work};
 use crate::control::protocol::{Admission, GroupId, Protocol, Root, StatusBlocks, Table};
@@ -269,12 +270,16 @@ impl Program {
             thread.shared.newcomers.borrow_mut().push((root.clone(), size, step + 1));
             thread.shared.ids.borrow_mut().insert(before, root);
         }
+        if operation == Operation::Stall {
+            stall(&thread, id).await;
+            return Ok((None, step + 1));
+        }
         self.barrier(step).await?;
         let (occasion, next) = (self.occasion(), |rank| (Some(rank), step + 1));
         let half = Vec::from_iter((0..size).rev().filter(|rank| rank % 2 == id.rank % 2));
         let number = number ^ u64::from(id.rank % 2);
         match operation {
-            Operation::Barrier => Ok((None, step + 1)),
+            Operation::Barrier | Operation::Stall => Ok((None, step + 1)),
             Operation::Split { .. } => {
                 let own =
                     half.iter().position(|rank| *rank == id.rank).expect("it is there") as u32;

@@ -19,6 +19,8 @@ pub enum Operation {
     Shrink,
     Grow,
     Recover,
+    /// Gets stuck, by the scenario's plan.
+    Stall,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +59,36 @@ pub enum Kind {
     Anything,
 }
 
+/// Where a rank gets stuck.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stall {
+    Outside,
+    /// In the world, its row or its column.
+    Barrier(usize),
+    Receive(usize),
+}
+
+/// For [`Operation::Stall`].
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub width: usize,
+    pub stalls: Vec<Stall>,
+    /// By the process that each strikes.
+    pub faults: Vec<(usize, Fault)>,
+    /// The rank that `collrs status` asks, and so many milliseconds after the faults.
+    pub asker: Option<(usize, usize)>,
+    /// Whether every rank that waits wants the verdict for its warning, at that time.
+    pub warns: bool,
+}
+
+impl Plan {
+    /// The ranks of the world, of the row of `rank` or of its column.
+    pub fn members(&self, kind: usize, rank: usize) -> Vec<usize> {
+        let line = |rank: usize| [0, rank / self.width, rank % self.width][kind];
+        (0..self.stalls.len()).filter(|other| line(*other) == line(rank)).collect()
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Scenario {
     pub kind: Kind,
@@ -73,6 +105,7 @@ pub struct Scenario {
     pub retries: usize,
     /// The most that a message takes, in microseconds.
     pub latency: usize,
+    pub plan: Plan,
 }
 
 /// Both ways between the hosts in `side` and the others, or one way.
@@ -103,6 +136,7 @@ impl Scenario {
             stays: false,
             retries: 0,
             latency: 200,
+            plan: Plan::default(),
         }
     }
 

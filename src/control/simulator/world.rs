@@ -5,9 +5,13 @@ use super::process::{Process, Shared, Thread, index_of, name_of};
 use super::program;
 use super::random::{Random, mix};
 use super::scenario::{Fault, Scenario, Trigger};
-use crate::control::protocol::{ANSWER_LIMIT, CROWDED_PACE, Failure, Loss, Output, Protocol, Root};
+use crate::control::protocol::status::{Activity, Observer};
+use crate::control::protocol::{
+    ANSWER_LIMIT, CROWDED_PACE, Failure, GroupId, Loss, Output, Protocol, Root,
+};
 use crate::error::Result;
-use crate::wire::{Label, Message, Name, Word};
+use crate::wire::status::{Sample, Sign};
+use crate::wire::{Label, Message, Name, Parts, Word};
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -50,6 +54,8 @@ pub struct Node {
     /// The events that have been scheduled for it: an alarm, a wake-up and an accept.
     planned: [Option<Instant>; 3],
     pub load: Load,
+    /// What it has sent for queries.
+    pub queries: Load,
 }
 
 pub struct World {
@@ -59,13 +65,15 @@ pub struct World {
     pub programs: Vec<(usize, Option<Result<()>>)>,
     pub struck: Vec<Fault>,
     pub warnings: Vec<(Duration, String)>,
+    /// What `collrs status` was told, and when.
+    pub answers: Vec<(Instant, Vec<Parts>)>,
     /// A hash of every message, with its time.
     pub trace: u64,
     pub start: Instant,
     faults: Vec<(Trigger, usize, Fault)>,
     /// How many of the calls so far have been looked at, and how many of those were inits.
     counted: [usize; 2],
-    dialed: u64,
+    pub dialed: u64,
     bug: Bug,
 }
 
@@ -74,14 +82,51 @@ fn size_of(message: &Message) -> usize {
         .expect("it is plain data")
 }
 
+impl Observer for World {
+    fn program(&self) -> String {
+        "simulated".into()
+    }
+
+    fn activity(&self, id: GroupId) -> Option<Activity> {
+        self.shared.activity(id, self.now())
+    }
+
+    fn joining(&self) -> Vec<Sample> {
+        Vec::new()
+    }
+
+    fn look_at(&mut self, process: Name) -> Option<Sign> {
+        Some(match &self.nodes[index_of(process)] {
+            Node { ended: Some(_), .. } => Sign::Missing,
+            Node { deferred: Some(_), .. } => Sign::Stopped,
+            _ => Sign::Unresponsive,
+        })
+    }
+
+    fn is_acknowledged(&self, end: End) -> bool {
+        self.network(|network| {
+            let (one, other) = network.path(end);
+            network.blocked_since(one, other).is_none()
+        })
+    }
+}
+
 impl World {
     pub fn run(scenario: Scenario, random: Random, bug: Bug) -> Self {
         let start = Instant::now();
         let network = Network::new(start, random, scenario.hosts.clone(), scenario.latency).into();
         let (faults, processes) = (scenario.faults.clone(), scenario.processes.clone());
-        let (communicators, arrivals, ids, newcomers, calls) = Default::default();
-        let shared =
-            Rc::new(Shared { scenario, network, communicators, arrivals, ids, newcomers, calls });
+        let (communicators, arrivals, ids, newcomers, calls, stalled) = Default::default();
+        let shared = Rc::new(Shared {
+            scenario,
+            network,
+            communicators,
+            arrivals,
+            ids,
+            newcomers,
+            calls,
+            stalled,
+        });
         let (nodes, programs, struck, warnings) = Default::default();
         let mut world = Self {
             shared,
@@ -89,6 +134,7 @@ impl World {
             programs,
             struck,
             warnings,
+            answers: Vec::new(),
             trace: 0,
             start,
             faults,
@@ -107,6 +153,9 @@ impl World {
             world.handle(process, event);
             world.start_newcomers();
             world.strike_after_init();
+            for (victim, fault) in world.shared.stalled.faults.take() {
+                world.strike(victim, fault);
+            }
         }
         world
     }
@@ -139,6 +188,7 @@ impl World {
             last_accept: self.now(),
             planned,
             load,
+            queries: Load::default(),
         });
     }
 
@@ -375,6 +425,10 @@ impl World {
                     );
                     (node.load.messages, node.load.bytes) =
                         (node.load.messages + 1, node.load.bytes + bytes);
+                    if matches!(message, Message::Query(..)) {
+                        node.queries.messages += 1;
+                        node.queries.bytes += bytes;
+                    }
                     self.trace = mix(self.trace
                         ^ end
                         ^ (bytes as u64) << 16
@@ -394,11 +448,19 @@ impl World {
                     node.process.memories.borrow_mut().push(context)
                 }
                 Output::Warning(text) => self.warnings.push((now - self.start, text)),
+                Output::Observe(id, round) => {
+                    let process = node.process.clone();
+                    process.with(now, |protocol| protocol.observe(id, round, self));
+                }
+                Output::Status(answers) => self.answers.push((now, answers)),
                 _ => {}
             }
         }
         let node = &mut self.nodes[index];
         node.load.connections = node.load.connections.max(node.ends.len() + node.dials.len());
+        if !node.process.outbox.borrow().is_empty() {
+            self.flush(index);
+        }
     }
 
     fn plan(&mut self, index: usize) {

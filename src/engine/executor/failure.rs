@@ -48,6 +48,7 @@ impl Engine {
         // Messages that move must not hide a collective that does not.
         let since =
             if self.current.is_some() { *self.stalled_since.get_or_insert(since) } else { since };
+        self.note_wait(since);
         let call = self.call();
         let is_timed =
             || self.current.is_some() || !self.messages.all_have(|options| options.untimed);

@@ -3,6 +3,8 @@
 use super::{Incoming, Messages, Partner, Posted, Target};
 use crate::engine::request::Ticket;
 use crate::engine::work::MessageOptions;
+use crate::wire::status::Transfer;
+use std::time::Instant;
 
 impl Posted {
     fn has(&self, option: impl Fn(MessageOptions) -> bool) -> bool {
@@ -22,14 +24,32 @@ impl Partner {
         }
     }
 
-    fn posted(&self) -> impl Iterator<Item = &Posted> {
+    fn sends(&self) -> impl Iterator<Item = &Posted> {
         let sending = self.outbox.iter().filter_map(|outgoing| outgoing.send.as_ref());
-        let waiting = self.announced.values().chain(&self.granted).map(|(_, posted)| posted);
-        sending.chain(waiting).chain(self.receiving())
+        sending.chain(self.announced.values().map(|(_, posted)| posted))
+    }
+
+    fn receives(&self) -> impl Iterator<Item = &Posted> {
+        self.granted.iter().map(|(_, posted)| posted).chain(self.receiving())
+    }
+
+    fn posted(&self) -> impl Iterator<Item = &Posted> {
+        self.sends().chain(self.receives())
     }
 }
 
 impl Messages {
+    /// The sends and receives that are not finished, with their start if a timeline is kept.
+    pub fn unfinished(&self) -> impl Iterator<Item = (Ticket, Transfer, Option<Instant>)> {
+        let partners = self.active.iter().map(|peer| &self.partners[*peer]);
+        let sends = partners.clone().flat_map(Partner::sends).map(|posted| (true, posted));
+        let receives = partners.flat_map(Partner::receives).chain(self.unmatched.values());
+        sends.chain(receives.map(|posted| (false, posted))).map(|(is_send, posted)| {
+            let (peer, tag) = (posted.transfer.peer.map(|peer| peer as u32), posted.transfer.tag);
+            (posted.ticket, Transfer { is_send, peer, tag }, posted.at)
+        })
+    }
+
     /// Whether every unfinished send and receive has an option.
     pub fn all_have(&self, option: impl Fn(MessageOptions) -> bool) -> bool {
         let matched = self.active.iter().flat_map(|peer| self.partners[*peer].posted());

@@ -67,6 +67,8 @@ impl Engine {
         Ok(since + 2 * FOR_EVER)
     }
 
+    pub fn end_wait(&mut self) {}
+
     pub fn fail_wait(&mut self, error: Error) {
         self.fail(error);
     }

@@ -5,7 +5,6 @@
 
 use super::situation::{Situation, has_entered};
 use crate::transport::{LinkState, Wait};
-use crate::types::Routine;
 use crate::wire::{Departure, Fingerprint, Lane};
 use std::time::Duration;
 
@@ -19,16 +18,6 @@ pub enum Cause {
     Gone(usize, Departure),
     /// A failure that some rank has announced, or else the deaths that are known.
     Failure,
-}
-
-fn needs_all(call: Fingerprint) -> bool {
-    use Routine::*;
-    matches!(
-        call.routine(),
-        Some(AllReduce | AllGather | ReduceScatter | AllToAll | Barrier | Split)
-            | Some(AllGatherV | ReduceScatterV | AllToAllV)
-            | Some(BroadcastBytes | AllGatherBytes | SparseAllToAll | MergeStats)
-    )
 }
 
 /// Finds a peer that is waited for and made another call under this number, and that call if it is
@@ -134,7 +123,7 @@ pub fn hopeless(it: &Situation) -> Option<(Cause, Duration)> {
             it.peers.last_report(rank).is_some_and(|report| report.completed >= call.sequence())
                 || it.work.is_through_with(rank)
         };
-        needs_all(*call) || !(it.fails_on_need || dead.iter().all(has_done_its_part))
+        call.needs_all() || !(it.fails_on_need || dead.iter().all(has_done_its_part))
     });
     let is_stuck = waits.iter().any(|wait| match (wait.link.lane(), call_in_doubt) {
         (Lane::Message, _) => !it.fails_on_need,
