@@ -150,13 +150,15 @@ sdist: $(WHEEL_TOOLS)/installed
 	$(WHEEL_TOOLS)/bin/python -m build --quiet --sdist --outdir $(WHEELS)
 
 # wheel-ARCH-PYTHON. One version of Python has the same headers on both processors, and with or
-# without the GIL, so the usual Python of that version builds all four.
+# without the GIL, so the usual Python of that version builds all four. auditwheel cannot be
+# given another processor's tag, so it finds the tag, and the last line insists on 2.28.
 define build_wheel
 rm -rf $(BUILD)/$@
 $(2) MAKEFLAGS= MANYLINUX_ARCH=$(1) _PYTHON_HOST_PLATFORM=linux-$(1) COLLRS_BUILD_PROFILE=$(PROFILE) \
 	FREE_THREADED_WHEEL=$(filter %t,$@) $(<D)/bin/python -m pip wheel --quiet --wheel-dir $(BUILD)/$@ .
-PATH="$(abspath $(WHEEL_TOOLS))/bin:$$PATH" auditwheel repair --only-plat --plat manylinux_2_28_$(1) \
-	--wheel-dir $(WHEELS) $(BUILD)/$@/*.whl
+PATH="$(abspath $(WHEEL_TOOLS))/bin:$$PATH" auditwheel repair --only-plat \
+	--wheel-dir $(BUILD)/$@ $(BUILD)/$@/*.whl
+install -D -m 644 -t $(WHEELS) $(BUILD)/$@/*-manylinux_2_28_$(1).whl
 endef
 
 .SECONDEXPANSION:

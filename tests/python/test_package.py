@@ -7,6 +7,7 @@ builds from source compile the library themselves.
 import json
 import os
 import platform
+import re
 import shutil
 import sys
 import sysconfig
@@ -22,6 +23,7 @@ from tests.python.jobs import BIN, RANKS, on_network
 
 ALL_PACKAGES = bool(os.environ.get("ALL_PACKAGES"))
 ARCH = platform.machine()
+VERSION = re.search(r'(?m)^version = "(.*)"', (ROOT / "Cargo.toml").read_text())[1]
 WHEELS, PYTHONS, PEERS = (ROOT / "build" / name for name in ("wheels", "pythons", "peers"))
 INSTALL = ["install", "--quiet", "--no-compile"]
 FROM_WHEELS = ["--no-index", "--only-binary=:all:", "--find-links", WHEELS, "collrs"]
@@ -154,7 +156,7 @@ class FromWheel(StandIns, unittest.TestCase):
 
     def test_the_version_is_the_librarys(self) -> None:
         version = self.user.run("python", "-c", "import collrs; print(collrs.__version__)").strip()
-        self.assertTrue((self.user.prefix.parent / f"collrs-{version}.dist-info").exists())
+        self.assertEqual(version, VERSION)
 
     def test_the_command_and_the_module(self) -> None:
         self.assertEqual(self.user.run("python", "-c", SUM), "sum 1\n")
@@ -188,7 +190,7 @@ class Portability(unittest.TestCase):
         self.assertEqual(user.run("collrs", "run", "-n", "3", *python), 3 * "sum 6\n")
 
     def unpacked(self, arch: str) -> Path:
-        (wheel,) = WHEELS.glob(f"*-abi3-manylinux_2_28_{arch}.whl")
+        wheel = WHEELS / f"collrs-{VERSION}-cp311-abi3-manylinux_2_28_{arch}.whl"
         site = folder()
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site)
@@ -202,7 +204,7 @@ class Portability(unittest.TestCase):
                 self.check_sum(Environment(PYTHONS / version / "bin/python", *FROM_WHEELS))
 
     def test_the_source_distribution_builds(self) -> None:
-        (sdist,) = WHEELS.glob("*.tar.gz")
+        sdist = WHEELS / f"collrs-{VERSION}.tar.gz"
         with tarfile.open(sdist) as archive:
             packed = {name.partition("/")[2] for name in archive.getnames()}
         self.assertEqual({*run("git", "ls-files", "Cargo.*", "src", "mpi").split()} - packed, set())
