@@ -14,11 +14,13 @@ use std::time::{Duration, Instant};
 
 /// A nap is this share of the time for which the MPI has been quiet, within these limits.
 const NAP_SHARE: u32 = 16;
-const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(4)];
-/// For how long a wait stays awake after a slow poll. It also does after one in so many long naps,
-/// as the first polls after a nap are slow anyway, and hide a small message.
+const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(8)];
+/// For how long a wait stays awake after a slow poll. The first polls after a nap are slow
+/// anyway, and hide a small message. So it also does after one in so many long naps, and briefly
+/// after the others.
 const LISTEN: Duration = Duration::from_micros(250);
 const LISTEN_EVERY: u32 = 16;
+const LISTEN_BRIEFLY: Duration = Duration::from_micros(15);
 /// After a gap of this length, so many polls are slow only if they take as long.
 const COLD: Duration = Duration::from_micros(30);
 const COLD_POLLS: u32 = 12;
@@ -81,9 +83,8 @@ impl Thread {
             pace.awake_until = now + LISTEN;
         } else if gap > LISTEN {
             pace.long_naps += 1;
-            if pace.long_naps.is_multiple_of(LISTEN_EVERY) {
-                pace.awake_until = now + LISTEN;
-            }
+            let is_long = pace.long_naps.is_multiple_of(LISTEN_EVERY);
+            pace.awake_until = now + if is_long { LISTEN } else { LISTEN_BRIEFLY };
         }
         pace.last_poll = now;
         self.pace.set(Some(pace));

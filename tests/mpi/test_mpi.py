@@ -88,11 +88,11 @@ class Layer(unittest.TestCase):
         self.assertEqual([float(share) < 0.05 for share in shares], [True, True], shares)
 
     def test_a_sleeping_rank_wakes_for_a_stream_of_messages(self):
-        """At one for each nap, they would take 4 ms each."""
+        """At one for each nap, they would take 8 ms each."""
 
         def check(mpi):
             times = re.findall(r"each (\S+)", case(mpi, "needed")[0])
-            self.assertEqual([float(time) < 2e-3 for time in times], [True, True], times)
+            self.assertEqual([float(time) < 4e-3 for time in times], [True, True], times)
 
         self.check_every_mpi(check)
 
