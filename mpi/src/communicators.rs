@@ -89,12 +89,11 @@ impl Communicators {
         self.all.lock().unwrap().iter().any(|entry| entry.handle.load(Acquire) == comm)
     }
 
-    /// Whether the table says that all calls on `comm` are passed on.
+    /// The state of `comm`, if the table has it.
     #[inline(always)]
-    pub unsafe fn is_passed_on(&self, comm: Handle) -> bool {
+    pub unsafe fn known<'a>(&self, comm: Handle) -> Option<&'a Communicator> {
         // SAFETY: this thread alone is using the entry of `comm`.
-        let status = self.cached(comm).map(|entry| unsafe { &(*entry.state.get()).status });
-        matches!(status, Some(Status::PassedOn(_)))
+        self.cached(comm).map(|entry| unsafe { &*entry.state.get() })
     }
 
     #[inline(always)]

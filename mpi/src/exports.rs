@@ -10,7 +10,7 @@ use crate::layer::{self, Layer};
 use crate::loader::{self, Next};
 use crate::moves::{self, PerRank::*};
 use crate::narrow::narrow;
-use crate::plain;
+use crate::plain::{self, Subject::*};
 use crate::progress::WINDOWS;
 use crate::reductions;
 use crate::requests::Requests::{self, *};
@@ -25,6 +25,8 @@ macro_rules! export {
         type Function = unsafe extern "C" fn($($word: Word),*) -> c_int;
 
         static REAL: Next = Next::new();
+        /// A profiler's function, or else `run`.
+        static FIRST: Next = Next::new();
 
         // It only jumps, and so saves no registers.
         #[inline(never)]
@@ -66,12 +68,19 @@ macro_rules! export {
             unsafe { run($($word),*) }
         }
 
-        #[unsafe(export_name = concat!("MPI_", $name))]
-        unsafe extern "C" fn public($($word: Word),*) -> c_int {
-            static FIRST: Next = Next::new();
+        #[inline(never)]
+        unsafe extern "C" fn first_call($($word: Word),*) -> c_int {
             let find = || loader::wrapper(concat!("MPI_", $name)).unwrap_or(run as Function as usize);
             // SAFETY: either function takes the arguments that the program passed.
             unsafe { std::mem::transmute::<usize, Function>(FIRST.get(find))($($word),*) }
+        }
+
+        // This one only jumps too.
+        #[unsafe(export_name = concat!("MPI_", $name))]
+        unsafe extern "C" fn public($($word: Word),*) -> c_int {
+            let next = FIRST.known().unwrap_or(first_call as Function as usize);
+            // SAFETY: either function takes the arguments that the program passed.
+            unsafe { std::mem::transmute::<usize, Function>(next)($($word),*) }
         }
     }; };
 }
@@ -109,10 +118,10 @@ fn dispatch(
 /// its request. `$plain`, and then `$take`, get the call and the type of its counts.
 macro_rules! taken {
     ($call:ident, $count:ident;
-     $($name:literal $(or $started:literal)? ($($word:ident),*) on $comm:ident $(by $how:tt)?
+     $($name:literal $(or $started:literal)? ($($word:ident),*) on $comm:ident, $subject:expr
        => $plain:expr, $take:expr;)*) => {$(
-        taken!(@forms [$name $($started)?] ($($word),*), ($call, $count, $comm,
-            match $plain { Some(outcome) => outcome, None => $take } $(, $how)?));
+        taken!(@forms [$name $($started)?] ($($word),*),
+            ($call, $count, $comm, $subject, $plain, $take));
     )*};
     (@forms [$name:literal $started:literal] ($($word:ident),*), $rest:tt) => {
         taken!(@forms [$name] ($($word),*), $rest);
@@ -124,61 +133,61 @@ macro_rules! taken {
         taken!(@one concat!($name, "_c"), i64, $words, None, $rest);
     };
     (@one $name:expr, $width:ty, $words:tt, $request:expr,
-     ($call:ident, $count:ident, $comm:ident, $take:expr $(, [$datatype:ident, $op:ident])?)) => {
-        export!($name, $words, skips(|layer| {
-            let abi = &layer.mpi.abi;
-            // SAFETY: this is a collective call on the communicator.
-            let is_left = unsafe { layer.communicators.is_passed_on(abi.handle($comm)) };
-            is_left $(|| layer.operators.refuses(abi.handle($datatype), abi.handle($op)))?
+     ($call:ident, $count:ident, $comm:ident, $subject:expr, $plain:expr, $take:expr)) => {
+        // SAFETY: the arguments are those of the program's call.
+        export!($name, $words, skips(#[inline(always)] |layer| unsafe {
+            plain::is_passed_on::<$width>(layer, $comm, $subject, Option::<Word>::is_none(&$request))
         }), |real| {
             #[allow(dead_code, reason = "a barrier has no count")]
             type $count = $width;
             // SAFETY: the arguments are those of the program's call.
             dispatch($name, #[inline(always)] move |layer| unsafe {
                 let $call = &mut Call::new(layer, &$name, $comm, $request)?;
-                $take
+                if let Some(outcome) = $plain { outcome } else { $take }
             }, real)
         });
     };
 }
 
-taken!(@one "Barrier", i32, (comm), None, (call, C, comm, plain::barrier(call).unwrap_or_else(|| moves::barrier(call))));
+taken!(@one "Barrier", i32, (comm), None,
+    (call, C, comm, Other, plain::barrier(call), moves::barrier(call)));
 
 // A buffer's arguments are its address, its counts, any displacements, and its type.
 taken! {
     call, C;
-    "Bcast" or "Ibcast" (a, an, at, root, comm) on comm
+    "Bcast" or "Ibcast" (a, an, at, root, comm) on comm, Moves(a, an, at)
         => plain::bcast::<C>(call, [a, an, at], root),
            moves::bcast::<C>(call, [a, an, at], root);
-    "Gather" or "Igather" (a, an, at, b, bn, bt, root, comm) on comm
+    "Gather" or "Igather" (a, an, at, b, bn, bt, root, comm) on comm, Moves(a, an, at)
         => plain::rooted::<C>(call, [[a, an, at], [b, bn, bt]], root, false),
            moves::gather::<C>(call, [a, an, at], Even([b, bn, bt]), Some(root));
-    "Gatherv" (a, an, at, b, bn, bd, bt, root, comm) on comm
+    "Gatherv" (a, an, at, b, bn, bd, bt, root, comm) on comm, Other
         => None, moves::gather::<C>(call, [a, an, at], Varying([b, bn, bd, bt]), Some(root));
-    "Allgather" or "Iallgather" (a, an, at, b, bn, bt, comm) on comm
+    "Allgather" or "Iallgather" (a, an, at, b, bn, bt, comm) on comm, Moves(b, bn, bt)
         => plain::allgather::<C>(call, [[a, an, at], [b, bn, bt]]),
            moves::gather::<C>(call, [a, an, at], Even([b, bn, bt]), None);
-    "Allgatherv" (a, an, at, b, bn, bd, bt, comm) on comm
+    "Allgatherv" (a, an, at, b, bn, bd, bt, comm) on comm, Other
         => None, moves::gather::<C>(call, [a, an, at], Varying([b, bn, bd, bt]), None);
-    "Scatter" or "Iscatter" (a, an, at, b, bn, bt, root, comm) on comm
+    "Scatter" or "Iscatter" (a, an, at, b, bn, bt, root, comm) on comm, Moves(b, bn, bt)
         => plain::rooted::<C>(call, [[b, bn, bt], [a, an, at]], root, true),
            moves::scatter::<C>(call, Even([a, an, at]), [b, bn, bt], root);
-    "Scatterv" (a, an, ad, at, b, bn, bt, root, comm) on comm
+    "Scatterv" (a, an, ad, at, b, bn, bt, root, comm) on comm, Other
         => None, moves::scatter::<C>(call, Varying([a, an, ad, at]), [b, bn, bt], root);
-    "Alltoall" or "Ialltoall" (a, an, at, b, bn, bt, comm) on comm
+    "Alltoall" or "Ialltoall" (a, an, at, b, bn, bt, comm) on comm, Moves(b, bn, bt)
         => plain::alltoall::<C>(call, [[a, an, at], [b, bn, bt]]),
            moves::alltoall::<C>(call, Even([a, an, at]), Even([b, bn, bt]));
-    "Alltoallv" (a, an, ad, at, b, bn, bd, bt, comm) on comm
+    "Alltoallv" (a, an, ad, at, b, bn, bd, bt, comm) on comm, Other
         => None, moves::alltoall::<C>(call, Varying([a, an, ad, at]), Varying([b, bn, bd, bt]));
-    "Allreduce" or "Iallreduce" (a, b, n, t, op, comm) on comm by [t, op]
+    "Allreduce" or "Iallreduce" (a, b, n, t, op, comm) on comm, Reduces(n, t, op)
         => plain::reduce::<C>(call, [a, b, n], [t, op], None),
            reductions::reduce::<C>(call, [a, b, n], [t, op], None);
-    "Reduce" or "Ireduce" (a, b, n, t, op, root, comm) on comm by [t, op]
+    "Reduce" or "Ireduce" (a, b, n, t, op, root, comm) on comm, Reduces(n, t, op)
         => plain::reduce::<C>(call, [a, b, n], [t, op], Some(root)),
            reductions::reduce::<C>(call, [a, b, n], [t, op], Some(root));
-    "Reduce_scatter" (a, b, n, t, op, comm) on comm by [t, op]
+    "Reduce_scatter" (a, b, n, t, op, comm) on comm, Reduces(n, t, op)
         => None, reductions::reduce_scatter::<C>(call, [a, b, n], [t, op], true);
-    "Reduce_scatter_block" or "Ireduce_scatter_block" (a, b, n, t, op, comm) on comm by [t, op]
+    "Reduce_scatter_block" or "Ireduce_scatter_block" (a, b, n, t, op, comm) on comm,
+        Reduces(n, t, op)
         => plain::reduce_scatter::<C>(call, [a, b, n], [t, op]),
            reductions::reduce_scatter::<C>(call, [a, b, n], [t, op], false);
 }

@@ -55,16 +55,12 @@ impl Operators {
         Self { places, kinds: Table::new(abi, kinds) }
     }
 
-    /// Whether it is known that [`kind`](Self::kind) has none.
+    /// The kind, or that there is none. `None` before a predefined type's first reduction.
     #[inline(always)]
-    pub fn refuses(&self, datatype: Handle, op: Handle) -> bool {
-        self.places.get(op).is_none() || self.kinds.get(datatype).is_none()
-    }
-
-    /// The kind, if the type has been reduced before.
-    #[inline(always)]
-    pub fn known(&self, datatype: Handle, op: Handle) -> Option<&Kind> {
-        self.kinds.get(datatype)?.get()?.get(*self.places.get(op)? as usize)?.as_ref()
+    pub fn known(&self, datatype: Handle, op: Handle) -> Option<Option<&Kind>> {
+        let Some(place) = self.places.get(op) else { return Some(None) };
+        let Some(kinds) = self.kinds.get(datatype) else { return Some(None) };
+        Some(kinds.get()?.get(*place as usize)?.as_ref())
     }
 
     #[inline(always)]

@@ -1,5 +1,5 @@
-//! The commonest calls, which go to collrs as they are: blocking, on a communicator that is taken,
-//! with even blocks of a dense predefined type.
+//! Short ways for the commonest calls. Those that go to collrs as they are block, are on a
+//! communicator that is taken, and have even blocks of a dense predefined type.
 //!
 //! Each function gives `None` for any other call, which [`crate::moves`] or [`crate::reductions`] then
 //! looks at. Ranks may differ in which of the two they use, so both make the same call to collrs.
@@ -7,8 +7,51 @@
 use crate::abi::{Count, Word};
 use crate::call::{Call, Outcome};
 use crate::collrs::U8;
-use crate::operators::Reduction;
+use crate::communicators::Status;
+use crate::layer::Layer;
+use crate::operators::{Kind, Reduction};
 use std::ffi::c_int;
+
+/// The arguments on which it depends whether a call is taken.
+pub enum Subject {
+    /// The buffer, the count and the type of a block that this rank must describe, unless in place.
+    Moves(Word, Word, Word),
+    /// The count of a block, the type and the operator.
+    Reduces(Word, Word, Word),
+    Other,
+}
+
+/// Whether it is known at a glance that the call is passed on. If not, it may still be.
+#[inline(always)]
+pub unsafe fn is_passed_on<C: Count>(
+    layer: &Layer,
+    comm: Word,
+    subject: Subject,
+    blocks: bool,
+) -> bool {
+    let abi = &layer.mpi.abi;
+    // SAFETY: this is a collective call on the communicator.
+    let Some(state) = (unsafe { layer.communicators.known(abi.handle(comm)) }) else {
+        return false;
+    };
+    let is_small = |number, size| count::<C>(number).is_some_and(|n| n * size < abi.small_request);
+    match (&state.status, subject) {
+        (Status::PassedOn(_), _) => true,
+        (Status::New { .. }, _) if !blocks => true,
+        (_, Subject::Moves(buffer, number, datatype)) if !blocks && buffer != abi.in_place => {
+            layer.datatypes.dense_size(abi.handle(datatype)).is_some_and(|it| is_small(number, it))
+        }
+        (_, Subject::Reduces(number, datatype, op)) => {
+            match layer.operators.known(abi.handle(datatype), abi.handle(op)) {
+                Some(Some(Kind { layout, differs_from, .. })) => {
+                    !blocks && state.size < *differs_from && is_small(number, layout.size)
+                }
+                known => known.is_some(),
+            }
+        }
+        _ => false,
+    }
+}
 
 /// The buffer, unless it is missing or says "in place".
 #[inline(always)]
@@ -39,7 +82,7 @@ fn other<C: Count>(call: &Call, arguments: [Word; 3], bytes: usize) -> Option<*m
 #[inline(always)]
 fn built_in(call: &Call, [datatype, op]: [Word; 2]) -> Option<(c_int, c_int)> {
     let abi = &call.layer.mpi.abi;
-    match call.layer.operators.known(abi.handle(datatype), abi.handle(op))?.reduction {
+    match call.layer.operators.known(abi.handle(datatype), abi.handle(op))??.reduction {
         Reduction::BuiltIn { datatype, op } => Some((datatype, op)),
         Reduction::Custom(_) => None,
     }

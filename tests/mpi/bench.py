@@ -119,15 +119,18 @@ def whole_runs():
 
 
 def instructions():
-    """What callgrind counts in 1,000 allreduces on one rank, with and without the layer."""
-    totals = []
-    for layer in (False, True):
-        file = folder() / "counts"
-        count = ["valgrind", "--tool=callgrind", "--toggle-collect=counted_calls"]
-        count += [f"--callgrind-out-file={file}", build("cases.c", "openmpi"), "counted"]
-        job("openmpi", 1, *count, layer=layer, **UNCOUNTED)
-        totals.append(int(re.search(r"(?m)^totals: (\d+)", file.read_text())[1]))
-    print(f"A call that is passed on: {(totals[1] - totals[0]) / 1000:.0f} instructions more")
+    """What callgrind counts in the layer itself, on rank 0, in each 100 calls."""
+    file = folder() / "counts"
+    count = "valgrind --tool=callgrind --toggle-collect=counted_calls --dump-after=counted_calls"
+    count += f" --callgrind-out-file={file}"
+    script = f'[ $OMPI_COMM_WORLD_RANK = 1 ] && exec "$@"; exec {count} "$@"'
+    job("openmpi", 2, "sh", "-c", script, "sh", build("cases.c", "openmpi"), "counted", **UNCOUNTED)
+    calls = ["Scan", "Allreduce with a user's operator", "a small Iallreduce and its Wait together"]
+    for dump, call in enumerate(calls, 1):
+        report = run("callgrind_annotate", "--threshold=100", "--auto=no", f"{file}.{dump}")
+        rows = re.findall(r"(?m)^ *([\d,]+) .*libcollrs_mpi", report)
+        each = sum(int(row.replace(",", "")) for row in rows) / 100
+        print(f"Passing on {call}: {each:.0f} instructions")
 
 
 def jax():

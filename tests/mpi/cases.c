@@ -353,12 +353,27 @@ static void passed(void) {
   plain();
 }
 
-__attribute__((noinline)) void counted_calls(int calls) {
-  for (int value = 0; calls--;) MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+/* A call that is passed on as `routine`, `operator` or `small`. */
+static void pass_on(int reason, MPI_Op op) {
+  int value = 0;
+  MPI_Request request;
+  if (reason == 0) MPI_Scan(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  if (reason == 1) MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, op, MPI_COMM_WORLD);
+  if (reason != 2) return;
+  MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
-/* For callgrind, on one rank. */
-static void counted(void) { plain(), counted_calls(1000); }
+__attribute__((noinline)) void counted_calls(int reason, MPI_Op op) {
+  for (int i = 0; i < 100; i++) pass_on(reason, op);
+}
+
+/* For callgrind. */
+static void counted(void) {
+  MPI_Op op;
+  MPI_Op_create(subtract, 0, &op);
+  for (int reason = 0; reason < 3; reason++) pass_on(reason, op), counted_calls(reason, op);
+}
 
 static int handled;
 

@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec as P
 jax.distributed.initialize()
 mesh = Mesh(np.array(jax.devices()), "i")
 
-for size, calls in [(4, 2000), (1 << 20, 50), (1 << 24, 10)]:
+# A loop must last much longer than the ranks take to start it together.
+is_gloo = jax.config.jax_cpu_collectives_implementation == "gloo"
+for size, calls in [(4, 1000 if is_gloo else 100_000), (1 << 20, 50), (1 << 24, 10)]:
 
     def loop(x, calls=calls):
         return lax.fori_loop(0, calls, lambda _, x: lax.psum(x, "i"), x)

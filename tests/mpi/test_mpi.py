@@ -50,6 +50,10 @@ class Layer(unittest.TestCase):
         alone = {"layer": False} | ({"OMPI_MCA_coll": "^tuned,han"} if ranks > 2 else {})
         job(reference, ranks, build("random.c", reference), *arguments, files / "alone", **alone)
         output, counts = job(mpi, ranks, build("random.c", mpi), *arguments, files / "layer")
+        if mpi == "openmpi":
+            # Calls that are not counted are passed on by a shorter way, which must agree.
+            odd = ["sh", "-c", '[ $OMPI_COMM_WORLD_RANK = 1 ] || COLLRS_STATS=; exec "$@"', "sh"]
+            job(mpi, ranks, build("random.c", mpi), *arguments, files / "layer", before=odd)
         for rank in range(ranks):
             alone, ours = ((files / f"{it}.{rank}").read_text() for it in ("alone", "layer"))
             for want, got in zip(alone.splitlines(), ours.splitlines(), strict=True):
