@@ -73,7 +73,10 @@ impl Geometry {
         let roomy = if compact { 4 << 20 } else { ROOMY_REGION.min(ROOMY_ARENA / ranks) };
         let slots = (FEWEST_SLOTS * slot).max(roomy / 4).next_multiple_of(ALIGNMENT);
         let region = (slots + staging / 2 * 3).max(roomy).next_multiple_of(ALIGNMENT);
-        Self { ranks, slot, block, slots, region }
+
+        // Ranks use the same offsets in their regions. Lines that are a large power of two apart
+        // evict each other, which made a sum of eight ranks' frames four times slower.
+        Self { ranks, slot, block, slots, region: region | ALIGNMENT }
     }
 
     /// The file starts with the arena's id.
