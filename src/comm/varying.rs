@@ -15,8 +15,10 @@ pub(crate) struct Side {
     start: *const u8,
     /// The items of a slice, which its blocks count too. Without it, they count elements.
     items: Option<usize>,
-    /// `None` is the block of this rank in the other buffer.
-    blocks: Option<Vec<Range<usize>>>,
+    /// A block that ends before it starts has a count that wraps.
+    blocks: Vec<Extent>,
+    /// Whether `blocks` are those of the other buffer, and this is this rank's among them.
+    is_own_block: bool,
 }
 
 // SAFETY: a side stands for a slice of elements, which are `Send` and `Sync`.
@@ -33,12 +35,12 @@ struct Uneven {
 }
 
 impl Side {
-    pub fn raw(start: *const u8, blocks: Vec<Range<usize>>) -> Self {
-        Self { start, items: None, blocks: Some(blocks) }
+    pub fn raw(start: *const u8, blocks: Vec<Extent>) -> Self {
+        Self { start, items: None, blocks, is_own_block: false }
     }
 
     pub fn raw_whole(start: *const u8, count: usize) -> Self {
-        Self::raw(start, std::iter::once(0..count).collect())
+        Self::raw(start, vec![Extent { offset: 0, count }])
     }
 
     fn read<T>(slice: &[T]) -> Self {
@@ -50,96 +52,113 @@ impl Side {
         Self { start: slice.as_mut_ptr().cast(), ..whole }
     }
 
-    fn cut(&self, blocks: &[Range<usize>]) -> Self {
-        Self { blocks: Some(blocks.to_vec()), ..*self }
+    fn cut(mut self, blocks: &[Range<usize>]) -> Self {
+        let extent =
+            |it: &Range<usize>| Extent { offset: it.start, count: it.end.wrapping_sub(it.start) };
+        self.blocks.splice(.., blocks.iter().map(extent));
+        self
     }
 
     fn own_block(&self) -> Self {
-        Self { blocks: None, ..*self }
+        Self { is_own_block: true, ..self.clone() }
     }
 
-    /// The blocks in elements of `width` bytes, once they are known to lie within the buffer.
-    fn extents(
-        &self,
-        blocks: &[Range<usize>],
+    /// Checks that the blocks lie within the buffer, and turns them into elements of `width` bytes.
+    /// Gives the addresses from the first of their bytes to the last, and whether they ascend.
+    fn measure(
+        &mut self,
         (item, width): (usize, usize),
-        call: &str,
-        name: &str,
-    ) -> Result<Vec<Extent>> {
-        let unit = if self.items.is_some() { item } else { width };
-        let extent = |(number, block): (usize, &Range<usize>)| {
+        (call, name): (&str, &str),
+    ) -> Result<(Range<usize>, bool)> {
+        let (unit, start) = (if self.items.is_some() { item } else { width }, self.start.addr());
+        let (mut low, mut high, mut ascends) = (usize::MAX, 0, true);
+        for (number, extent) in self.blocks.iter_mut().enumerate() {
+            let block = extent.offset..extent.offset.wrapping_add(extent.count);
             let bad = |why: &str| {
                 Err(refuse(call, format_args!("block {number} of {name} is {block:?}, {why}")))
             };
-            let fits = |end: usize| {
-                isize::try_from(end).is_ok() && self.start.addr().checked_add(end).is_some()
-            };
+            let fits =
+                |end: usize| isize::try_from(end).is_ok() && start.checked_add(end).is_some();
             match self.items {
-                _ if block.start > block.end => bad("which ends before it starts"),
-                Some(items) if block.end > items => bad(&format!("but it has {items} items")),
-                _ if block.is_empty() => Ok(Extent::default()),
+                _ if block.start > block.end => return bad("which ends before it starts"),
+                Some(items) if block.end > items => {
+                    return bad(&format!("but it has {items} items"));
+                }
+                _ if block.is_empty() => {
+                    *extent = Extent::default();
+                    continue;
+                }
                 _ if !block.end.checked_mul(unit).is_some_and(fits) => {
-                    bad("so its end in bytes overflows")
+                    return bad("so its end in bytes overflows");
                 }
-                _ if self.start.is_null() => bad(&format!("but {name} is NULL")),
-                _ if [block.start, block.end].iter().any(|at| at * unit % width != 0) => {
-                    bad(&format!("which cuts an element of {width} bytes"))
-                }
-                _ => Ok(Extent {
-                    offset: block.start * unit / width,
-                    count: block.len() * unit / width,
-                }),
+                _ if start == 0 => return bad(&format!("but {name} is NULL")),
+                _ => {}
             }
-        };
-        blocks.iter().enumerate().map(extent).collect()
+            let (first, end) = (block.start * unit, block.end * unit);
+            if unit != width {
+                if first % width != 0 || end % width != 0 {
+                    return bad(&format!("which cuts an element of {width} bytes"));
+                }
+                *extent = Extent { offset: first / width, count: (end - first) / width };
+            }
+            ascends &= start + first >= high;
+            (low, high) = (low.min(start + first), high.max(start + end));
+        }
+        Ok((low..high, ascends))
     }
 
-    /// The addresses of each block that is not empty, with its number.
-    fn spans(&self, extents: &[Extent], width: usize) -> Vec<(Range<usize>, usize)> {
-        let span = |(number, block): (usize, &Extent)| {
+    /// The addresses of each measured block that is not empty, with its number.
+    fn spans(&self, width: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
+        self.blocks.iter().enumerate().filter_map(move |(number, block)| {
             let start = self.start.addr() + block.offset * width;
             (block.count > 0).then_some((start..start + block.count * width, number))
-        };
-        extents.iter().enumerate().filter_map(span).collect()
+        })
     }
 }
 
 impl Uneven {
-    /// The checked blocks of `side`; none if this rank does not use it.
-    fn extents(&self, writes: bool, site: Site, root: usize, width: usize) -> Result<Vec<Extent>> {
+    /// [Measures](Side::measure) one side. It is left with no blocks if this rank does not use it.
+    fn measure(
+        &mut self,
+        writes: bool,
+        (site, root): (Site, usize),
+        width: usize,
+    ) -> Result<(Range<usize>, bool)> {
         let Self { collective, input, output, .. } = self;
-        let (side, other, name, per_rank) = if writes {
-            (output, input, "recvbuff", collective.output_per_rank())
+        let (side, name, per_rank) = if writes {
+            (output, "recvbuff", collective.output_per_rank())
         } else {
-            (input, output, "sendbuff", collective.input_per_rank())
+            (input, "sendbuff", collective.input_per_rank())
         };
         let call = self.routine.name();
         if per_rank && collective.is_rooted() && site.rank != root {
-            return Ok(Vec::new());
-        }
-        let all = side.blocks.as_ref().or(other.blocks.as_ref()).expect("one side has blocks");
-        let in_place = side.blocks.is_none();
-        if (per_rank || in_place) && all.len() != site.ranks {
-            let (given, ranks) = (all.len(), site.ranks);
+            side.blocks.clear();
+        } else if (per_rank || side.is_own_block) && side.blocks.len() != site.ranks {
+            let (given, ranks) = (side.blocks.len(), site.ranks);
             let why =
                 format_args!("{given} blocks are given; expected one for each of {ranks} ranks");
             return Err(refuse(call, why));
         }
-        let extents = side.extents(all, (self.dtype.size(), width), call, name)?;
-        Ok(if in_place { vec![extents[site.rank]] } else { extents })
+        let reach = side.measure((self.dtype.size(), width), (call, name))?;
+        if side.is_own_block {
+            side.blocks.swap(0, site.rank);
+            side.blocks.truncate(1);
+        }
+        Ok(reach)
     }
 
     /// A block that is written shares no byte with another block, unless the call is in place.
-    fn check_overlap(&self, blocks: &Varying, rank: usize, width: usize) -> Result<()> {
+    fn check_overlap(&self, rank: usize, width: usize) -> Result<()> {
         let call = self.routine.name();
-        let mut written = self.output.spans(&blocks.output, width);
+        let mut written = Vec::with_capacity(self.output.blocks.len());
+        written.extend(self.output.spans(width));
         written.sort_unstable_by_key(|(span, number)| (span.start, *number));
         if let Some([(_, a), (_, b)]) = written.windows(2).find(|two| two[0].0.end > two[1].0.start)
         {
             return Err(refuse(call, format_args!("blocks {a} and {b} of recvbuff overlap")));
         }
         let owner = |number: usize, per_rank: bool| if per_rank { number } else { rank };
-        for (read, from) in self.input.spans(&blocks.input, width) {
+        for (read, from) in self.input.spans(width) {
             let next = written.get(written.partition_point(|(span, _)| span.end <= read.start));
             let Some((span, into)) = next.filter(|(span, _)| span.start < read.end) else {
                 continue;
@@ -159,7 +178,7 @@ impl Uneven {
 }
 
 impl Prepare for Uneven {
-    fn prepare(self: Box<Self>, site: Site) -> Result<Work> {
+    fn prepare(mut self: Box<Self>, site: Site) -> Result<Work> {
         let Self { routine, collective, dtype, .. } = *self;
         let call = routine.name();
         let root = rank_below(site.ranks, self.root, call, "root")?;
@@ -167,17 +186,17 @@ impl Prepare for Uneven {
             op.check(dtype).map_err(|error| error.context(call))?;
         }
         let (input, output) = (self.input.start, self.output.start.cast_mut());
-        let op = self.op.clone();
+        let op = self.op.take();
         let mut operation =
             Operation { routine, input, output, dtype, op, root, ..Operation::bytes(collective) };
         let width = operation.element_size();
-        let extents = |writes| self.extents(writes, site, root, width);
-        let blocks = Varying::new(extents(false)?, extents(true)?, None);
+        let (read, _) = self.measure(false, (site, root), width)?;
+        let (written, ascends) = self.measure(true, (site, root), width)?;
         let own = |extents: &[Extent], per_rank: bool| {
             extents.get(if per_rank { site.rank } else { 0 }).map(|block| block.count)
         };
-        if let Some(sent) = own(&blocks.input, collective.input_per_rank())
-            && let Some(received) = own(&blocks.output, collective.output_per_rank())
+        if let Some(sent) = own(&self.input.blocks, collective.input_per_rank())
+            && let Some(received) = own(&self.output.blocks, collective.output_per_rank())
             && sent != received
         {
             let why = format_args!(
@@ -185,8 +204,11 @@ impl Prepare for Uneven {
             );
             return Err(refuse(call, why));
         }
-        self.check_overlap(&blocks, site.rank, width)?;
-        operation.varying = Some(Box::new(blocks));
+        if !ascends || read.start.max(written.start) < read.end.min(written.end) {
+            self.check_overlap(site.rank, width)?;
+        }
+        operation.varying =
+            Some(Box::new(Varying::new(self.input.blocks, self.output.blocks, None)));
         Ok(Work::Collective(operation))
     }
 }
@@ -238,8 +260,8 @@ impl<'a> Call<'a> {
 
     /// `blocks[i]` of every rank's `buffer` gets `blocks[i]` of rank `i`'s.
     pub fn all_gather_v_in_place<T: Element>(buffer: &'a mut [T], blocks: &[Range<usize>]) -> Self {
-        let side = Side::written(buffer);
-        Self::varying::<T>(Collective::AllGather, (side.own_block(), side.cut(blocks)), None, 0)
+        let side = Side::written(buffer).cut(blocks);
+        Self::varying::<T>(Collective::AllGather, (side.own_block(), side), None, 0)
     }
 
     /// Rank `i`'s `output` gets the reduction of `blocks[i]` of all ranks' `input`.
@@ -259,9 +281,9 @@ impl<'a> Call<'a> {
         blocks: &[Range<usize>],
         op: impl Into<Reduction>,
     ) -> Self {
-        let side = Side::written(buffer);
-        let sides = (side.cut(blocks), side.own_block());
-        Self::varying::<T>(Collective::ReduceScatter, sides, Some(op.into()), 0)
+        let side = Side::written(buffer).cut(blocks);
+        let own = side.own_block();
+        Self::varying::<T>(Collective::ReduceScatter, (side, own), Some(op.into()), 0)
     }
 
     /// `blocks[i]` of the root's `output` gets rank `i`'s `input`. Elsewhere both may be empty.

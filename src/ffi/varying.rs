@@ -4,6 +4,7 @@ use super::collectives::submit;
 use super::registry::Comm;
 use super::{RawDataType, RawRedOp, array, collrsComm_t, collrsResult_t, collrsStream_t, datatype};
 use crate::comm::Side;
+use crate::plan::Extent;
 use crate::types::Collective;
 use crate::{Call, Error, Result};
 use std::ffi::{c_int, c_void};
@@ -26,17 +27,17 @@ unsafe fn blocks(
             (!offsets.is_null()).then(|| std::slice::from_raw_parts(offsets, ranks)),
         )
     };
-    let mut end = 0_usize;
-    let block = |(rank, &count): (usize, &usize)| {
-        let start = offsets.map_or(end, |offsets| offsets[rank]);
-        end = start.checked_add(count).ok_or_else(|| {
+    let (mut blocks, mut end) = (Vec::with_capacity(ranks), 0_usize);
+    for (rank, &count) in counts.iter().enumerate() {
+        let offset = offsets.map_or(end, |offsets| offsets[rank]);
+        end = offset.checked_add(count).ok_or_else(|| {
             Error::argument(format!(
-                "{name}counts[{rank}] is {count}, which overflows from {start}"
+                "{name}counts[{rank}] is {count}, which overflows from {offset}"
             ))
         })?;
-        Ok(start..end)
-    };
-    Ok(Side::raw(buffer.cast(), counts.iter().enumerate().map(block).collect::<Result<_>>()?))
+        blocks.push(Extent { offset, count });
+    }
+    Ok(Side::raw(buffer.cast(), blocks))
 }
 
 /// # Safety

@@ -114,8 +114,21 @@ impl Layout {
         Self { stretches, count, blocks: plan.blocks, slice, segments }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cut(&self, plan: &Plan, varying: Option<&Varying>, span: Span, segment: usize) -> Cut {
+        let Extent { offset, count } = match (varying, span.buffer) {
+            _ if self.segments > 1 || self.stretches => {
+                return self.cut_any(plan, varying, span, segment);
+            }
+            (Some(varying), Buffer::Input) => varying.input[span.start],
+            (Some(varying), Buffer::Output) => varying.output[span.start],
+            _ => return self.cut_any(plan, varying, span, segment),
+        };
+        Cut { offset, count: count * span.len, pieces: 1, stride: 0, declared: count }
+    }
+
+    #[inline(never)]
+    fn cut_any(&self, plan: &Plan, varying: Option<&Varying>, span: Span, segment: usize) -> Cut {
         let (like, own) = match span.buffer {
             Buffer::Input | Buffer::Output => (span.start, false),
             Buffer::Scratch => (plan.scratch[span.start], true),

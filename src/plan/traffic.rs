@@ -15,9 +15,14 @@ impl Layout {
         messages: &mut Vec<Message>,
     ) {
         for action in plan.rounds.iter().flatten() {
-            let span = action.span();
-            let cut = |segment| self.cut(plan, varying, span, segment);
-            let count: usize = (0..self.segments).map(cut).map(|cut| cut.count * cut.pieces).sum();
+            if matches!(action.step, Step::Copy { from: Operand::Local(_), .. }) {
+                continue;
+            }
+            let (span, mut count) = (action.span(), 0);
+            for segment in 0..self.segments {
+                let cut = self.cut(plan, varying, span, segment);
+                count += cut.count * cut.pieces;
+            }
             if count == 0 {
                 continue;
             }
@@ -33,10 +38,14 @@ impl Layout {
             match &action.step {
                 Step::Send { peers, .. } => {
                     let partial = span.buffer == Buffer::Partial;
-                    messages.extend(peers.iter().map(|peer| message(*peer, false, partial)));
+                    peers.iter().for_each(|peer| messages.push(message(*peer, false, partial)));
                 }
-                Step::Copy { from, .. } => messages.extend(receive(from)),
-                Step::Fold { operands, .. } => messages.extend(operands.iter().filter_map(receive)),
+                Step::Copy { from, .. } => {
+                    receive(from).into_iter().for_each(|it| messages.push(it))
+                }
+                Step::Fold { operands, .. } => {
+                    operands.iter().filter_map(receive).for_each(|it| messages.push(it))
+                }
             }
         }
     }

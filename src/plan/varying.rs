@@ -19,19 +19,31 @@ pub struct Varying {
     pub input: Vec<Extent>,
     pub output: Vec<Extent>,
     /// What to run over these blocks, if not one of the collective's algorithms.
-    pub schedule: Option<Schedule>,
+    pub schedule: Option<Box<Schedule>>,
     /// Where each scratch block and each partial block starts in the first segment, once they have
     /// been [packed](Self::pack).
-    starts: Option<[Vec<usize>; 2]>,
+    starts: Option<Box<[Vec<usize>; 2]>>,
+    largest_block: usize,
+    largest_side: usize,
 }
 
 impl Varying {
+    #[inline]
     pub fn new(input: Vec<Extent>, output: Vec<Extent>, schedule: Option<Schedule>) -> Self {
-        Self { input, output, schedule, starts: None }
+        let (mut largest_block, mut largest_side) = (0, 0);
+        for side in [&input, &output] {
+            let mut total = 0_usize;
+            for Extent { count, .. } in side {
+                (largest_block, total) = (largest_block.max(*count), total.saturating_add(*count));
+            }
+            largest_side = largest_side.max(total);
+        }
+        let schedule = schedule.map(Box::new);
+        Self { input, output, schedule, starts: None, largest_block, largest_side }
     }
 
     pub fn largest_block(&self) -> usize {
-        self.input.iter().chain(&self.output).map(|block| block.count).max().unwrap_or(0)
+        self.largest_block
     }
 
     /// The same if it is equal on all ranks, and otherwise zero.
@@ -41,8 +53,7 @@ impl Varying {
 
     /// The elements of the input or of the output, whichever has more.
     pub fn largest_side(&self) -> usize {
-        let total = |blocks: &[Extent]| blocks.iter().map(|block| block.count).sum::<usize>();
-        total(&self.input).max(total(&self.output))
+        self.largest_side
     }
 
     /// The block that block `like` of `buffer` is, or has the size of.
@@ -62,7 +73,7 @@ impl Varying {
                 sizes.iter().map(|&like| self.extent(Buffer::Scratch, like).count.min(slice));
             counts.scan(0, |end, count| Some(std::mem::replace(end, *end + count))).collect()
         };
-        self.starts = Some([&plan.scratch, &plan.partial].map(starts));
+        self.starts = Some(Box::new([&plan.scratch, &plan.partial].map(starts)));
     }
 
     /// If `span` is packed: its offset and its count in the segment that takes `slice` of each block
@@ -74,7 +85,7 @@ impl Varying {
         before: usize,
         slice: usize,
     ) -> Option<[usize; 3]> {
-        let (starts, sizes) = match (span.buffer, &self.starts) {
+        let (starts, sizes) = match (span.buffer, self.starts.as_deref()) {
             (Buffer::Scratch, Some([starts, _])) => (starts, &plan.scratch),
             (Buffer::Partial, Some([_, starts])) => (starts, &plan.partial),
             _ => return None,

@@ -84,7 +84,7 @@ impl Run {
             _ => self.planner.choose(&query),
         };
         let plan = match operation.varying.as_mut().map(|varying| varying.schedule.take()) {
-            Some(Some(schedule)) => Arc::new(Plan::lower(schedule, None, self.rank)),
+            Some(Some(schedule)) => Arc::new(Plan::lower(*schedule, None, self.rank)),
             Some(None) => self.planner.find_varying(collective, choose, root, premultiplied),
             None => self.planner.find(collective, choose(), root, premultiplied),
         };
