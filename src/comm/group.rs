@@ -160,17 +160,16 @@ impl<'a> Group<'a> {
     /// # Safety
     /// What the group borrows stays borrowed until they have ended.
     pub(super) unsafe fn start(&mut self) -> Result<Started> {
-        let works = std::mem::take(&mut self.works);
         let Some(state) = self.state.take() else {
             // SAFETY: promised by the caller.
             return unsafe {
                 Executor::start_all(self.mixed.take().unwrap_or_default().take_work()?)
             };
         };
-        let formed = state.usable()?;
-        formed.settle()?;
+        let usable = state.usable().and_then(|formed| formed.settle().map(|()| formed));
+        let formed = usable.inspect_err(|_| self.clear())?;
         // SAFETY: promised by the caller.
-        unsafe { formed.executor.start(works) }
+        unsafe { formed.executor.start(&mut self.works) }
     }
 
     pub(super) fn communicators(&self) -> Vec<Arc<State>> {

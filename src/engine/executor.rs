@@ -143,6 +143,11 @@ impl Engine {
         }
     }
 
+    /// An empty list for a later batch, which may have memory.
+    pub fn spare_list(&mut self) -> Vec<Work> {
+        std::mem::take(&mut self.order.spare_works)
+    }
+
     /// How the driver's work ended.
     #[inline]
     pub fn take_result(&mut self) -> Result<()> {
@@ -392,6 +397,7 @@ impl Engine {
         while let Some((number, mut works)) = self.order.release() {
             self.endpoints.moved = true;
             self.accept(&mut works, Ticket::Batch(number), false);
+            self.order.recycle(works);
         }
         if self.current.is_none()
             && let Some((mut work, ticket)) = self.waiting.pop_front()

@@ -16,6 +16,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::take;
 use std::sync::Arc;
 
+/// How many lists are kept for later batches, and the most items that such a list has room for.
+const SPARE_LISTS: usize = 64;
+const LONGEST_SPARE: usize = 256;
+
 /// The part of a group that is for one communicator.
 pub struct Batch {
     pub works: Vec<Work>,
@@ -92,6 +96,9 @@ pub struct Order {
     woken: VecDeque<u64>,
     /// What may start, in the order in which it must.
     ready: VecDeque<(u64, Vec<Work>)>,
+    /// Empty lists, for the next batches.
+    pub spare_works: Vec<Work>,
+    spare_accesses: Vec<Vec<Access>>,
 }
 
 impl Order {
@@ -108,12 +115,16 @@ impl Order {
     }
 
     pub fn add(&mut self, Batch { works, completion }: Batch, ranks: usize) {
-        let accesses = works.iter().flat_map(|work| {
-            let touches = work.touches(ranks).into_iter();
-            touches.filter_map(|touch| Access::new(touch, work.is_collective()))
-        });
+        let mut accesses = self.spare_accesses.pop().unwrap_or_default();
+        for work in &works {
+            work.each_touch(ranks, |touch| {
+                if let Some(access) = Access::new(touch, work.is_collective()) {
+                    accesses.push(access);
+                }
+            });
+        }
         let entry = Entry {
-            accesses: accesses.collect(),
+            accesses,
             has_messages: !works.iter().all(Work::is_collective),
             unfinished: works.len(),
             works,
@@ -175,7 +186,7 @@ impl Order {
         if !self.held.is_empty() {
             works.iter().flat_map(Channel::of).for_each(|at| _ = self.held.remove(&(at, number)));
         }
-        self.woken.extend(woken);
+        woken.into_iter().for_each(|later| self.woken.push_back(later));
         self.ready.push_back((number, works));
     }
 
@@ -190,6 +201,14 @@ impl Order {
         self.ready.pop_front()
     }
 
+    /// Takes back the list of a batch that has started.
+    pub fn recycle(&mut self, mut works: Vec<Work>) {
+        if works.capacity() <= LONGEST_SPARE {
+            works.clear();
+            self.spare_works = works;
+        }
+    }
+
     /// Notes the end of one work. If it was its batch's last, gives what to complete, and how.
     pub fn finish(
         &mut self,
@@ -202,12 +221,16 @@ impl Order {
         if entry.unfinished > 0 {
             return None;
         }
-        let entry = self.entries.remove(&number)?;
+        let mut entry = self.entries.remove(&number)?;
         self.with_messages -= usize::from(entry.has_messages);
         if number <= self.indexed {
             self.hazards.remove(&entry.accesses, number);
         }
-        self.woken.extend(entry.after_end);
+        entry.after_end.into_iter().for_each(|later| self.woken.push_back(later));
+        if self.spare_accesses.len() < SPARE_LISTS && entry.accesses.capacity() <= LONGEST_SPARE {
+            entry.accesses.clear();
+            self.spare_accesses.push(entry.accesses);
+        }
         Some((entry.completion, entry.error))
     }
 

@@ -282,7 +282,7 @@ impl Executor {
     pub unsafe fn start_all(mut batches: Vec<(&Self, Vec<Work>)>) -> Result<Started> {
         if let [(executor, works)] = &mut batches[..] {
             // SAFETY: promised by the caller.
-            return unsafe { executor.start(std::mem::take(works)) };
+            return unsafe { executor.start(works) };
         }
         batches.iter().try_for_each(|(executor, _)| executor.open_inbox().map(drop))?;
         let completion = Completion::new(batches.len());
@@ -293,16 +293,17 @@ impl Executor {
         Ok(Started { completion, executor: None })
     }
 
-    /// [`start_all`](Self::start_all) for one communicator.
+    /// [`start_all`](Self::start_all) for one communicator. It leaves `works` empty.
     ///
     /// # Safety
     /// As there.
-    pub unsafe fn start(&self, works: Vec<Work>) -> Result<Started> {
-        let (shared, completion) = (&self.shared, Completion::new(1));
-        let is_heavy = works.iter().any(|work| work.is_heavy(shared.ranks()));
-        let batch = Batch { works, completion: completion.clone() };
+    pub unsafe fn start(&self, works: &mut Vec<Work>) -> Result<Started> {
+        let (shared, list) = (&self.shared, std::mem::take(works));
+        let is_heavy = list.iter().any(|work| work.is_heavy(shared.ranks()));
         let engine = if is_heavy { None } else { self.engine.try_lock() };
         let mut inbox = self.open_inbox()?;
+        let completion = inbox.completions.take();
+        let batch = Batch { works: list, completion: completion.clone() };
         inbox.has_new_batch = true;
         let is_napping = inbox.is_napping;
         match engine.filter(|_| !inbox.is_delegated) {
@@ -312,6 +313,7 @@ impl Executor {
                 guarded(&mut Driver::new(engine), |engine| {
                     engine.enqueue(batch);
                     poll_briefly(engine);
+                    *works = engine.spare_list();
                 });
             }
             None => {

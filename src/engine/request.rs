@@ -43,16 +43,12 @@ impl State {
 
 impl Completion {
     pub(super) fn new(parts: usize) -> Arc<Self> {
-        Arc::new(Self {
-            state: Mutex::new(State {
-                parts,
-                error: None,
-                callbacks: Vec::new(),
-                sleepers: 0,
-                tested: 0,
-            }),
-            finished: Condvar::default(),
-        })
+        Arc::new(Self::with_parts(parts))
+    }
+
+    fn with_parts(parts: usize) -> Self {
+        let state = State { parts, error: None, callbacks: Vec::new(), sleepers: 0, tested: 0 };
+        Self { state: Mutex::new(state), finished: Condvar::default() }
     }
 
     pub(super) fn finish_part(&self, error: Option<Error>) {
@@ -111,6 +107,25 @@ impl Completion {
             state.callbacks.push(callback);
         }
         Ok(())
+    }
+}
+
+/// A communicator's latest completions. One that nobody else holds any more is used again.
+#[derive(Default)]
+pub struct Completions(VecDeque<Arc<Completion>>);
+
+impl Completions {
+    const KEPT: usize = 64;
+
+    /// One with one part.
+    pub fn take(&mut self) -> Arc<Completion> {
+        let free = self.0.front_mut().and_then(Arc::get_mut);
+        let is_renewed = free.map(|free| *free = Completion::with_parts(1)).is_some();
+        let oldest = (is_renewed || self.0.len() == Self::KEPT).then(|| self.0.pop_front());
+        let completion =
+            oldest.flatten().filter(|_| is_renewed).unwrap_or_else(|| Completion::new(1));
+        self.0.push_back(completion.clone());
+        completion
     }
 }
 

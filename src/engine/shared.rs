@@ -2,6 +2,7 @@
 
 use super::inquiry::Inquiry;
 use super::order::Batch;
+use super::request::Completions;
 use super::sync::{AtomicUsize, Condvar, JoinHandle, Mutex};
 use crate::control::Membership;
 use crate::error::Error;
@@ -28,6 +29,7 @@ pub enum Stop {
 #[derive(Default)]
 pub(super) struct Inbox {
     pub batches: Vec<Batch>,
+    pub completions: Completions,
     stop: Option<Stop>,
     pub timeout: Option<Duration>,
     /// The progress thread, and whether it should end.

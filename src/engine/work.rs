@@ -3,7 +3,7 @@
 
 use super::progress_flags::ProgressRef;
 use crate::error::Result;
-use crate::plan::Varying;
+use crate::plan::{Extent, Varying};
 use crate::reduce::Operator;
 use crate::stats::Entry;
 use crate::types::{Collective, DataType, Routine};
@@ -230,28 +230,23 @@ impl Operation {
         self.count == 0 && self.collective != Collective::Barrier && self.varying.is_none()
     }
 
-    pub fn touches(&self, ranks: usize) -> Vec<Touch> {
+    #[inline]
+    fn each_touch(&self, ranks: usize, mut visit: impl FnMut(Touch)) {
         let width = self.element_size();
-        let side = |start: *const u8, per_rank: bool, writes: bool| match self.varying.as_deref() {
-            None => vec![Touch::new(
-                start,
-                (self.count * width).saturating_mul(if per_rank { ranks } else { 1 }),
-                writes,
-            )],
-            Some(Varying { input, output, .. }) => (if writes { output } else { input })
-                .iter()
-                .map(|block| {
-                    Touch::new(
-                        start.wrapping_add(block.offset * width),
-                        block.count * width,
-                        writes,
-                    )
-                })
-                .collect(),
-        };
-        let mut touches = side(self.input, self.collective.input_per_rank(), false);
-        touches.extend(side(self.output, self.collective.output_per_rank(), true));
-        touches
+        let sides = [
+            (self.input, self.collective.input_per_rank(), false),
+            (self.output.cast_const(), self.collective.output_per_rank(), true),
+        ];
+        for (start, per_rank, writes) in sides {
+            let Some(Varying { input, output, .. }) = self.varying.as_deref() else {
+                let bytes = (self.count * width).saturating_mul(if per_rank { ranks } else { 1 });
+                visit(Touch::new(start, bytes, writes));
+                continue;
+            };
+            for Extent { offset, count } in if writes { output } else { input } {
+                visit(Touch::new(start.wrapping_add(offset * width), count * width, writes));
+            }
+        }
     }
 }
 
@@ -311,19 +306,26 @@ impl Work {
         matches!(self, Self::Collective(_) | Self::Chain(_))
     }
 
-    pub fn touches(&self, ranks: usize) -> Vec<Touch> {
+    #[inline]
+    pub fn each_touch(&self, ranks: usize, mut visit: impl FnMut(Touch)) {
         let touch = |transfer: &Transfer, writes| Touch::new(transfer.data, transfer.bytes, writes);
         match self {
-            Self::Collective(operation) => operation.touches(ranks),
-            Self::Chain(chain) => chain.touches(),
+            Self::Collective(operation) => operation.each_touch(ranks, visit),
+            Self::Chain(chain) => chain.touches().into_iter().for_each(visit),
             Self::Send(transfer) | Self::Receive(transfer)
-                if transfer.options.is_some_and(|options| options.independent) =>
-            {
-                Vec::new()
+                if transfer.options.is_some_and(|options| options.independent) => {}
+            Self::Send(send) => visit(touch(send, false)),
+            Self::Receive(receive) => visit(touch(receive, true)),
+            Self::Local(send, receive) => {
+                visit(touch(send, false));
+                visit(touch(receive, true));
             }
-            Self::Send(send) => vec![touch(send, false)],
-            Self::Receive(receive) => vec![touch(receive, true)],
-            Self::Local(send, receive) => vec![touch(send, false), touch(receive, true)],
         }
+    }
+
+    pub fn touches(&self, ranks: usize) -> Vec<Touch> {
+        let mut touches = Vec::new();
+        self.each_touch(ranks, |touch| touches.push(touch));
+        touches
     }
 }

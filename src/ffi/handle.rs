@@ -49,7 +49,7 @@ pub struct Table<T, const N: usize> {
 #[repr(align(128))]
 struct Slot<T> {
     state: AtomicU64,
-    value: UnsafeCell<MaybeUninit<Box<T>>>,
+    value: UnsafeCell<MaybeUninit<T>>,
     /// While it is vacant: the rest of the list that starts at [`Vacancies::emptied`].
     next: AtomicUsize,
 }
@@ -132,7 +132,7 @@ impl<T, const N: usize> Table<T, N> {
         let index = without_fork(|| self.take_vacancy())?;
         let slot = self.slot(index)?;
         // SAFETY: the slot is empty, and taking its index made it ours.
-        unsafe { (*slot.value.get()).write(Box::new(value)) };
+        unsafe { (*slot.value.get()).write(value) };
         // Pairs with the acquire in `get`. An addition keeps the counts of stale look-ups.
         let state = slot.state.fetch_add(FULL | OPEN | 1, Release);
         Some(Use { table: self, slot, handle: MARK | (state & GENERATION) | index as u64 })

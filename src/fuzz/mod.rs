@@ -3,6 +3,8 @@
 //!
 //! The property tests and `make fuzz` share these entry points. Nothing here opens a connection.
 
+#[cfg(test)]
+mod allocation_tests;
 mod links;
 mod machines;
 mod memory;

@@ -69,10 +69,10 @@ pub mod work {
             matches!(self, Self::Collective(_))
         }
 
-        pub fn touches(&self, _ranks: usize) -> Vec<Touch> {
-            let (Self::Send(message) | Self::Receive(message)) = self else { return Vec::new() };
+        pub fn each_touch(&self, _ranks: usize, mut visit: impl FnMut(Touch)) {
+            let (Self::Send(message) | Self::Receive(message)) = self else { return };
             let writes = matches!(self, Self::Receive(_));
-            vec![Touch { addresses: message.address..message.address + 1, writes }]
+            visit(Touch { addresses: message.address..message.address + 1, writes });
         }
     }
 }

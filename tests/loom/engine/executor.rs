@@ -96,6 +96,10 @@ impl Engine {
         }
     }
 
+    pub fn spare_list(&mut self) -> Vec<Work> {
+        Vec::new()
+    }
+
     pub fn take_result(&mut self) -> Result<()> {
         self.own_error.take().map_or(Ok(()), Err)
     }
