@@ -31,6 +31,26 @@ pub fn garbled(link: LinkId) -> Box<Mismatch> {
     Box::new(Mismatch::Garbled { peer: link.peer() })
 }
 
+/// How long a first turn waits for its frame. To note the wait, and come back to it, takes longer
+/// than a peer that is in step does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Spin {
+    No,
+    /// A microsecond or two, as other work may be waiting to start.
+    Brief,
+    /// Some ten microseconds, as the thread has nothing else to do.
+    Long,
+}
+
+const BRIEF_SPINS: u32 = 8;
+
+impl Spin {
+    #[inline(always)]
+    pub fn only_if(self, condition: bool) -> Self {
+        if condition { self } else { Self::No }
+    }
+}
+
 pub struct Endpoints {
     pub links: Links,
     /// What this pass is stuck on.
@@ -75,33 +95,47 @@ impl Endpoints {
         self.waits.clear();
     }
 
-    /// Spins for a moment. If the pass is stuck on one frame, it ends as soon as that is there.
+    /// Spins for a moment. If the pass is stuck on one frame, it ends as soon as that is there, and
+    /// then says so.
     #[inline]
-    pub fn spin(&self) {
-        if !matches!(self.waits[..], [Wait { link, reading: true, .. }] if self.links.watch(link)) {
+    pub fn spin(&self) -> bool {
+        let has_come =
+            matches!(self.waits[..], [Wait { link, reading: true, .. }] if self.links.watch(link));
+        if !has_come {
             std::hint::spin_loop();
         }
+        has_come
     }
 
-    /// The bytes of a frame that is known in advance. If it `spins`, that has a microsecond or two to
-    /// come: a peer that is in step is so close, and noting the wait and waking peers takes longer.
+    /// The bytes of a frame that is known in advance.
     #[inline(always)]
     pub fn expect(
-        &self,
+        &mut self,
         link: LinkId,
         header: &Header,
         len: usize,
-        spins: bool,
+        spin: Spin,
     ) -> Option<*const u8> {
         match self.links.expect(link, header, len) {
-            None if spins => self.expect_soon(link, header, len),
+            None if spin != Spin::No => self.expect_soon(link, header, len, spin),
             found => found,
         }
     }
 
     #[inline(never)]
-    fn expect_soon(&self, link: LinkId, header: &Header, len: usize) -> Option<*const u8> {
-        let has_come = self.spins > 0 && (0..8).any(|_| self.links.watch(link));
+    fn expect_soon(
+        &mut self,
+        link: LinkId,
+        header: &Header,
+        len: usize,
+        spin: Spin,
+    ) -> Option<*const u8> {
+        let comes = |links: &Links, spins| (0..spins).any(|_| links.watch(link));
+        let mut has_come = comes(&self.links, self.spins.min(BRIEF_SPINS));
+        if !has_come && spin == Spin::Long && self.spins > 0 {
+            self.links.progress();
+            has_come = comes(&self.links, self.spins);
+        }
         self.links.expect(link, header, len).filter(|_| has_come)
     }
 

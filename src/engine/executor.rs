@@ -3,7 +3,7 @@
 mod failure;
 mod waiting;
 
-use super::endpoints::Endpoints;
+use super::endpoints::{Endpoints, Spin};
 use super::explain;
 use super::failure_detector::FailureDetector;
 use super::messages::Messages;
@@ -120,7 +120,7 @@ impl Engine {
         if self.failed {
             return self.give_up();
         }
-        self.begin(operation, key, Ticket::Driver, true);
+        self.begin(operation, key, Ticket::Driver, Spin::Long);
         self.endpoints.links.progress();
     }
 
@@ -177,17 +177,19 @@ impl Engine {
             }
         }
         for work in works {
+            let spin = |own| if own == 1 { Spin::Long } else { Spin::Brief }.only_if(spins);
             match work {
                 Work::Send(_) | Work::Local(..) => {}
                 Work::Receive(receive) => {
-                    match self.messages.receive(receive, ticket, spins, &mut self.endpoints) {
+                    let spin = spin(self.own);
+                    match self.messages.receive(receive, ticket, spin, &mut self.endpoints) {
                         Ok(true) => self.finish(ticket, None),
                         Ok(false) => spins = false,
                         Err(mismatch) => return self.mismatch(&mismatch),
                     }
                 }
                 other => {
-                    self.accept_collective(other, ticket, spins);
+                    self.accept_collective(other, ticket, spin(self.own));
                     spins &= self.current.is_none();
                     if self.failed {
                         return;
@@ -198,19 +200,19 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn accept_collective(&mut self, work: &mut Work, ticket: Ticket, spins: bool) {
+    fn accept_collective(&mut self, work: &mut Work, ticket: Ticket, spin: Spin) {
         if self.current.is_none() && self.waiting.is_empty() {
-            self.begin_work(work, ticket, spins);
+            self.begin_work(work, ticket, spin);
         } else {
             self.waiting.push_back((work.take(), ticket));
         }
     }
 
     #[inline(never)]
-    fn begin_work(&mut self, work: &mut Work, ticket: Ticket, spins: bool) {
+    fn begin_work(&mut self, work: &mut Work, ticket: Ticket, spin: Spin) {
         if let Work::Collective(operation) = work {
             let key = operation.key();
-            self.begin(operation, key, ticket, spins);
+            self.begin(operation, key, ticket, spin);
         } else if let Work::Chain(chain) = work.take() {
             let call = chain.fingerprint().numbered(self.epoch, self.completed + 1);
             self.stages = Some(Stages { chain, call, finished: 0, bytes: 0 });
@@ -236,18 +238,31 @@ impl Engine {
 
     /// Starts a collective, and takes it as far as it goes without waiting.
     #[inline(always)]
-    fn begin(&mut self, operation: &mut Operation, key: PlanKey, ticket: Ticket, spins: bool) {
+    fn begin(&mut self, operation: &mut Operation, key: PlanKey, ticket: Ticket, spin: Spin) {
         if operation.is_empty() {
             return self.skip(operation, ticket);
         }
         let is_plain =
             self.run.bind((operation, key), (self.epoch, self.completed + 1), &self.endpoints);
         if self.enter(self.run.call(), ticket)
-            && (is_plain || (self.set_up(operation) && self.run.is_even()))
-            && self.run.open(&mut self.endpoints, spins)
+            && (is_plain || self.begin_other(operation, ticket, spin))
+            && self.run.open(&mut self.endpoints, spin)
         {
             self.end_run(ticket);
         }
+    }
+
+    /// Sets up a collective that is not plain. True if it is even, and has yet to be opened.
+    #[inline(never)]
+    fn begin_other(&mut self, operation: &mut Operation, ticket: Ticket, spin: Spin) -> bool {
+        let is_set_up = self.set_up(operation);
+        if is_set_up && !self.run.is_even() {
+            self.endpoints.begin_pass();
+            self.advance(ticket, spin);
+            self.endpoints.moved = true;
+            return false;
+        }
+        is_set_up
     }
 
     #[inline(always)]
@@ -361,27 +376,33 @@ impl Engine {
         self.endpoints.begin_pass();
         self.attend();
         if let Some(ticket) = self.current {
-            let outcome = self.run.advance(&mut self.endpoints);
-            if self.endpoints.moved {
-                self.stalled_since = None;
-            }
-            match (outcome, &mut self.stages) {
-                (Ok(true), Some(stages)) => {
-                    stages.bytes += self.run.count_stage(&self.shared.counters);
-                    stages.finished = stages.finished.saturating_add(1);
-                    self.run.finish(&self.endpoints);
-                    self.continue_chain();
-                }
-                (Ok(true), None) => self.end_run(ticket),
-                (Ok(false), _) => {}
-                (Err(mismatch), _) => self.mismatch(&mismatch),
-            }
+            self.advance(ticket, Spin::No);
         }
         if self.own > usize::from(self.current.is_some()) || !self.order.is_idle() {
             self.poll_the_rest();
         }
         self.endpoints.links.progress();
         self.endpoints.moved
+    }
+
+    /// Gives the collective that is running its part of a pass.
+    #[inline(always)]
+    fn advance(&mut self, ticket: Ticket, spin: Spin) {
+        let outcome = self.run.advance(&mut self.endpoints, spin);
+        if self.endpoints.moved {
+            self.stalled_since = None;
+        }
+        match (outcome, &mut self.stages) {
+            (Ok(true), Some(stages)) => {
+                stages.bytes += self.run.count_stage(&self.shared.counters);
+                stages.finished = stages.finished.saturating_add(1);
+                self.run.finish(&self.endpoints);
+                self.continue_chain();
+            }
+            (Ok(true), None) => self.end_run(ticket),
+            (Ok(false), _) => {}
+            (Err(mismatch), _) => self.mismatch(&mismatch),
+        }
     }
 
     #[inline(never)]
@@ -403,7 +424,7 @@ impl Engine {
             && let Some((mut work, ticket)) = self.waiting.pop_front()
         {
             self.endpoints.moved = true;
-            self.begin_work(&mut work, ticket, false);
+            self.begin_work(&mut work, ticket, Spin::No);
         }
     }
 

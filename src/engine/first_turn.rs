@@ -6,7 +6,7 @@
 use super::binding::Piece;
 use super::program::{Kind, Port, Step};
 use super::task::Turn;
-use crate::reduce::{self, Source, Store};
+use crate::reduce::{self, Reducer, Source, Store};
 use crate::schedule::Buffer;
 use crate::transport::{Links, SMALLEST_ZERO_COPY_READ};
 use crate::wire::Header;
@@ -37,8 +37,8 @@ impl Turn<'_> {
                 }
                 Kind::SendToAll(_) => None,
                 Kind::Receive(link) => {
-                    let spins = self.spins && step.may_spin;
-                    let from = self.endpoints.expect(*link, header, bytes, spins).ok_or(0_usize)?;
+                    let spin = self.spin.only_if(step.may_spin);
+                    let from = self.endpoints.expect(*link, header, bytes, spin).ok_or(0_usize)?;
                     reduce::copy(data, from, bytes, Store::Cached);
                     self.endpoints.links.release_whole(*link);
                     return Ok(());
@@ -51,10 +51,10 @@ impl Turn<'_> {
                     return Ok(());
                 }
                 Kind::Fold(ports) => {
-                    let fold = Fold { step, piece, data, count, header };
+                    let fold = || Fold { step, piece, data, count, header };
                     let done = match &ports[..] {
-                        [left, right] => fold.pair::<EVEN>(left, right, self),
-                        ports => fold.any::<EVEN>(ports, &mut self.reborrow()),
+                        [left, right] => fold().pair::<EVEN>(left, right, self),
+                        ports => fold().any::<EVEN>(ports, &mut self.reborrow()),
                     };
                     return done.ok_or(0);
                 }
@@ -83,9 +83,13 @@ impl Fold<'_> {
         right: &Port,
         turn: &mut Turn,
     ) -> Option<()> {
-        let sources = [self.source::<EVEN>(left, turn)?, self.source::<EVEN>(right, turn)?];
-        // SAFETY: the caller's promise.
-        unsafe { self.reduce(&sources, turn) };
+        let sources = (self.source::<EVEN>(left, turn)?, self.source::<EVEN>(right, turn)?);
+        if let Some((reducer, into_partial)) = self.reducer(turn) {
+            // SAFETY: the caller's promise, and each source has been found for `count` elements.
+            unsafe {
+                reducer.fold_two(self.data, into_partial, sources, self.count, Store::Cached)
+            };
+        }
         release(left, turn);
         release(right, turn);
         Some(())
@@ -98,8 +102,11 @@ impl Fold<'_> {
             let source = self.source::<EVEN>(port, turn)?;
             turn.bench.sources.push(source);
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.reduce(&turn.bench.sources, turn) };
+        if let Some((reducer, into_partial)) = self.reducer(turn) {
+            let sources = &turn.bench.sources;
+            // SAFETY: as above.
+            unsafe { reducer.fold(self.data, into_partial, sources, self.count, Store::Cached) };
+        }
         ports.iter().for_each(|port| release(port, turn));
         Some(())
     }
@@ -111,22 +118,19 @@ impl Fold<'_> {
                 turn.binding.address::<EVEN>(turn.program, &port.region, self.piece).cast_const()
             }
             Some(link) => {
-                let (bytes, spins) =
-                    (self.count * port.region.width, turn.spins && self.step.may_spin);
-                turn.endpoints.expect(link, self.header, bytes, spins)?
+                let (bytes, spin) =
+                    (self.count * port.region.width, turn.spin.only_if(self.step.may_spin));
+                turn.endpoints.expect(link, self.header, bytes, spin)?
             }
         };
         Some(Source { data, partial: port.partial })
     }
 
+    /// Unless there is nothing to fold: the reducer, and whether the result is a partial.
     #[inline(always)]
-    unsafe fn reduce(self, sources: &[Source], turn: &Turn) {
-        if self.count > 0 {
-            let reducer = turn.program.reducer.as_ref().expect("only a reduction folds");
-            let into_partial = self.step.region.span.buffer == Buffer::Partial;
-            // SAFETY: the caller's promise, and each source has been found for `count` elements.
-            unsafe { reducer.fold(self.data, into_partial, sources, self.count, Store::Cached) };
-        }
+    fn reducer<'a>(self, turn: &Turn<'a>) -> Option<(&'a Reducer, bool)> {
+        let reducer = || turn.program.reducer.as_ref().expect("only a reduction folds");
+        (self.count > 0).then(|| (reducer(), self.step.region.span.buffer == Buffer::Partial))
     }
 }
 

@@ -13,6 +13,10 @@ use std::time::{Duration, Instant};
 
 /// Polls before the first yield, for about 20 microseconds.
 const SPINS: u32 = 64;
+/// After those, it spins so often between two polls.
+const SPINS_A_POLL: u32 = 8;
+/// Each quick yield in a row puts off the first of the next wait by this much, up to so many.
+const YIELD_DELAY: (Duration, u32) = (Duration::from_micros(8), 32);
 /// How long a wait stays awake, if that may save a caller's time.
 const SPIN_TIME: Duration = Duration::from_millis(6);
 /// How long any other does, and how often it yields first. On a crowded host one yield can outlast
@@ -47,10 +51,11 @@ struct Contention {
     /// Until when it sleeps at once, and for how long that was set.
     back_off: Option<(Instant, Duration)>,
     sleeps: u32,
+    quick_yields: u32,
 }
 
 thread_local! {
-    static CONTENTION: Cell<Contention> = const { Cell::new(Contention { score: 0, back_off: None, sleeps: 0 }) };
+    static CONTENTION: Cell<Contention> = const { Cell::new(Contention { score: 0, back_off: None, sleeps: 0, quick_yields: 0 }) };
     static LONG_WAITS: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -92,7 +97,7 @@ impl Idle {
             last: now,
             stays_awake: if spins && LONG_WAITS.get() < 8 { SPIN_TIME } else { YIELD_TIME },
             yields: 0,
-            next_yield: Duration::ZERO,
+            next_yield: YIELD_DELAY.0 * CONTENTION.get().quick_yields,
             next_look: YIELD_TIME,
             stopwatch: Stopwatch::start(),
         }
@@ -119,7 +124,7 @@ impl Idle {
             self.next_look = waited + 2 * YIELD_TIME;
             return Next::Inspect(self.since);
         } else if endpoints.spins > 0 && waited < self.next_yield {
-            endpoints.spin();
+            (0..SPINS_A_POLL).any(|_| endpoints.spin());
         } else {
             std::thread::yield_now();
             self.last = Instant::now();
@@ -141,6 +146,8 @@ impl Contention {
             true => self.score + PENALTIES[usize::from(endpoints.most_spins == 0)],
             false => self.score.saturating_sub(1),
         };
+        self.quick_yields =
+            if absence > SWITCH_TIME { 0 } else { YIELD_DELAY.1.min(self.quick_yields + 1) };
         if self.score >= SCORE_LIMIT {
             let length = match self.back_off {
                 Some((until, length)) if now < until + length => (4 * length).min(BACK_OFF[1]),

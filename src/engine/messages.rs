@@ -10,7 +10,7 @@
 mod independent;
 
 use super::autotuner::Autotuner;
-use super::endpoints::{Checked, Endpoints, Mismatch, Wait, garbled};
+use super::endpoints::{Checked, Endpoints, Mismatch, Spin, Wait, garbled};
 use super::matching::MatchQueue;
 use super::request::Ticket;
 use super::work::{PlanKey, Transfer};
@@ -312,13 +312,13 @@ impl Messages {
         partner.outbox.push_back(Outgoing { envelope, send, sent, access: AccessMethod::Nothing });
     }
 
-    /// Posts a receive. True if it is finished already. If it `spins`, its message has a moment to come.
+    /// Posts a receive. True if it is finished already.
     #[inline(always)]
     pub fn receive(
         &mut self,
         transfer: &Transfer,
         ticket: Ticket,
-        spins: bool,
+        spin: Spin,
         endpoints: &mut Endpoints,
     ) -> Checked<bool> {
         let Transfer { data, bytes, .. } = *transfer;
@@ -332,7 +332,7 @@ impl Messages {
             && let link = LinkId::new(peer, Lane::Message)
             && let header =
                 transfer.envelope(FrameKind::Eager, self.epoch, partner.arrivals + 1).header()
-            && let Some(from) = endpoints.expect(link, &header, bytes, spins)
+            && let Some(from) = endpoints.expect(link, &header, bytes, spin)
         {
             // SAFETY: the receive has not finished, and its buffer and the frame have `bytes` bytes.
             unsafe {

@@ -52,4 +52,4 @@ pub use shared::Stop;
 pub use work::{Chain, MessageOptions, Operation, Touch, Transfer, Work};
 
 #[cfg(any(test, fuzzing))]
-pub use {endpoints::Endpoints, messages::Messages, request::Ticket};
+pub use {endpoints::Endpoints, endpoints::Spin, messages::Messages, request::Ticket};

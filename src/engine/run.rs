@@ -6,7 +6,7 @@ mod prepare;
 use super::autotuner::Autotuner;
 use super::binding::{Binding, Piece};
 use super::cache::Cache;
-use super::endpoints::{Checked, Endpoints};
+use super::endpoints::{Checked, Endpoints, Spin};
 use super::progress_flags::ProgressRef;
 use super::task::{Turn, Workbench};
 use super::tasks::Tasks;
@@ -126,10 +126,10 @@ impl Run {
     /// Opens the steps of an even operation, up to the end of the first round that leaves a task. It
     /// follows [`bind`](Self::bind), or the end of all tasks. True if the operation is finished.
     #[inline(always)]
-    pub fn open(&mut self, endpoints: &mut Endpoints, spins: bool) -> bool {
+    pub fn open(&mut self, endpoints: &mut Endpoints, spin: Spin) -> bool {
         let Self { binding, bench, tasks, .. } = self;
         let program = &self.cache.programs[self.program];
-        let turn = &mut Turn { program, binding, bench, endpoints, spins };
+        let turn = &mut Turn { program, binding, bench, endpoints, spin };
         let mut steps = program.steps[self.next_step..].iter();
         while let Some(step) = steps.next() {
             let count = step.region.span.len * binding.block;
@@ -148,19 +148,19 @@ impl Run {
     }
 
     /// Gives every task a turn, and goes on to later ticks while none is left. True at the end.
-    pub fn advance(&mut self, endpoints: &mut Endpoints) -> Checked<bool> {
+    pub fn advance(&mut self, endpoints: &mut Endpoints, spin: Spin) -> Checked<bool> {
         loop {
             let Self { binding, bench, tasks, ticks, .. } = self;
             let program = &self.cache.programs[self.program];
             endpoints.links.set_exchanging(program.plan.exchanges);
-            let turn = &mut Turn { program, binding, bench, endpoints, spins: false };
+            let turn = &mut Turn { program, binding, bench, endpoints, spin };
             let Some(ticks) = ticks else {
                 turn.endpoints.has_ticks_left = false;
                 if !tasks.advance::<true>(turn)? {
                     return Ok(false);
                 }
                 endpoints.moved = true;
-                if self.open(endpoints, false) {
+                if self.open(endpoints, Spin::No) {
                     return Ok(true);
                 }
                 continue;

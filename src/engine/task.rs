@@ -1,7 +1,7 @@
 //! One step of a program over one piece of memory, advanced a frame at a time.
 
 use super::binding::{Binding, Piece};
-use super::endpoints::{Checked, Endpoints, Mismatch, garbled};
+use super::endpoints::{Checked, Endpoints, Mismatch, Spin, garbled};
 use super::program::{Kind, Port, Program, Step};
 use crate::reduce::{self, Source, Store};
 use crate::schedule::Buffer;
@@ -48,8 +48,7 @@ pub struct Turn<'a> {
     pub binding: &'a Binding,
     pub bench: &'a mut Workbench,
     pub endpoints: &'a mut Endpoints,
-    /// Whether a first turn may spin for a moment, if its frame is not there.
-    pub spins: bool,
+    pub spin: Spin,
 }
 
 impl Turn<'_> {

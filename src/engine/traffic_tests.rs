@@ -6,7 +6,7 @@
 //! The tests fail if a cache line has two writers, if a large call moves 1% more bytes than the
 //! least, or if a rank in a small call polls more than `2 lg n` cells, and more than 8.
 
-use super::endpoints::Endpoints;
+use super::endpoints::{Endpoints, Spin};
 use super::run::Run;
 use super::work::Operation;
 use crate::algorithms::Forced;
@@ -105,7 +105,7 @@ fn count_call(collective: Collective, ranks: usize, count: usize, in_place: bool
         for Rank { run, endpoints, tally, done, .. } in job.iter_mut().filter(|rank| !rank.done) {
             endpoints.begin_pass();
             *done = tally::during(tally, || {
-                let done = run.advance(endpoints).ok().expect("the calls match");
+                let done = run.advance(endpoints, Spin::No).ok().expect("the calls match");
                 endpoints.links.progress();
                 done
             });

@@ -1,7 +1,7 @@
 //! What a peer may put in a connection or in shared memory. Rank 0 is the peer, and rank 1 reads.
 
 use super::records::describe;
-use crate::engine::{Endpoints, Messages, Ticket, Transfer};
+use crate::engine::{Endpoints, Messages, Spin, Ticket, Transfer};
 use crate::reduce::Store;
 use crate::transport::shm::{Segment, Shm};
 use crate::transport::{Frame, LinkId, Links, testing};
@@ -217,7 +217,7 @@ pub fn envelopes(mut input: &[u8]) -> bool {
     let [first, second, late] = buffers.each_mut().map(|buffer| buffer.as_mut_ptr());
     let receive = |messages: &mut Messages, endpoints: &mut Endpoints, data, peer, tag| {
         messages
-            .receive(&transfer(data, EXPECTED, peer, tag), Ticket::Driver, false, endpoints)
+            .receive(&transfer(data, EXPECTED, peer, tag), Ticket::Driver, Spin::No, endpoints)
             .is_ok()
     };
     let large = transfer(ZEROS.as_ptr().cast_mut(), ZEROS.len(), Some(0), 0);

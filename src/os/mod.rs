@@ -12,6 +12,7 @@ pub mod interrupt;
 pub mod memory;
 pub mod net;
 mod poller;
+pub mod prefetch;
 pub mod process;
 pub mod sandbox;
 pub mod scratch;

@@ -9,6 +9,9 @@ use super::zip::LINE;
 use super::{Level, Store};
 use crate::tally;
 
+/// Up to here, the C library copies with vectors, and in fewer instructions than our long loop.
+const LARGEST_PLAIN: usize = 1024;
+
 /// Copies `bytes` bytes, at any alignment.
 ///
 /// # Safety
@@ -29,7 +32,7 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, store: Store) {
     unsafe {
         match bytes {
             // The C library would use `rep movsb`, which reads another core's lines at half the speed.
-            256.. => {
+            256.. if bytes > LARGEST_PLAIN || store == Store::Streaming => {
                 Level::best().copy()(to, from, from, bytes, store);
                 store.fence();
             }

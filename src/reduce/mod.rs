@@ -121,24 +121,43 @@ impl Reducer {
         count: usize,
         store: Store,
     ) {
-        tally::moved(
-            into,
-            count * if into_partial { self.partial_size() } else { self.element_size },
-        );
-        if let ([left, right], Some(pair)) = (sources, self.pair)
+        // SAFETY: the caller's promise.
+        unsafe {
+            match *sources {
+                [left, right] => self.fold_two(into, into_partial, (left, right), count, store),
+                _ => self.fold_any(into, into_partial, sources, count, store),
+            }
+        }
+    }
+
+    /// [`fold`](Self::fold) of two sources, which mostly stay in registers.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline(always)]
+    pub unsafe fn fold_two(
+        &self,
+        into: *mut u8,
+        into_partial: bool,
+        (left, right): (Source, Source),
+        count: usize,
+        store: Store,
+    ) {
+        if let Some(pair) = self.pair
             && (self.kernel.growth == 1 || !(into_partial | left.partial | right.partial))
             && float_mode::is_default()
         {
+            tally::moved(into, count * self.element_size);
             // SAFETY: the caller's promise, and all three buffers have the element's width.
-            unsafe { pair(into, left.data, right.data, count * self.element_size, store) }
+            unsafe { pair(into, left.data, right.data, count * self.element_size, store) };
+            store.fence();
         } else {
             // SAFETY: the caller's promise.
-            unsafe { self.fold_any(into, into_partial, sources, count, store) }
+            unsafe { self.fold_any(into, into_partial, &[left, right], count, store) }
         }
-        store.fence();
     }
 
-    /// [`fold`](Self::fold) without its shortcut and its fence.
+    /// [`fold`](Self::fold) without its shortcut.
     #[inline(never)]
     unsafe fn fold_any(
         &self,
@@ -149,6 +168,8 @@ impl Reducer {
         store: Store,
     ) {
         assert!(!sources.is_empty(), "a fold needs a source");
+        let width = if into_partial { self.partial_size() } else { self.element_size };
+        tally::moved(into, count * width);
         let _mode = float_mode::Guard::enter();
         let kernel = self.kernel;
         let divisor = if kernel.averages && !into_partial { self.ranks } else { 1 };
@@ -171,5 +192,6 @@ impl Reducer {
                 nan::unify(dtype, into, count * self.element_size);
             }
         }
+        store.fence();
     }
 }

@@ -2,6 +2,7 @@
 
 use super::Store;
 use super::vector::{Vector, piece};
+use crate::os::prefetch;
 
 /// The size of the widest vector, and of the smallest cache line. Larger lines only change the speed.
 pub const LINE: usize = 64;
@@ -24,22 +25,6 @@ pub trait Op {
     const COMMON: bool = false;
 
     fn apply<V: Vector>(left: V, right: V) -> V;
-}
-
-#[inline(always)]
-fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
-    }
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    let _ = address;
 }
 
 /// How many bytes of whole elements lie between `address` and the next cache line, if any do.
@@ -107,8 +92,8 @@ pub unsafe fn zip<V: Vector, O: Op>(
                         if O::COMMON && O::GROWTH > 1 {
                             // Not past the end: another core may be writing there.
                             let ahead = (at + AHEAD).min(bytes - 1);
-                            prefetch(left.add(ahead));
-                            prefetch(right.add(ahead));
+                            prefetch::for_reading(left.add(ahead));
+                            prefetch::for_reading(right.add(ahead));
                         }
                         for part in 0..stride / width {
                             step!($write, at + part * width, width);

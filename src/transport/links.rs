@@ -232,7 +232,7 @@ impl Links {
     }
 
     #[inline(always)]
-    pub fn expect(&self, link: LinkId, header: &Header, len: usize) -> Option<*const u8> {
+    pub fn expect(&mut self, link: LinkId, header: &Header, len: usize) -> Option<*const u8> {
         self.shm.expect(link, header, len)
     }
 

@@ -14,6 +14,11 @@ mod reduce;
 #[path = "../../src/types.rs"]
 mod types;
 
+#[path = "../../src/os"]
+mod os {
+    pub mod prefetch;
+}
+
 mod tally {
     pub fn moved(_: *mut u8, _: usize) {}
 }

@@ -60,7 +60,7 @@ endef
 ARM_KERNELS := $(ARM_BUILD)/kernels/run
 
 $(ARM_KERNELS): export MANIFEST = $(ARM_KERNELS_MANIFEST)
-$(ARM_KERNELS): $(ARM_TOOLCHAIN) $(shell find src/reduce) src/float_mode.rs src/os/clock.rs tests/arm/kernels.rs
+$(ARM_KERNELS): $(ARM_TOOLCHAIN) $(shell find src/reduce) src/float_mode.rs src/os/clock.rs src/os/prefetch.rs tests/arm/kernels.rs
 	@mkdir -p $(@D)
 	@printf '%s\n' "$$MANIFEST" > $(@D)/Cargo.toml
 	@cp Cargo.lock $(@D)

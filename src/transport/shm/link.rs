@@ -10,14 +10,17 @@ mod zero_copy_reads;
 use super::arena::{CELLS, LARGEST_BLOCK, Region};
 use super::copies::SideCopy;
 use super::doorbell;
+use super::lookahead::{self, Guess};
 use super::ring::{Cell, INLINE_BYTES, Reader, Ring, Writer};
 use super::segment::Slots;
 use super::staging::{Blocks, Posting, Room, Sender};
 use super::status_block::StatusBlock;
 use super::store::{SMALLEST_STREAMED, StoreChoice};
+use crate::os::prefetch;
 use crate::reduce::{self, Store};
 use crate::transport::{Broken, Frame, LinkId};
 use crate::wire::Header;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// A descriptor is a frame's length, with where its bytes are in the top two bits.
@@ -63,6 +66,8 @@ pub struct ShmLink {
     peer: *const StatusBlock,
     /// The reasons for which the peer's doorbell has yet to be rung, and [`UNPIN`].
     pending: u32,
+    /// While it has some, the next link in the list of those that have.
+    next_pending: LinkId,
     reader: Reader,
     writer: Writer<CELLS>,
     /// Bytes of the front frame already consumed.
@@ -70,6 +75,9 @@ pub struct ShmLink {
     /// The length of the front frame, as last peeked.
     length: usize,
     reading: Reading,
+    /// Whether it has sent a frame since it last took one.
+    has_sent_last: bool,
+    next_frame: Guess,
     region: *const Region,
     /// The number of its staging in the region.
     staging: usize,
@@ -88,11 +96,14 @@ impl ShmLink {
             incoming: slots.ring(peer, own, id.lane()),
             peer: slots.status_block(peer),
             pending: 0,
+            next_pending: id,
             reader: Reader::default(),
             writer: Writer::default(),
             offset: 0,
             length: 0,
             reading: Reading::No,
+            has_sent_last: false,
+            next_frame: Guess::NONE,
             region: &*slots.region,
             staging: slots.staging_for(peer, id.lane()),
             sender: Sender { slot: slots.own, share, is_cached: true },
@@ -133,7 +144,12 @@ impl ShmLink {
     #[inline(always)]
     fn post(&mut self, place: u32, len: usize, header: &Header, body: &[u64; 4]) -> u32 {
         self.pending |= doorbell::DATA;
-        self.writer.post(self.rings().0, place << PLACE_SHIFT | len as u32, header, body)
+        let ring = self.rings().0;
+        let number = self.writer.post(ring, place << PLACE_SHIFT | len as u32, header, body);
+        if std::mem::replace(&mut self.has_sent_last, true) {
+            prefetch::for_writing(std::ptr::from_ref(self.writer.ahead(ring)).cast());
+        }
+        number
     }
 
     /// # Safety
@@ -194,6 +210,9 @@ impl ShmLink {
             Room::At(offset) => {
                 // SAFETY: the caller's promise; the room is in the arena, and ours until posted.
                 unsafe { side_copy.fill((region.at(offset), data), len, store) };
+                if self.has_sent_last && store == Store::Cached {
+                    lookahead::claim_ahead(region.at(offset), len, sender.share);
+                }
                 self.point_to(header, offset, len, store);
                 Some(len)
             }
@@ -241,35 +260,55 @@ impl ShmLink {
         front.is_some_and(|cell| unpack(cell.descriptor.load(Relaxed)).0 == STREAMED)
     }
 
+    /// For a reader that polls.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
+        self.next_frame.poll();
         self.reader.front(self.rings().1).is_some()
     }
 
     /// Where a frame's bytes are, and how many, unless they overrun their place or are read in place.
     #[inline(always)]
-    fn locate(&self, cell: &Cell) -> Option<(*const u8, usize)> {
+    fn locate(&mut self, cell: &Cell) -> Option<(*const u8, usize)> {
         let descriptor = cell.descriptor.load(Relaxed);
         if descriptor as usize <= INLINE_BYTES {
             return Some((cell.body.as_ptr().cast(), descriptor as usize));
         }
         let ((place, length), region) = (unpack(descriptor), self.region());
         let start = cell.body[0].load(Relaxed) as usize;
+        self.next_frame = Guess::after(region.at(start), length, self.sender.share);
         (matches!(place, STAGED | STREAMED)
             && length <= region.size().saturating_sub(start).min(LARGEST_BLOCK))
         .then(|| (region.at(start).cast_const(), length))
     }
 
+    /// The front cell, if it has this header and none of its bytes are consumed.
+    #[inline(always)]
+    fn front_with<'a>(&self, header: &Header) -> Option<&'a Cell> {
+        let cell = self.reader.front(self.rings().1)?;
+        let is_same = |word: usize| cell.header[word].load(Relaxed) == header[word];
+        (self.offset == 0 && is_same(0) && is_same(1) && is_same(2)).then_some(cell)
+    }
+
     /// The bytes of the front frame, if none are consumed and it has this header and length.
     #[inline(always)]
-    pub fn expect(&self, header: &Header, len: usize) -> Option<*const u8> {
-        let cell = self.reader.front(self.rings().1).filter(|_| self.offset == 0)?;
-        let (base, length) = self.locate(cell)?;
+    pub fn expect(&mut self, header: &Header, len: usize) -> Option<*const u8> {
+        if len > INLINE_BYTES {
+            return self.expect_staged(header, len).map(|start| start.as_ptr().cast_const());
+        }
+        let cell = self.front_with(header)?;
+        (cell.descriptor.load(Relaxed) as usize == len).then_some(cell.body.as_ptr().cast())
+    }
+
+    #[inline(never)]
+    fn expect_staged(&mut self, header: &Header, len: usize) -> Option<NonNull<u8>> {
+        self.next_frame.len = len;
+        self.next_frame.poll();
+        let (base, length) = self.locate(self.front_with(header)?)?;
         if length >= SMALLEST_STREAMED {
             self.reader.echo(self.rings().1);
         }
-        let is_same = |word: usize| cell.header[word].load(Relaxed) == header[word];
-        (length == len && is_same(0) && is_same(1) && is_same(2)).then_some(base)
+        NonNull::new(base.cast_mut()).filter(|_| length == len)
     }
 
     /// A zero-copy read counts as broken here: ask [`zero_copy_read`](Self::zero_copy_read) next.
@@ -304,20 +343,34 @@ impl ShmLink {
         self.offset = 0;
         self.reader.pop(self.rings().1);
         self.pending |= doorbell::ROOM;
+        (self.has_sent_last, self.next_frame.len) = (false, 0);
     }
 
+    /// Runs `action`. If the peer may then need waking, this link, which is `id`, is in the list that
+    /// starts at `first`.
     #[inline(always)]
-    pub fn is_pending(&self) -> bool {
-        self.pending != 0
+    pub fn listed<T>(
+        &mut self,
+        id: LinkId,
+        first: &mut LinkId,
+        action: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let was_listed = self.pending != 0;
+        let result = action(self);
+        if !was_listed && self.pending != 0 {
+            self.next_pending = std::mem::replace(first, id);
+        }
+        result
     }
 
-    /// Follows [`doorbell::before_ringing`].
+    /// Follows [`doorbell::before_ringing`]. Gives the rest of its list.
     #[inline(always)]
-    pub fn notify(&mut self) {
+    pub fn notify(&mut self) -> LinkId {
         let pending = std::mem::take(&mut self.pending);
         if pending & UNPIN != 0 {
             self.rings().1.receipt().unpin();
         }
         self.peer().doorbell().ring(pending);
+        self.next_pending
     }
 }

@@ -5,6 +5,7 @@ mod copies;
 pub mod doorbell;
 mod generation;
 mod link;
+mod lookahead;
 mod peers;
 mod ring;
 mod segment;

@@ -128,6 +128,12 @@ impl<const N: usize> Writer<N> {
         self.posted
     }
 
+    /// The cell of the frame after the next.
+    #[inline]
+    pub fn ahead<'a>(&self, ring: &'a Ring<N>) -> &'a Cell {
+        &ring.cells[self.next() as usize % N]
+    }
+
     /// Whether the reader had finished with frame `number` at the last refresh.
     #[inline]
     pub fn is_consumed(&self, number: u32) -> bool {

@@ -26,6 +26,13 @@ const SMALLEST_COUNTED: usize = 2048;
 /// Blocks that a backlog has added go back when this many have been filled without one.
 const CALM_BLOCKS: u32 = 4096;
 
+/// From the start of a frame of `len` bytes to that of the next, within a block.
+#[inline(always)]
+pub fn stride(len: usize, share: usize) -> usize {
+    let len = (len + LINE - 1) & !(LINE - 1);
+    len + if len < UNSPACED { GAP.min(share / 32) & !(LINE - 1) } else { 0 }
+}
+
 /// Where blocks come from. Each is known by its offset.
 pub trait Blocks {
     fn block_bytes(&self) -> usize;
@@ -116,8 +123,7 @@ impl<const N: usize> Staging<N> {
         }
         let Some(Block { offset, pins }) = self.blocks.back_mut() else { return Room::Exhausted };
         let start = *offset + self.used;
-        let gap = if len < UNSPACED { GAP.min(sender.share / 32) & !(LINE - 1) } else { 0 };
-        let bytes = len + gap;
+        let bytes = stride(len, sender.share);
         self.used += bytes;
         // A frame mostly has the same readers as the one before.
         let before = pins.len().saturating_sub(readers.clone().count());

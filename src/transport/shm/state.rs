@@ -13,6 +13,9 @@ use crate::transport::{ControlPlane, LinkId, Setup};
 use crate::wire::{Header, Lane};
 use std::sync::Arc;
 
+/// Ends a list of links.
+pub(super) const NO_LINK: LinkId = LinkId(usize::MAX);
+
 pub struct Shm {
     /// A link is made when it is first used.
     pub(super) links: Vec<Option<Box<ShmLink>>>,
@@ -23,8 +26,8 @@ pub struct Shm {
     /// Whether the peers that this rank sends to are sending as well. It only sizes frames.
     pub exchanging: bool,
     pub(super) side_copy: SideCopy,
-    /// The links whose peers may need waking.
-    pub(super) to_wake: Vec<LinkId>,
+    /// The first of the links whose peers may need waking, or [`NO_LINK`].
+    pub(super) first_pending: LinkId,
     pub(super) peers: Peers,
     pub(super) control: Arc<dyn ControlPlane>,
     /// Keeps the memory of the links above mapped.
@@ -55,7 +58,7 @@ impl Shm {
             shares: [Lane::Collective, Lane::Message].map(|lane| share(budget, ranks, lane)),
             exchanging: false,
             side_copy: SideCopy::NONE,
-            to_wake: Vec::new(),
+            first_pending: NO_LINK,
             peers: Peers::new(local_ranks.len()),
             local_ranks,
             control,
@@ -122,13 +125,9 @@ impl Shm {
     /// Runs `action` on a link, and notes whether its peer then needs waking.
     #[inline(always)]
     pub(super) fn with_link<T>(&mut self, id: LinkId, action: impl FnOnce(&mut ShmLink) -> T) -> T {
-        let link = self.link(id);
-        let was_listed = link.is_pending();
-        let result = action(link);
-        if !was_listed && link.is_pending() {
-            self.to_wake.push(id);
-        }
-        result
+        self.link(id);
+        let link = self.links[id.0].as_mut().expect("the link has been made");
+        link.listed(id, &mut self.first_pending, action)
     }
 
     /// Has the rings that were written cleared for the slot's next communicator.

@@ -2,7 +2,7 @@
 
 use super::copies::{SMALLEST_HALVED, read_in_halves};
 use super::doorbell;
-use super::state::Shm;
+use super::state::{NO_LINK, Shm};
 use crate::cost::Capabilities;
 use crate::reduce::{self, Store};
 use crate::transport::{AccessMethod, Broken, Frame, LinkId, Transport};
@@ -33,18 +33,17 @@ impl Transport for Shm {
         data: *const u8,
         len: usize,
     ) -> Option<usize> {
-        let exchanging = self.exchanging;
         if self.links[id.0].is_none() {
             self.link(id);
         }
-        let link = self.links[id.0].as_mut()?;
-        let was_listed = link.is_pending();
-        // SAFETY: the caller's promise, and that made for the side copy.
-        let sent = unsafe { link.send(header, data, len, exchanging, &mut self.side_copy) }?;
-        if !was_listed {
-            self.to_wake.push(id);
-        }
-        Some(sent)
+        let Self { links, first_pending, exchanging, side_copy, .. } = self;
+        links[id.0].as_mut()?.listed(
+            id,
+            first_pending,
+            #[inline(always)]
+            // SAFETY: the caller's promise, and that made for the side copy.
+            |link| unsafe { link.send(header, data, len, *exchanging, side_copy) },
+        )
     }
 
     unsafe fn send_zero_copy(
@@ -103,14 +102,13 @@ impl Transport for Shm {
     /// Wakes the peers that sleep on what was sent or released.
     #[inline(always)]
     fn progress(&mut self) {
-        if self.to_wake.is_empty() {
+        if self.first_pending == NO_LINK {
             return;
         }
         doorbell::before_ringing();
-        while let Some(id) = self.to_wake.pop() {
-            if let Some(link) = &mut self.links[id.0] {
-                link.notify();
-            }
+        let mut id = std::mem::replace(&mut self.first_pending, NO_LINK);
+        while let Some(Some(link)) = self.links.get_mut(id.0) {
+            id = link.notify();
         }
     }
 
