@@ -12,6 +12,7 @@ Test
   make test-wheels     Every wheel, and builds from the source distribution and from git
   make test-mpi        MPI and JAX programs under --mpi and --jax
   make test-slurm      Jobs on a real Slurm, in namespaces; downloads its Debian packages
+  make test-rdma       The transport over libfabric: its tcp provider, a strict one, and verbs in a guest
   make lint            Formatting, lints and types
   make chaos fuzz      The soak of 1,000 faults, and the fuzzer
   make gpu-check       The CUDA tests on a GPU; make gpu-bundle packs them for another machine

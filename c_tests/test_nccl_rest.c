@@ -234,6 +234,16 @@ TEST(nccl_encryption_key_keeps_others_out) {
   run_processes(2, join_with_keys);
 }
 
+static void join_over_rdma(int rank, int size) {
+  set_key("0123456789abcdef0123456789abcdef");
+  setenv("COLLRS_TRANSPORT", "rdma", 1);
+  collrsUniqueId id = share_id(rank);
+  collrsComm_t comm;
+  FAILS(collrsCommInitRank(&comm, size, id, rank), ncclInvalidUsage, "not encrypted");
+}
+
+TEST(nccl_encryption_key_rules_out_rdma) { run_processes(2, join_over_rdma); }
+
 TEST(nccl_simulation_is_refused) {
   OK(ncclGroupStart());
   FAILS(ncclGroupSimulateEnd(NULL), ncclInvalidUsage, "ncclGroupSimulateEnd");

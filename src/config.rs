@@ -126,6 +126,11 @@ impl Settings {
         })
     }
 
+    /// Whether the program has set a key itself, and so has asked for encryption.
+    pub fn has_programs_secret(&self) -> bool {
+        self.secret.as_ref().is_some_and(|(source, _)| *source == secret::PROGRAMS_SOURCE)
+    }
+
     /// The settings that every rank must share, as `NAME=value`.
     pub fn shared(&self) -> Vec<String> {
         let pair = |variable: Variable, value: String| format!("{}={value}", variable.name);

@@ -8,11 +8,12 @@ use crate::cuda::Driver;
 use crate::error::{Error, Result};
 use crate::launcher::{self, BootstrapAddress};
 use crate::os::{host, net};
-use crate::transport::shm::Segment;
+use crate::transport::{self, shm::Segment};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 pub use host::{core_quota, group_limit};
+pub use transport::cards;
 
 /// The instruction set of the reduction kernels in use.
 pub fn kernel_level() -> &'static str {
@@ -44,7 +45,17 @@ pub fn allowed_cores() -> usize {
 
 /// The size of the shared memory of `ranks` ranks on one host. Only the pages in use cost memory.
 pub fn shared_memory_bytes(ranks: usize, settings: &Settings) -> usize {
-    Segment::bytes(ranks, settings.staging_size)
+    let is_shared = transport::capabilities(settings.transport).within_host.polls_memory;
+    if is_shared && ranks > 1 { Segment::bytes(ranks, settings.staging_size) } else { 0 }
+}
+
+/// The names of the transports of a job on one host; and of a job on several, within and between them.
+pub fn transports_in_use(settings: &Settings) -> [&'static str; 3] {
+    let [one, several] =
+        [true, false].map(|it| transport::capabilities_for(settings.transport, it));
+    let has_others = settings.transport != config::Transport::Shm;
+    let between = if has_others { several.between_hosts } else { several.within_host };
+    [one.within_host, several.within_host, between].map(|links| links.name)
 }
 
 /// Reads one variable, apart from all others.

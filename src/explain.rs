@@ -62,7 +62,7 @@ pub fn explain(request: &Request, settings: &Settings) -> Result<Explanation> {
     let mut machine = machine(request, settings)?;
     let mut hosts = machine.topology.hosts().iter().zip(&machine.cores);
     let crowded = hosts.any(|(ranks, &cores)| ranks.len() > cores);
-    let shape = Shape::new(&machine.topology, settings, crowded);
+    let shape = Shape::new(&machine.topology, machine.paths, crowded);
     let tuned = tuning::apply(settings, &shape)?;
     machine.chunk = tuned.settings.chunk_size;
     let (topology, size) = (&machine.topology, machine.topology.size());
@@ -143,7 +143,7 @@ fn machine(request: &Request, settings: &Settings) -> Result<Machine> {
     }
     Ok(Machine {
         cores: hosts.iter().map(|ranks| request.cores.unwrap_or(ranks.len())).collect(),
-        paths: crate::transport::capabilities(settings.transport),
+        paths: crate::transport::capabilities_for(settings.transport, hosts.len() == 1),
         network_bytes_per_second: request.link_megabits.map(|speed| speed.saturating_mul(125_000)),
         chunk: settings.chunk_size,
         topology,

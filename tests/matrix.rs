@@ -220,6 +220,18 @@ fn every_algorithm_over_tcp() {
 }
 
 #[test]
+#[ignore = "needs libfabric: make test-rdma"]
+fn every_algorithm_over_rdma() {
+    every_algorithm("aaa", "rdma", "2");
+}
+
+#[test]
+#[ignore = "needs libfabric: make test-rdma"]
+fn the_default_choice_over_rdma() {
+    run("aab", &[("COLLRS_TRANSPORT", "rdma"), ("LARGEST", "300001")]);
+}
+
+#[test]
 fn every_algorithm_on_uneven_and_interleaved_hosts() {
     every_algorithm("aaaabbb", "auto", "2");
     every_algorithm("abcaba", "auto", "4");

@@ -1,7 +1,7 @@
 # The suites, but for those in c_tests and tests/cuda.
 
 .PHONY: test test-slow test-faults test-scale test-docs test-install test-python test-clients \
-	test-wheels test-mpi test-slurm fuzz
+	test-wheels test-mpi test-slurm test-rdma fuzz
 
 # These Rust tests mostly wait: for timeouts, and for other people's launchers.
 SLOW_RUST_TESTS := faults launchers
@@ -32,21 +32,46 @@ test-faults:
 test-scale:
 	$(CARGO) test --lib --test scale -- --ignored --nocapture thousand_ranks
 
-# Slurm is unpacked and not installed, so that no daemon starts on this machine.
+# $(call from_debian,PACKAGES) unpacks them into DIRECTORY. Installed, they would start daemons, displace
+# other packages, or become this machine's kernel.
+define from_debian
+rm -rf $(@D) && mkdir -p $(@D)
+cd $(@D) && download() { apt-get -qq download $(1); } && \
+	{ download || { apt-get -qq update && download; }; }
+cd $(@D) && for package in *.deb; do dpkg -x $$package . && rm $$package || exit; done
+endef
+
 SLURM_PACKAGES := slurmd slurmctld slurm-client slurm-wlm-basic-plugins libhwloc15 liblua5.1-0 \
 	libmunge2 libpmix2 libpmix-dev libevent-core-2.1-7 libevent-pthreads-2.1-7
 
 build/slurm/installed:
-	rm -rf $(@D) && mkdir -p $(@D)
-	cd $(@D) && download() { apt-get -qq download $(SLURM_PACKAGES); } && \
-		{ download || { apt-get -qq update && download; }; }
-	cd $(@D) && for package in *.deb; do dpkg -x $$package . && rm $$package || exit; done
+	$(call from_debian,$(SLURM_PACKAGES))
 	ln -s slurmstepd-wlm $(@D)/usr/sbin/slurmstepd
 	touch $@
 
 test-slurm: build/slurm/installed
 
-test-docs test-install test-slurm: test-%: library
+# Debian's libfabric needs its own dependencies installed, and ibverbs-providers for the guest's card.
+FABRIC := build/fabric
+DEBIAN_debian := libfabric1 libfabric-dev libfabric-bin
+DEBIAN_guest = qemu-system-x86 qemu-system-common qemu-system-data seabios libcapstone4 libfdt1 libpmem1 \
+	libdaxctl1 libndctl6 libslirp0 libvdeplug2 libaio1 libbpf1 libfuse3-3 libjpeg62-turbo libpixman-1-0 \
+	libpng16-16 liburing2 busybox-static $$(apt-cache depends linux-image-amd64 | sed -n 's/ *Depends: //p')
+
+$(FABRIC)/debian/installed $(FABRIC)/guest/installed: $(FABRIC)/%/installed:
+	$(call from_debian,$(DEBIAN_$*))
+	touch $@
+
+$(FABRIC)/conda/installed:
+	$(call from_conda,'libfabric1=2.*')
+
+$(FABRIC)/libstrict-fi.so: tests/rdma/strict.c $(FABRIC)/debian/installed
+	$(CC) -std=gnu2x -D_GNU_SOURCE $(WARNINGS) $(CFLAGS) -shared -fPIC -isystem $(@D)/debian/usr/include \
+		$< -o $@ $(@D)/debian/usr/lib/*/libfabric.so.1
+
+test-rdma: $(FABRIC)/libstrict-fi.so $(FABRIC)/conda/installed $(FABRIC)/guest/installed $(PLAIN)/run
+
+test-docs test-install test-slurm test-rdma: test-%: library
 	PROFILE=$(PROFILE) python3 -m unittest -v tests/$*/test_*.py
 
 # HPCC and LAMMPS are Debian's, on its own Open MPI.

@@ -30,6 +30,7 @@ class Layout(Enum):
 
     PINNED = auto()  # a core each; shared memory
     PINNED_TCP = auto()  # a core each; TCP on loopback
+    PINNED_FABRIC = auto()  # a core each; libfabric's tcp provider on loopback
     TWO_CORES = auto()  # all on two cores; shared memory
     HOSTS = auto()  # a host each; TCP on limited links
     PINNED_HOSTS = auto()  # a host and a core each; TCP on links that only the cores limit
@@ -137,10 +138,12 @@ class Runner:
     def _collrs(self, layout: Layout, ranks: int) -> tuple[list[str], dict[str, str]]:
         command = [str(self.command), "run", "-n", str(ranks)]
         environment = {"LD_LIBRARY_PATH": str(self.library_dir)}
-        if layout in (Layout.PINNED, Layout.PINNED_TCP, Layout.PINNED_HOSTS):
+        if layout in (Layout.PINNED, Layout.PINNED_TCP, Layout.PINNED_FABRIC, Layout.PINNED_HOSTS):
             command.append("--bind")
         if layout is Layout.PINNED_TCP:
             environment["COLLRS_TRANSPORT"] = "tcp"
+        if layout is Layout.PINNED_FABRIC:
+            environment |= {"COLLRS_TRANSPORT": "rdma", "FI_PROVIDER": "tcp"}
         if layout in NETWORKS:
             command += ["sh", "-c", 'exec "$0" --exec h$((COLLRS_RANK + 1)) "$@"', str(ON_HOST)]
             environment["COLLRS_COMM_ID"] = "h1:20000"
@@ -161,8 +164,11 @@ def open_mpi_options(layout: Layout, ranks: int) -> list[str]:
     options = {
         Layout.PINNED: "--mca btl self,sm --bind-to core",
         Layout.PINNED_TCP: f"{tcp} lo --bind-to core",
+        Layout.PINNED_FABRIC: "--mca mtl ofi --mca mtl_ofi_provider_include tcp -x FI_PROVIDER=tcp "
+        "--mca btl self --bind-to core",
         Layout.TWO_CORES: f"--mca btl self,sm {crowded}",
         Layout.HOSTS: f"{tcp} eth0 {crowded} {apart}",
         Layout.PINNED_HOSTS: f"{tcp} eth0 --bind-to none {apart} {pin}",
     }
-    return shlex.split(f"--allow-run-as-root -n {ranks} --mca pml ob1 {options[layout]}")
+    pml = "cm" if layout is Layout.PINNED_FABRIC else "ob1"
+    return shlex.split(f"--allow-run-as-root -n {ranks} --mca pml {pml} {options[layout]}")

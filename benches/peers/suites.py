@@ -16,6 +16,7 @@ from cells import (
     PATTERN_SIZES,
     PATTERNS,
 )
+from fabric import LIBRARIES, collrs_on, fi_pingpong
 from jobs import GIGABIT, LINK_MBIT, JobError, Layout, Record, Runner, Variant
 from scores import Cell, compare, medians, narrow_shares, ratios
 from tables import number_text, print_table, size_text
@@ -162,6 +163,36 @@ def tcp(runner: Runner, options: Options) -> Record:
     return stream(runner, options, Layout.PINNED_TCP, [COLLRS, OPEN_MPI], GRID_SIZES)
 
 
+def rdma(runner: Runner, options: Options) -> Record:
+    """The grid on libfabric 2's tcp provider, beside Open MPI on the same."""
+    variants = [collrs_on(runner, "2", COLLRS.name), OPEN_MPI]
+    return stream(runner, options, Layout.PINNED_FABRIC, variants, GRID_SIZES)
+
+
+def pingpong(runner: Runner, options: Options) -> Record:
+    """A ping-pong on the tcp provider of each libfabric, beside fi_pingpong."""
+    sizes, budget = options.sizes or [64, MIB], (options.budget or 300) / 1000
+    words = ["stream", f"--time={budget}", *cell_words(["ping-pong"], sizes)]
+    rows, records = [], []
+    for version in LIBRARIES:
+        ours, theirs = collrs_on(runner, version, COLLRS.name), Variant("fi_pingpong", version)
+
+        def run(variant: Variant) -> list[Record]:
+            if variant.library in LIBRARIES:
+                return [fi_pingpong(variant.library, size, budget) for size in sizes]
+            return runner.run(variant, Layout.PINNED_FABRIC, 2, words)
+
+        own = interleave([ours, theirs], options.rounds or 5, run)
+        records += [record | {"libfabric": version} for record in own]
+        for cell, row in medians(own).items():
+            times = [row[ours.name], row[theirs.name]]
+            ratio = f"{times[0] / times[1]:.2f}x"
+            rows.append([version, size_text(cell.size), *map(number_text, times), ratio])
+    header = ["libfabric", "size", "collrs", "fi_pingpong", "collrs / fi_pingpong"]
+    print_table("2 pinned ranks: microseconds one way", header, rows)
+    return {"ranks": 2, "measurements": records}
+
+
 def hosts(runner: Runner, options: Options) -> Record:
     """The grid between two hosts, encrypted and in the clear, beside Open MPI's clear TCP."""
     results = stream(runner, options, Layout.PINNED_HOSTS, [COLLRS, CLEAR, OPEN_MPI], GRID_SIZES)
@@ -296,6 +327,8 @@ SUITES: dict[str, Callable[[Runner, Options], Record]] = {
     "narrow": narrow,
     "crowded": crowded,
     "tcp": tcp,
+    "rdma": rdma,
+    "pingpong": pingpong,
     "hosts": hosts,
     "gigabit": gigabit,
     "startup": startup,

@@ -8,6 +8,8 @@ use std::path::PathBuf;
 /// another launch need not have it.
 pub const INVENTED_SECRET_PREFIX: &str = "collrs-run-";
 
+pub(super) const PROGRAMS_SOURCE: &str = "ncclSetEncryption";
+
 /// What `ncclSetEncryption` was given. A forked child keeps it.
 static PROGRAMS_SECRET: Mutex<Option<Vec<u8>>> = Mutex::new(None);
 
@@ -28,7 +30,7 @@ pub(crate) fn set_programs_secret(secret: Option<Vec<u8>>) {
 
 pub(super) fn programs_secret() -> Option<(&'static str, SecretSource)> {
     let secret = fork::without_fork(|| PROGRAMS_SECRET.lock().clone())?;
-    Some(("ncclSetEncryption", SecretSource::Text(secret)))
+    Some((PROGRAMS_SOURCE, SecretSource::Text(secret)))
 }
 
 /// The first of the variables that is set, by its name.

@@ -12,6 +12,8 @@ pub enum Transport {
     Shm,
     /// TCP, within a host too.
     Tcp,
+    /// Shared memory within a host and libfabric between hosts. A job on one host uses libfabric there.
+    Rdma,
 }
 
 /// Which buffers peers on the host may read where they lie.
@@ -55,6 +57,7 @@ pub fn parse_transport(text: &str) -> Option<Transport> {
         "auto" => Some(Transport::Auto),
         "shm" => Some(Transport::Shm),
         "tcp" => Some(Transport::Tcp),
+        "rdma" => Some(Transport::Rdma),
         _ => None,
     }
 }

@@ -31,7 +31,7 @@ macro_rules! variables {
 }
 
 variables! {
-    TRANSPORT, None, "auto, shm or tcp";
+    TRANSPORT, None, "auto, shm, tcp or rdma";
     ALGO, None, "algorithm names, such as broadcast:ring,allreduce:two-shot";
     DETERMINISTIC, None, "0 or 1";
     CHUNK_SIZE, None, "a size from 64 to 1G, such as 128K";

@@ -22,6 +22,8 @@ pub struct Capabilities {
     pub writes_once_for_many: bool,
     /// Whether a link is memory that its reader polls. If not, each peer needs a connection.
     pub polls_memory: bool,
+    /// Whether the control plane makes its connections.
+    pub dials: bool,
 }
 
 /// The links between two ranks, by where those are.

@@ -63,7 +63,7 @@ pub fn machine(member: &Membership, settings: &Settings) -> Machine {
     Machine {
         cores: topology.hosts().iter().map(cores).collect(),
         topology,
-        paths: transport::capabilities(settings.transport),
+        paths: transport::capabilities_for(settings.transport, members[0].is_only_host),
         network_bytes_per_second: members.iter().filter_map(|member| member.link_speed).min(),
         chunk: settings.chunk_size,
     }

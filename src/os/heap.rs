@@ -9,9 +9,10 @@ use crate::error::{Error, Result};
 use crate::os::sync::Mutex;
 use rustix::fd::{AsRawFd, OwnedFd};
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 use std::collections::{BTreeMap, HashMap};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 /// Each slab is twice as large as the last, or more, while the address space allows it.
@@ -37,6 +38,7 @@ struct Runs {
 struct Heap {
     slabs: [OnceLock<Slab>; MOST_SLABS],
     runs: Mutex<Runs>,
+    frees: AtomicU64,
 }
 
 static HEAP: PerProcess<Heap> = PerProcess::new();
@@ -136,14 +138,16 @@ pub unsafe fn free(start: *mut u8) -> bool {
     };
     let Some(mut len) = heap.runs.lock().taken.remove(&address) else { return false };
     fork::with_memory(|memory| memory.remove_allocation(address));
-    let advice = if slab.file.is_some() { Advice::LinuxRemove } else { Advice::LinuxDontNeed };
+    let advice = if slab.file.is_some() { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
     // SAFETY: the run is in no list, so it is this thread's alone.
     unsafe {
-        // The kernel refuses for pages that are locked in memory.
-        if mm::madvise(start.cast(), len, advice).is_err() {
+        // The kernel refuses for pages that are locked in memory. The call goes through the C library,
+        // where libfabric's cache of registrations looks for it.
+        if libc::madvise(start.cast(), len, advice) != 0 {
             start.write_bytes(0, len);
         }
     }
+    heap.frees.fetch_add(1, SeqCst);
     let free = &mut heap.runs.lock().free[index];
     len += free.remove(&(address + len)).unwrap_or(0);
     if let Some((before, run)) = free.range(..address).next_back()
@@ -153,6 +157,11 @@ pub unsafe fn free(start: *mut u8) -> bool {
     }
     free.insert(address, len);
     true
+}
+
+/// How many allocations have been freed. While this stays the same, the heap keeps its pages.
+pub fn frees() -> u64 {
+    HEAP.get().frees.load(SeqCst)
 }
 
 /// Where peers can find `len` bytes at `start`, if they can. It takes no lock.

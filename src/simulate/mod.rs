@@ -15,8 +15,8 @@ mod walk;
 pub use network::{Speeds, Wiring};
 
 use crate::algorithms::{Algorithm, Forced, find};
-use crate::config::{Settings, Transport};
-use crate::cost::{Machine, Query};
+use crate::config::Settings;
+use crate::cost::{Capabilities, Machine, Paths, Query};
 use crate::engine::LARGEST_EAGER;
 use crate::error::{Error, Result};
 use crate::plan::{Layout, Limits, Plan, Planner};
@@ -97,11 +97,17 @@ impl Class<'_> {
     }
 }
 
+fn paths(settings: &Settings) -> Paths {
+    crate::transport::capabilities(settings.transport)
+}
+
 impl Simulator {
     /// A machine with a core for each rank.
     pub fn new(wiring: &Wiring, speeds: Speeds, settings: &Settings) -> Result<Self> {
-        if settings.transport == Transport::Tcp {
-            let text = "COLLRS_TRANSPORT is tcp, but a simulated node always shares memory";
+        if let links @ Capabilities { polls_memory: false, .. } = paths(settings).within_host {
+            let name = links.name;
+            let text =
+                format!("COLLRS_TRANSPORT is {name}, but a simulated node always shares memory");
             return Err(Error::argument(text));
         }
         Ok(Self {
@@ -187,7 +193,7 @@ impl Simulator {
         topology: Topology,
         group: &'a [usize],
     ) -> Result<Class<'a>> {
-        let shape = Shape::new(&topology, &self.settings, false);
+        let shape = Shape::new(&topology, paths(&self.settings), false);
         let Tuned { settings, rules } = tuning::apply(&self.settings, &shape)?;
         let (element, depth) = (dtype.size(), settings.pipeline_depth);
         let (mut partial, mut any_order) = (element, true);
@@ -201,7 +207,7 @@ impl Simulator {
         let machine = Machine {
             cores: topology.hosts().iter().map(Vec::len).collect(),
             topology: topology.clone(),
-            paths: crate::transport::capabilities(Transport::Auto),
+            paths: paths(&settings),
             network_bytes_per_second: Some(self.network.speeds.link_bandwidth as u64),
             chunk: settings.chunk_size,
         };

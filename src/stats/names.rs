@@ -4,8 +4,9 @@ use crate::types::Routine;
 use std::fmt;
 
 const DIRECTIONS: [&str; 2] = ["payload-send", "payload-recv"];
-/// The transports' names. Each has its statistics, even where it moved nothing.
-pub const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
+/// The transports' names. The usual ones have their statistics even where they reach no peer.
+const TRANSPORTS: [&str; 3] = ["shm", "tcp", "rdma"];
+pub const USUAL_TRANSPORTS: [&str; 2] = [TRANSPORTS[0], TRANSPORTS[1]];
 const WAIT: &str = "wait-time";
 
 /// A built-in statistic. Each `bool` is true for what was received.

@@ -1,6 +1,6 @@
 //! Statistics as tables with units.
 
-use super::names::Name;
+use super::names::{Name, USUAL_TRANSPORTS};
 use super::snapshot::{Statistic, Statistics};
 use crate::types::Routine;
 use crate::units;
@@ -67,10 +67,11 @@ impl Statistics {
     pub(super) fn summarise(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let totals = self.totals();
         writeln!(f, "calls:    {}", totals.calls.count)?;
-        for (label, all, shm, tcp, device) in [
-            ("sent:    ", totals.sent, totals.shm_sent, totals.tcp_sent, totals.device_sent),
+        for (label, received, all, shm, tcp, device) in [
+            ("sent:    ", false, totals.sent, totals.shm_sent, totals.tcp_sent, totals.device_sent),
             (
                 "received:",
+                true,
                 totals.received,
                 totals.shm_received,
                 totals.tcp_received,
@@ -78,13 +79,21 @@ impl Statistics {
             ),
         ] {
             let [sum, shm, tcp] = [all, shm, tcp].map(|part| bytes(part.value));
+            let others = String::from_iter(self.built_in().filter_map(|(name, part)| match name {
+                Name::Transport(name, way)
+                    if way == received && !USUAL_TRANSPORTS.contains(&name) =>
+                {
+                    Some(format!(", {} {}", name.to_uppercase(), bytes(part.value)))
+                }
+                _ => None,
+            }));
             let device = match device.count {
                 0 => String::new(),
                 _ => format!(", device to device {}", bytes(device.value)),
             };
             writeln!(
                 f,
-                "{label} {sum} in {} messages (shared memory {shm}, TCP {tcp}{device})",
+                "{label} {sum} in {} messages (shared memory {shm}, TCP {tcp}{others}{device})",
                 all.count
             )?;
         }

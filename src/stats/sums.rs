@@ -1,7 +1,7 @@
 //! The sums behind the statistics, by index.
 
 use super::entry::Entry;
-use super::names::{Name, TRANSPORTS};
+use super::names::{Name, USUAL_TRANSPORTS};
 use super::snapshot::{Statistic, Statistics};
 use crate::error::{Error, Result};
 use crate::types::Routine;
@@ -147,11 +147,11 @@ impl Sums {
         for (peer, of) in self.peers.into_iter().enumerate() {
             put(Name::PeerWait(peer), of.wait);
             for (received, payload) in [false, true].into_iter().zip(of.payload) {
-                let share = |used: bool| if used { payload } else { Statistic::default() };
                 put(Name::Peer(peer, received), payload);
-                for name in TRANSPORTS {
-                    put(Name::Transport(name, received), share(name == of.transport));
+                for name in USUAL_TRANSPORTS {
+                    put(Name::Transport(name, received), Statistic::default());
                 }
+                put(Name::Transport(of.transport, received), payload);
                 put(Name::Peer(peer, received), of.on_device[usize::from(received)]);
                 put(Name::Device(received), of.on_device[usize::from(received)]);
             }

@@ -2,6 +2,7 @@
 
 use super::harness::{Control, End, LANES, apart, pattern, soon};
 use super::memory::Fabric;
+use super::rdma::tests::Processes;
 use super::shm::{Segment, Shm};
 use super::tcp::tests::Hosts;
 use super::{LinkId, LinkState, Transport};
@@ -49,7 +50,7 @@ fn messages_arrive_whole_and_in_order(mut ends: Vec<End<impl Transport>>) {
     ] {
         let (mut sending, mut sent) = (0, 0);
         for (index, message) in messages.iter().enumerate() {
-            let mut received = Vec::new();
+            let (mut received, mut is_whole) = (Vec::new(), false);
             soon(|| {
                 while let Some(next) = messages.get(sending) {
                     let header = [sending as u64, 2, u64::MAX];
@@ -63,15 +64,15 @@ fn messages_arrive_whole_and_in_order(mut ends: Vec<End<impl Transport>>) {
                         (sending, sent + more)
                     };
                 }
-                while let Some((header, bytes)) = ends[1].take(LinkId::new(0, lane), most, copying)
+                while !is_whole
+                    && let Some((header, bytes)) = ends[1].take(LinkId::new(0, lane), most, copying)
                 {
                     assert_eq!(header, [index as u64, 2, u64::MAX]);
                     received.extend(bytes);
-                    if received.len() >= message.len() {
-                        return Some(());
-                    }
+                    is_whole = received.len() >= message.len();
                 }
-                None
+                // The receiver may have a message before its sender knows that it is taken.
+                (is_whole && sending > index).then_some(())
             });
             assert!(received == *message, "message {index} differs");
         }
@@ -138,16 +139,17 @@ fn what_was_sent_outlives_its_sender(mut ends: Vec<End<impl Transport>>) {
 }
 
 macro_rules! suite {
-    ($($name:ident: $ends:expr),*) => {$(
+    ($($name:ident $(if $needs:literal)?: $ends:expr),*) => {$(
         mod $name {
             use super::*;
-            suite!(@cases $ends; messages_arrive_whole_and_in_order, a_full_link_holds_up_no_other,
-                a_lease_outlasts_the_use_of_other_links, a_sleeper_is_woken_by_data_and_by_room,
-                what_was_sent_outlives_its_sender);
+            suite!(@cases #[cfg_attr(test, cfg(test) $(, ignore = $needs)?)] $ends; messages_arrive_whole_and_in_order,
+                a_full_link_holds_up_no_other, a_lease_outlasts_the_use_of_other_links,
+                a_sleeper_is_woken_by_data_and_by_room, what_was_sent_outlives_its_sender);
         }
     )*};
-    (@cases $ends:expr; $($case:ident),*) => {$(
+    (@cases #[$attribute:meta] $ends:expr; $($case:ident),*) => {$(
         #[test]
+        #[$attribute]
         fn $case() {
             super::$case($ends);
         }
@@ -159,7 +161,8 @@ suite!(
     in_memory: memory(1),
     clear_tcp: Hosts::new(false).communicator(1),
     encrypted_tcp: Hosts::new(true).communicator(1),
-    striped_tcp: Hosts::new(true).striped(1)
+    striped_tcp: Hosts::new(true).striped(1),
+    rdma if "needs libfabric: make test-rdma": Processes::new().communicator(1)
 );
 
 #[test]

@@ -11,6 +11,7 @@ mod interface;
 mod links;
 #[cfg(test)]
 pub mod memory;
+mod rdma;
 mod select;
 mod setup;
 pub mod shm;
@@ -18,9 +19,11 @@ mod tcp;
 
 pub use interface::{AccessMethod, Broken, Frame, LinkId, LinkState, Transport, Wait};
 pub use links::Links;
-pub use select::{capabilities, staging_bytes};
-pub use setup::{ControlPlane, Delivery, Dialed, Route, Setup};
+pub use rdma::cards;
+pub use select::{
+    Network, capabilities, capabilities_for, check_peers, check_settings, staging_bytes,
+};
+pub use setup::{ControlPlane, Delivery, Dialed, Joining, Prepared, Route, Setup};
 pub use shm::SMALLEST_ZERO_COPY_READ;
-pub use tcp::Network;
 #[cfg(any(test, fuzzing))]
 pub use tcp::testing;

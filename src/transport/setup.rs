@@ -3,7 +3,7 @@
 use crate::auth;
 use crate::config::Settings;
 use crate::os::memory::Mapping;
-use crate::wire::Member;
+use crate::wire::{Address, Member, Name};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -17,6 +17,25 @@ pub struct Setup<'a> {
     pub local_ranks: &'a [Option<usize>],
     pub settings: &'a Settings,
     pub control: Arc<dyn ControlPlane>,
+}
+
+/// A rank whose init has found peers that it shares no memory with.
+pub struct Joining<'a> {
+    pub job: Name,
+    pub members: &'a [Member],
+    pub rank: usize,
+    /// Its listeners. Only a job that spans networks has addresses.
+    pub address: &'a Address,
+    pub settings: &'a Settings,
+}
+
+/// What a transport has made ready for such a rank.
+#[derive(Default)]
+pub struct Prepared {
+    /// For its [`Address`].
+    pub endpoint: Vec<u8>,
+    /// In bytes a second, if data does not take the interface that the listeners are on.
+    pub link_speed: Option<u64>,
 }
 
 /// An address of this host, and one of another.
@@ -34,6 +53,11 @@ pub trait ControlPlane: Send + Sync {
 
     /// The addresses that a rank offers to other hosts.
     fn addresses(&self, rank: usize) -> Vec<IpAddr>;
+
+    /// Whether a rank that has gone did so with its process, and without a goodbye.
+    fn has_died(&self, _rank: usize) -> bool {
+        false
+    }
 
     /// Rings this rank's doorbell. It takes no lock.
     fn wake(&self);

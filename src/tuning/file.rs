@@ -38,6 +38,8 @@ struct Heading {
 pub struct Entry {
     pub hosts: String,
     pub shared_memory: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<String>,
     pub crowded: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chunk_size: Option<Size>,
@@ -189,15 +191,24 @@ impl Tuning {
 
 impl Entry {
     /// An entry that changes nothing.
-    pub fn new(Shape { hosts, shared_memory, crowded }: Shape) -> Self {
+    pub fn new(Shape { hosts, shared_memory, network, crowded }: Shape) -> Self {
         let (chunk_size, staging_size, pipeline_depth, rules) = Default::default();
-        Self { hosts, shared_memory, crowded, chunk_size, staging_size, pipeline_depth, rules }
+        Self {
+            hosts,
+            shared_memory,
+            network,
+            crowded,
+            chunk_size,
+            staging_size,
+            pipeline_depth,
+            rules,
+        }
     }
 
     /// The communicators that it is for.
     pub fn shape(&self) -> Shape {
         let Self { shared_memory, crowded, .. } = *self;
-        Shape { hosts: self.hosts.clone(), shared_memory, crowded }
+        Shape { hosts: self.hosts.clone(), shared_memory, network: self.network.clone(), crowded }
     }
 
     /// Also puts the hosts in the form that a [`Shape`] has.

@@ -19,7 +19,7 @@ fn settings(text: &str, variables: &[(&str, &str)]) -> Settings {
 }
 
 fn shape() -> Shape {
-    Shape { hosts: "2x2".into(), shared_memory: true, crowded: false }
+    Shape { hosts: "2x2".into(), shared_memory: true, network: None, crowded: false }
 }
 
 fn sizes(Tuned { settings, .. }: &Tuned) -> (Option<usize>, usize, usize) {
@@ -50,6 +50,7 @@ fn another_shape_keeps_its_defaults() {
         Shape { hosts: "4".into(), ..shape() },
         Shape { hosts: "0,1,0,1".into(), ..shape() },
         Shape { shared_memory: false, ..shape() },
+        Shape { network: Some("rdma".into()), ..shape() },
         Shape { crowded: true, ..shape() },
     ] {
         let tuned = apply(&settings, &other).unwrap();

@@ -15,6 +15,8 @@ pub struct Address {
     /// For the others: the port, and the candidate addresses, best first.
     pub port: u16,
     pub addresses: Vec<IpAddr>,
+    /// What a transport that makes its own connections tells the job's other ranks.
+    pub endpoint: Vec<u8>,
 }
 
 /// What every rank knows of each rank.
@@ -30,6 +32,8 @@ pub struct Member {
     pub network: usize,
     /// Equal for ranks that count as one host: the same network and `COLLRS_HOSTID`.
     pub group: usize,
+    /// Whether that host had all ranks of the init that this communicator descends from.
+    pub is_only_host: bool,
     /// This host's share of the cores under its kernel.
     pub cores: usize,
     /// Whether more of the job's ranks run under its kernel than they have cores.

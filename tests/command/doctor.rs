@@ -91,7 +91,7 @@ fn every_unreadable_value_is_named_and_the_self_test_still_runs() {
          COLLRS_STATS=/no/such/folder/%r COLLRS_SOCKET_IFNAME=nonesuch COLLRS_TIMEOUT=9 doctor",
     );
     let expected: [&[&str]; 9] = [
-        &["PROBLEM COLLRS_TRANSPORT", "auto, shm or tcp"],
+        &["PROBLEM COLLRS_TRANSPORT", "auto, shm, tcp or rdma"],
         &["PROBLEM COLLRS_CHUNK_SIZE", "big"],
         &["PROBLEM COLLRS_ALGO", "two-shot"],
         &["PROBLEM NCCL_COMM_ID", "host:port"],

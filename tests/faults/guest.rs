@@ -28,7 +28,8 @@ fn a_forked_child_harms_nothing() {
             job[rank].call((), |()| {
                 in_a_child(|| {});
                 in_a_child(|| {
-                    assert_eq!(own::sockets(()), 0);
+                    // libfabric does not say which are its own.
+                    assert!(own::sockets(()) == 0 || is_over_rdma());
                     assert!(own::shared_memory(()).is_empty());
                     for error in [Op::SMALL, Op::new(Shift, 1)].map(|op| perform(op).unwrap_err()) {
                         assert_eq!(error.kind(), ErrorKind::InvalidUsage);

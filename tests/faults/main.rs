@@ -22,6 +22,7 @@ mod lateness;
 mod links;
 mod mismatch;
 mod partitions;
+mod rdma;
 mod resources;
 mod shrinks;
 #[cfg(feature = "cli")]

@@ -13,8 +13,8 @@ use crate::control::protocol::{GroupId, Protocol};
 use crate::error::{Error, Fault, Result};
 use crate::logging::emit;
 use crate::os::{self, host, interrupt, net};
-use crate::transport::Network;
 use crate::transport::shm::{Offer, Reservation, Segment};
+use crate::transport::{self, Joining, Prepared};
 use crate::tuning;
 use crate::wire::{self, Address, Attachment, Gpu, Label, Member, Name};
 use std::collections::HashSet;
@@ -137,8 +137,9 @@ impl Environment for Deadline<'_> {
     }
 
     fn introduce(&self) -> Result<Introduction> {
-        // Checked only now, so that every rank hears of a file that one of them cannot use.
+        // Checked only now, so that every rank hears of a setting that one of them cannot use.
         tuning::load(self.settings)?;
+        transport::check_settings(self.settings)?;
         Ok(Introduction {
             process: thread::with(|driver| driver.name()),
             nonce: os::random()?,
@@ -184,7 +185,7 @@ impl Environment for Deadline<'_> {
 
     fn listen_among(
         &self,
-        _: Name,
+        job: Name,
         members: &[Member],
         rank: usize,
     ) -> Result<(Address, Option<u64>)> {
@@ -196,17 +197,21 @@ impl Environment for Deadline<'_> {
                 format!("COLLRS_TRANSPORT is shm, but ranks 0 and {remote} are on different hosts");
             return Err(Error::usage(text).with_fault(Fault::Mismatch, vec![0, remote]));
         }
-        let is_apart = |other: &Member| other.group != own.group || transport == Transport::Tcp;
+        let paths = transport::capabilities_for(transport, own.is_only_host);
+        let is_apart = |other: &Member| other.group != own.group || !paths.within_host.polls_memory;
         let mut others = members[..rank].iter().chain(&members[rank + 1..]);
         let is_near = others.any(|other| other.network == own.network && is_apart(other));
         let is_far = members.iter().any(|other| other.network != own.network);
-        thread::with(|driver| -> Result<()> {
-            if (is_near || is_far) && driver.network.is_none() {
-                driver.network = Some(Network::new(driver.name())?);
-            }
-            Ok(())
-        })?;
-        self.open_listeners(is_near, is_far)
+        let (mut address, speed) =
+            self.open_listeners(is_near && paths.between_hosts.dials, is_far)?;
+        if !is_near && !is_far {
+            return Ok((address, speed));
+        }
+        let network = thread::with(|driver| driver.network.clone());
+        let joining = Joining { job, members, rank, address: &address, settings: self.settings };
+        let Prepared { endpoint, link_speed } = network.prepare(&joining)?;
+        address.endpoint = endpoint;
+        Ok((address, link_speed.or(speed)))
     }
 
     fn reserve(
@@ -248,6 +253,7 @@ impl Environment for Deadline<'_> {
     }
 
     fn share(&self, memory: &mut Memory, id: GroupId, formed: &Formed) -> Result<()> {
+        transport::check_peers(self.settings.transport, &formed.table.members)?;
         let offers = memory.sharers.iter().map(|rank| wire::decode(&formed.offers[*rank]));
         memory.offers = offers.collect::<Result<_>>()?;
         memory.segment = memory.reservation.take().and_then(|it| it.join(&memory.offers).ok());
@@ -297,10 +303,11 @@ impl Environment for Deadline<'_> {
         let rank_state = RankState::new(id.context, rank_table, segment.map_or_else(attach, Ok)?);
         emit!(
             Info,
-            "rank {rank} of {size} joined communicator {:016x}: {} peers over shared memory, {} over TCP",
+            "rank {rank} of {size} joined communicator {:016x}: {} peers over shared memory, {} over {}",
             id.context,
             sharing - 1,
-            size - sharing
+            size - sharing,
+            transport::capabilities(self.settings.transport).between_hosts.title
         );
         Ok(thread::with(|driver| Membership::register(driver, job, id, rank_state)))
     }

@@ -179,7 +179,7 @@ impl Membership {
 
     /// The process's data connections, for a rank with peers that share no memory with it.
     pub fn network(&self) -> Arc<Network> {
-        thread::read(|driver| driver.network.clone()).expect("the init has listened for data")
+        thread::read(|driver| Some(driver.network.clone())).expect("a job keeps the driver alive")
     }
 
     /// What this rank's transports may ask for.
@@ -294,6 +294,10 @@ impl ControlPlane for ForTransports {
                     .with(id, |_, scope| scope.send_file(to as u32, label, Attachment(Some(file))));
             }
         });
+    }
+
+    fn has_died(&self, rank: usize) -> bool {
+        self.rank_state.events().departure(rank) == Some(&Departure::Died)
     }
 
     fn wake(&self) {

@@ -18,10 +18,10 @@ pub struct RankTable {
 impl RankTable {
     pub fn new(members: Vec<Member>, rank: usize, transport: Transport) -> Self {
         let mut next = 0..;
+        let paths = crate::transport::capabilities_for(transport, members[rank].is_only_host);
         let shares = |other: usize| {
             other == rank
-                || (crate::transport::capabilities(transport).within_host.polls_memory
-                    && members[other].group == members[rank].group)
+                || (paths.within_host.polls_memory && members[other].group == members[rank].group)
         };
         let local_ranks = (0..members.len())
             .map(|other| if shares(other) { next.next() } else { None })

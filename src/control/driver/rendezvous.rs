@@ -119,7 +119,7 @@ impl Rendezvous {
 
     pub(super) fn at_maker(id: &BootstrapId, settings: &Settings) -> Result<Self> {
         let Maker { name, port, addresses, .. } = id.maker.clone();
-        let server = Server::Maker(Address { name, loopback: None, port, addresses });
+        let server = Server::Maker(Address { name, port, addresses, ..Address::default() });
         Ok(Self { keyring: keyring_of(id, &[], settings)?, server })
     }
 

@@ -64,7 +64,7 @@ pub struct Driver {
     pub ranks: HashMap<(u64, u32), Arc<RankState>>,
     /// Where a host's memory is expected, by communicator, first rank and that rank's process.
     pub memories: HashMap<(u64, u32, Name), Weak<OnceLock<Received>>>,
-    pub network: Option<Arc<Network>>,
+    pub network: Arc<Network>,
     channels: HashMap<Token, Channel>,
     /// The addresses that have led to the right host.
     reached: HashSet<IpAddr>,
@@ -79,7 +79,8 @@ impl Driver {
             Arc::new(Poller::new().map_err(|error| Error::system("create a poller", error))?);
         let listeners = Listeners::new(poller.clone())?;
         let protocol = Protocol::new(listeners.address.name, Instant::now());
-        let (jobs, dials, found, ranks, memories, network, channels, reached) = Default::default();
+        let network = Network::new(listeners.address.name);
+        let (jobs, dials, found, ranks, memories, channels, reached) = Default::default();
         Ok(Self {
             protocol,
             poller,
@@ -109,6 +110,7 @@ impl Driver {
     pub fn close_if_done(&mut self, tag: Name) {
         if self.jobs.get(&tag).is_some_and(|job| job.users == 0) && self.protocol.close_job(tag) {
             let parent = self.jobs.remove(&tag).and_then(|job| job.parent);
+            self.network.close_job(tag);
             self.dials.retain(|_, (dial, requester)| {
                 matches!(requester, Requester::Protocol(_)) || dial.request.keyring.tag != tag
             });
@@ -202,11 +204,7 @@ impl Driver {
             }
             Some(Arrival::Proved(Greeting { peer, .. }, connection, _)) => {
                 self.poller.forget(&connection.socket);
-                self.network
-                    .as_ref()
-                    .into_iter()
-                    .zip([connection])
-                    .for_each(|(network, it)| network.accept(peer, it));
+                self.network.accept(peer, connection);
             }
             Some(Arrival::Asker(socket)) => {
                 let Protocol { queries, peers, .. } = &mut self.protocol;
@@ -257,9 +255,9 @@ impl Driver {
                     token,
                     Ok(Address {
                         name,
-                        loopback: None,
                         port,
                         addresses: Vec::from_iter(endpoint.ip()),
+                        ..Address::default()
                     }),
                 );
             }

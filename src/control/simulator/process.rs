@@ -267,9 +267,9 @@ impl Environment for Thread {
     fn listen(&self, _: bool) -> Result<Address> {
         Ok(Address {
             name: name_of(self.process.index),
-            loopback: None,
             port: 50000,
             addresses: vec![[192, 0, 2, 1].into()],
+            ..Address::default()
         })
     }
 

@@ -17,6 +17,7 @@ pub const CAPABILITIES: Capabilities = Capabilities {
     zero_copy_reads: true,
     writes_once_for_many: true,
     polls_memory: true,
+    dials: false,
 };
 
 impl Transport for Shm {

@@ -28,6 +28,7 @@ pub const CAPABILITIES: Capabilities = Capabilities {
     zero_copy_reads: false,
     writes_once_for_many: false,
     polls_memory: false,
+    dials: true,
 };
 pub const LOOPBACK: Capabilities = Capabilities { latency: 5.0, ..CAPABILITIES };
 

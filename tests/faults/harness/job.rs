@@ -57,7 +57,16 @@ pub enum Layout {
 }
 
 pub fn on_each_layout(test: impl Fn(Layout) + Sync) {
-    in_parallel([Layout::Shm, Layout::Tcp, Layout::Mixed], test);
+    let layouts = [Layout::Shm, Layout::Tcp, Layout::Mixed];
+    in_parallel(
+        layouts.into_iter().filter(|layout| *layout != Layout::Shm || !is_over_rdma()),
+        test,
+    );
+}
+
+/// Whether libfabric is to take TCP's place, in every layout and between hosts.
+pub fn is_over_rdma() -> bool {
+    std::env::var("COLLRS_TRANSPORT").is_ok_and(|value| value == "rdma")
 }
 
 /// How the ranks find each other.
@@ -97,9 +106,14 @@ impl Job {
         static JOBS: AtomicU32 = AtomicU32::new(0);
         let name = format!("faults-{}-{}", std::process::id(), JOBS.fetch_add(1, Relaxed));
         let host = |rank| if layout == Layout::Mixed && rank >= size / 2 { "b" } else { "a" };
+        let transport = match layout {
+            Layout::Tcp | Layout::Mixed if is_over_rdma() => "rdma",
+            Layout::Tcp => "tcp",
+            _ => "auto",
+        };
         let process = |rank| {
             let own = [
-                ("COLLRS_TRANSPORT", if layout == Layout::Tcp { "tcp" } else { "auto" }),
+                ("COLLRS_TRANSPORT", transport),
                 ("COLLRS_HOSTID", host(rank)),
                 ("COLLRS_SOCKET_IFNAME", "=lo"),
                 ("COLLRS_JOB", &name),

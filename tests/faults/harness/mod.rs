@@ -9,7 +9,9 @@ pub mod relay;
 
 pub use calls::{Kind, Op, Type, exercise, perform, repeat};
 pub use hosts::{Host, Lan, is_root, skip};
-pub use job::{Job, Layout, Way, comm, join_by_id, on_each_layout, take_comm, unique_id};
+pub use job::{
+    Job, Layout, Way, comm, is_over_rdma, join_by_id, on_each_layout, take_comm, unique_id,
+};
 pub use process::{Pending, Process, wait_all};
 
 use collrs::{Error, ErrorKind, Fault, Result};

@@ -3,7 +3,7 @@
 //! A function travels as its distance from another, which is the same in both copies. Its argument
 //! and its result travel as JSON.
 
-use super::{Host, LIMIT, eventually};
+use super::{Host, LIMIT, eventually, is_over_rdma};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use serde::{Serialize, de::DeserializeOwned};
@@ -95,11 +95,15 @@ impl Process {
     }
 
     fn launch(mut command: Command, env: &[(&str, &str)]) -> Self {
+        let kept = ["COLLRS_TRANSPORT", "FI_", "LD_LIBRARY_PATH", "STRICT_"];
+        let is_kept =
+            |name: &str| is_over_rdma() && kept.iter().any(|start| name.starts_with(start));
         command
             .args(
                 "--exact harness::process::serve --ignored --nocapture --test-threads 1".split(' '),
             )
             .env_clear()
+            .envs(std::env::vars().filter(|(name, _)| is_kept(name)))
             .envs([(SERVING, "1"), ("PATH", &std::env::var("PATH").unwrap_or_default())])
             .envs(env.iter().copied());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());

@@ -3,9 +3,7 @@
 use super::report::Report;
 use super::report::Severity::{Problem, Warning};
 use crate::text::counted;
-use collrs::internal::config::{
-    self, Lookup, Settings, Transport, VARIABLES, Variable, environment,
-};
+use collrs::internal::config::{self, Lookup, Settings, VARIABLES, Variable, environment};
 use collrs::internal::doctor::{self, Launch};
 use collrs::internal::tuning::{self, Shape};
 use std::net::IpAddr;
@@ -90,11 +88,7 @@ pub fn tuning(report: &mut Report, settings: &Settings, ranks: usize) {
         report.ok(format_args!("{}: {}", entry.shape(), counted(entry.rules.len(), "rule")));
     }
     let quota = doctor::core_quota().map_or(usize::MAX, |quota| (quota as usize).max(1));
-    let shape = Shape {
-        hosts: ranks.to_string(),
-        shared_memory: settings.transport != Transport::Tcp,
-        crowded: ranks > doctor::allowed_cores().min(quota),
-    };
+    let shape = Shape::on_one_host(ranks, settings, ranks > doctor::allowed_cores().min(quota));
     if ranks > 1 && tuning.entry(&shape).is_none() {
         let fact = format_args!("there is no entry for {shape}, so such a job has the defaults");
         let cure = format_args!("if that is your job, run collrs tune -n {ranks}");

@@ -3,7 +3,7 @@
 use super::report::Report;
 use super::report::Severity::{Problem, Warning};
 use crate::text::{bytes, counted};
-use collrs::internal::config::{Settings, Transport};
+use collrs::internal::config::Settings;
 use collrs::internal::doctor::{group_limit, shared_memory_bytes};
 use rustix::process::{Resource, getrlimit};
 
@@ -25,11 +25,7 @@ fn sysctl(path: &str) -> Option<u64> {
 
 fn limits(ranks: u64, settings: &Settings) -> [Limit; 8] {
     let soft = |resource| getrlimit(resource).current;
-    let shared = match settings.transport {
-        Transport::Tcp => 0,
-        _ if ranks == 1 => 0,
-        _ => shared_memory_bytes(ranks as usize, settings) as u64,
-    };
+    let shared = shared_memory_bytes(ranks as usize, settings) as u64;
     let staging = settings.staging_size as u64;
     let number = |number: u64| number.to_string();
     // A rank has a control thread beside its own, and a progress thread for asynchronous calls.

@@ -107,4 +107,19 @@ pub fn network(report: &mut Report, settings: &Settings) {
         }
         None => {}
     }
+    fabric(report, settings);
+}
+
+/// Points out the cards that only `COLLRS_TRANSPORT=rdma` uses.
+fn fabric(report: &mut Report, settings: &Settings) {
+    let cards = doctor::cards().join(", ");
+    if !cards.is_empty() {
+        let between_hosts = doctor::transports_in_use(settings)[2];
+        report.ok(format_args!(
+            "RDMA cards: {cards}; data between hosts takes {between_hosts}\n\
+             COLLRS_TRANSPORT=rdma uses the cards, with no encryption. To check and time them:\n\
+             COLLRS_TRANSPORT=rdma collrs bench -n 2 -o sendrecv,allreduce\n\
+             For two hosts, leave out -n 2 and run it under your launcher. See docs/rdma.md"
+        ));
+    }
 }

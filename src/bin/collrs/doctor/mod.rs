@@ -24,10 +24,12 @@ Sections:
   CUDA        The driver and its devices, or why there is none. No context is made.
   Network     Every address, and those that are offered to other hosts. It is a problem if
               COLLRS_SOCKET_IFNAME selects nothing, or no port of COLLRS_PORT_RANGE is free.
+              RDMA cards are listed, with a command that checks and times them.
   Limits      Open files, file size, address space, the control group's memory, threads,
               vm.max_map_count and net.core.somaxconn. One that is too low for -n ranks is a problem.
   Transports  A job of two processes over each transport on this host, with every result checked. A
-              failure is a problem, unless COLLRS_TRANSPORT rules that transport out.
+              failure is a problem, unless COLLRS_TRANSPORT rules that transport out. RDMA is
+              tested only under COLLRS_TRANSPORT=rdma.
 
 No name is resolved, and a firewall between hosts cannot be seen. To test the path between hosts,
 run collrs bench under your launcher.";

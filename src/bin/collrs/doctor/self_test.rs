@@ -3,7 +3,8 @@
 use super::report::Report;
 use super::report::Severity::{Problem, Warning};
 use crate::runner::timing::{Pace, Stopwatch, median_sample};
-use collrs::internal::config::{self, Settings, Transport};
+use collrs::internal::config::{self, Settings};
+use collrs::internal::doctor::transports_in_use;
 use collrs::{Communicator, ReduceOp};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use std::error::Error;
@@ -21,11 +22,20 @@ pub fn check(report: &mut Report, settings: &Settings, unreadable: &[&str], limi
                     or set COLLRS_TRANSPORT=tcp";
     let tcp_cure = "put right any limit above; bring loopback up (ip link set lo up), and let the \
                     firewall pass its traffic; for one host, set COLLRS_TRANSPORT=shm";
-    for (name, value, unused_under, cure) in [
-        ("shared memory", "shm", Transport::Tcp, shm_cure),
-        ("TCP on loopback", "tcp", Transport::Shm, tcp_cure),
+    let rdma_cure =
+        "do what the error says, or see docs/rdma.md; without a card, unset COLLRS_TRANSPORT";
+    let in_use = transports_in_use(settings);
+    // Loading libfabric is slow, and fails where it is not wanted.
+    for (name, value, is_always_tested, cure) in [
+        ("shared memory", "shm", true, shm_cure),
+        ("TCP on loopback", "tcp", true, tcp_cure),
+        ("RDMA through libfabric", "rdma", false, rdma_cure),
     ] {
-        let severity = if settings.transport == unused_under { Warning } else { Problem };
+        let severity = match in_use.contains(&value) {
+            true => Problem,
+            false if is_always_tested => Warning,
+            false => continue,
+        };
         match run(value, unreadable, limit) {
             Ok(Some(summary)) => report.ok(format_args!("{name} works: {summary}")),
             Ok(None) => report.flag(

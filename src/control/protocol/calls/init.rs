@@ -258,6 +258,7 @@ pub fn locate(ranks: &[Introduction], networks: &[usize]) -> Vec<Member> {
             architecture: rank.architecture,
             network,
             group,
+            is_only_host: groups.len() == 1,
             cores: (cores * on_host).div_ceil(neighbours),
             crowded: neighbours > cores,
             link_speed: None,
