@@ -18,7 +18,7 @@ const SMALLEST_MAPPED: usize = 64 << 10;
 const QUERY_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(16)];
 /// How long the last frames of a rank that has gone may take. No provider reports the end of a peer.
 /// If it has left and its process lives, they may be queued behind others, so that is asked first.
-const AFTER_THE_END: Duration = Duration::from_millis(80);
+const AFTER_THE_END: Duration = Duration::from_millis(40);
 const AFTER_LEAVING: Duration = Duration::from_secs(1);
 /// A frame that is missing for this long after its send completed was lost with a connection.
 const LOSS_LIMIT: Duration = Duration::from_secs(5);
@@ -602,7 +602,8 @@ impl Protocol {
                 continue;
             }
             is_owing |= peer.is_owed;
-            if !(peer.is_owed && peer.is_sending()) && !std::mem::replace(&mut peer.is_told, true) {
+            let has_frames_left = peer.is_owed && peer.is_sending();
+            if !has_frames_left && !std::mem::replace(&mut peer.is_told, true) {
                 due.push(*name);
             }
         }

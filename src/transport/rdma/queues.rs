@@ -390,23 +390,23 @@ impl Queues {
                     };
                     match self.post(send) {
                         // It waits without a block, and so can expire.
-                        Err(send) => {
+                        Some(send) => {
                             self.free(&send);
                             return self.delay(name, Waiting::Notice(message, since));
                         }
-                        Ok(()) => continue,
+                        None => continue,
                     }
                 }
             };
-            if let Err(send) = self.post(send) {
+            if let Some(send) = self.post(send) {
                 return self.delay(name, Waiting::Send(send));
             }
         }
     }
 
     /// Gives the send back if the provider is busy.
-    fn post(&mut self, send: Outgoing) -> Result<(), Outgoing> {
-        let Some(peer) = self.peers.get_mut(&send.peer) else { return Err(send) };
+    fn post(&mut self, send: Outgoing) -> Option<Outgoing> {
+        let Some(peer) = self.peers.get_mut(&send.peer) else { return Some(send) };
         let (block, rest) = (send.block, send.mapped.map(|mapped| mapped.1));
         let pieces = (Piece { len: send.len, ..self.pool.piece(block) }, rest);
         // SAFETY: the block and the window are kept until the completion.
@@ -417,10 +417,10 @@ impl Queues {
                 (peer.is_reached, peer.refused) = (true, None);
                 self.posted[block.0] = Some(Posted::Send(send));
             }
-            Err(Refusal::Busy) => return Err(send),
+            Err(Refusal::Busy) => return Some(send),
             Err(Refusal::Failed(why)) => self.finish(send, Err(why)),
         }
-        Ok(())
+        None
     }
 
     fn delay(&mut self, name: Name, waiting: Waiting) {
