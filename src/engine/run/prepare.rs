@@ -16,11 +16,14 @@ use crate::plan::{Layout, Plan};
 use crate::reduce::{Operator, Reducer};
 use crate::schedule::Pipeline;
 use crate::transport::{AccessMethod, SMALLEST_ZERO_COPY_READ};
+use crate::types::Collective;
 use crate::wire::{Fingerprint, PlanCode};
 use std::sync::Arc;
 
 /// An output this large would only push the staging out of the cache.
 const STREAMED_OUTPUT_BYTES: usize = 16 << 20;
+/// From this size, the blocks of an all-to-all on a crowded host are better read in place.
+const CROWDED_READ_BYTES: usize = 256 << 10;
 /// A status block has a bit for each.
 const AUTOTUNERS: usize = 32;
 
@@ -207,7 +210,11 @@ impl Run {
             lead.set_unusual(slot, autotuner.is_unusual());
             self.timing = Some(Timing { autotuner: slot, started: os::ticks(), bytes });
         }
-        if mapped != lead.is_unusual(slot) { needed } else { AccessMethod::Nothing }
+        // Ranks that share cores gain by every copy that is saved, and their times say little.
+        let saves_a_copy =
+            operation.collective == Collective::AllToAll && bytes >= CROWDED_READ_BYTES;
+        let usually_reads = mapped || (saves_a_copy && endpoints.most_spins == 0);
+        if usually_reads != lead.is_unusual(slot) { needed } else { AccessMethod::Nothing }
     }
 
     /// Undoes [`set_up`](Self::set_up).
