@@ -11,6 +11,7 @@ Test
   make test-clients    The Python package (test-python) and NCCL's clients; downloads 2 GB
   make test-wheels     Every wheel, and builds from the source distribution and from git
   make test-mpi        MPI and JAX programs under --mpi and --jax
+  make test-arm        The Arm build under emulation, and a job of x86 and Arm ranks
   make test-slurm      Jobs on a real Slurm, in namespaces; downloads its Debian packages
   make test-rdma       The transport over libfabric: its tcp provider, a strict one, and verbs in a guest
   make lint            Formatting, lints and types

@@ -41,7 +41,7 @@ def disassemble(program):
 
 def trace(program, emulator):
     """The folds' descriptions, the addresses run after each mark, and where the mark was loaded."""
-    version = subprocess.run([emulator[0], "-h"], text=True, stdout=subprocess.PIPE).stdout
+    version = subprocess.check_output([emulator[0], "-h"], text=True)
     stepwise = "-one-insn-per-tb" if "-one-insn-per-tb" in version else "-singlestep"
     with tempfile.TemporaryDirectory() as folder:
         log = os.path.join(folder, "log")
@@ -65,7 +65,9 @@ def main(program, *emulator):
     folds, stretches, loaded_mark = trace(program, emulator)
     assert len(folds) > 100 and len(stretches) == 3 * len(folds), (len(folds), len(stretches))
     faults, costs = [], {}
-    for (level, op, dtype, ranks, count), short, long in zip(folds, stretches[::3], stretches[1::3]):
+    for (level, op, dtype, ranks, count), short, long in zip(
+        folds, stretches[::3], stretches[1::3]
+    ):
         loop = Counter()
         for address, times in (long - short).items():
             loop[text.get(address - loaded_mark + mark, "(in the C library)")] += times / int(count)

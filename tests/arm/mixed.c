@@ -1,4 +1,4 @@
-/* One rank of a job that has both x86 and Arm ranks. `mixed` starts it. */
+/* One rank of a job that has both x86 and Arm ranks. run.py starts it. */
 #include "calls.h"
 
 #include <fenv.h>
@@ -52,7 +52,7 @@ static void fill_with_odd_floats(const struct type *type, unsigned char *out, si
   }
 }
 
-/* In so small an allreduce every rank folds for itself, on its own processor and in its own mode. */
+/* Ranks that fold for themselves do so on their own processors, and in their own modes. */
 static void check_odd_floats(const struct ranks *ranks, const struct type *type, collrsRedOp_t op) {
   enum { BYTES = 400 };
   unsigned char input[BYTES], results[ranks->size][BYTES], *own = results[ranks->rank];
