@@ -81,19 +81,18 @@ impl Communicator {
         Ok(Self { state: Arc::new(state) })
     }
 
-    /// Starts work among the ranks of `member`, under the settings agreed with them.
+    /// Starts work among the ranks of `member`.
     pub(super) fn form(
         &self,
         member: Membership,
         default_name: String,
-        settings: &Settings,
         parent: Option<&State>,
     ) -> Result<()> {
-        let state = &*self.state;
+        let (state, settings) = (&*self.state, &self.state.settings);
         let (rank, size) = (member.rank_table.rank, member.rank_table.members.len());
         let name = state.config.name.clone().unwrap_or(default_name);
         let timeout =
-            state.config.timeout.or(state.settings.timeout).filter(|timeout| !timeout.is_zero());
+            state.config.timeout.or(settings.timeout).filter(|timeout| !timeout.is_zero());
         let profiles = parent.and_then(|parent| parent.formed.get());
         let profiles = profiles.map_or_else(Arc::default, |parent| parent.profiles.clone());
         let profile = profiles.find(&member, settings)?;
@@ -120,7 +119,6 @@ impl Communicator {
             executor,
             rank,
             size,
-            settings: settings.clone(),
             profile,
             profiles,
             length_limit: AtomicUsize::new(DEFAULT_LENGTH_LIMIT),

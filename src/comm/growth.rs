@@ -13,7 +13,8 @@ impl Communicator {
     /// Makes the id for one [`grow`](Self::grow). One member calls this, and hands the id to the
     /// newcomers. It is good until this communicator is dropped.
     pub fn unique_id(&self) -> Result<UniqueId> {
-        let settings = Settings { comm_id: None, ..self.state.usable()?.settings.clone() };
+        self.state.usable()?;
+        let settings = Settings { comm_id: None, ..self.state.settings.clone() };
         let id = control::make_id(&settings)?;
         self.state.growth_ids.lock().push(GrowthId::new(id.clone(), &settings)?);
         Ok(UniqueId(id))
@@ -63,7 +64,7 @@ impl Communicator {
             }
             parent.state.growth_ids.lock().retain(|made| made.id.key != used.key);
         }
-        self.form(outcome?, name.into(), &self.state.settings, None)
+        self.form(outcome?, name.into(), None)
     }
 }
 

@@ -80,7 +80,7 @@ impl Communicator {
     }
 
     fn join_alone(&self) -> Result<()> {
-        self.form(control::solitary()?, WORLD.into(), &self.state.settings, None)
+        self.form(control::solitary()?, WORLD.into(), None)
     }
 
     pub(super) fn gpu(&self) -> Option<Gpu> {
@@ -90,7 +90,7 @@ impl Communicator {
     fn meet(&self, init: impl FnOnce(&Deadline) -> Result<Membership>) -> Result<()> {
         let aborted = || self.state.aborted.load(Relaxed);
         let member = init(&Deadline::new(&self.state.settings, &aborted).on(self.gpu()))?;
-        self.form(member, WORLD.into(), &self.state.settings, None)
+        self.form(member, WORLD.into(), None)
     }
 
     pub(crate) fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<()> {
@@ -104,8 +104,8 @@ impl Communicator {
     }
 
     pub(super) fn form_child(&self, child: Membership, name: String, parent: &State) -> Result<()> {
-        let Formed { settings, length_limit, .. } = parent.formed()?;
-        self.form(child, name, settings, Some(parent))?;
+        let Formed { length_limit, .. } = parent.formed()?;
+        self.form(child, name, Some(parent))?;
         self.set_length_limit(length_limit.load(Relaxed));
         Ok(())
     }

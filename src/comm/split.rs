@@ -141,7 +141,7 @@ impl Communicator {
             ((choices, occasion), child, parent.completed())
         };
         vet(&choices)?;
-        let Formed { executor, rank, settings, .. } = parent.state.formed()?;
+        let Formed { executor, rank, .. } = parent.state.formed()?;
         let bootstrap = || {
             let ranks = &ranks_beside(*rank, &choices);
             let number = context_of_child(executor.member(), ranks, &occasion);
@@ -157,7 +157,7 @@ impl Communicator {
         let joined = if own[0] < 0 { Ok(false) } else { join(own[0]).map(|()| true) };
         // Ranks of other colours pin memory too.
         let is_aborted = || self.state.aborted.load(Relaxed);
-        await_other_gpus(executor, &occasion, settings.init_timeout, is_aborted);
+        await_other_gpus(executor, &occasion, self.state.settings.init_timeout, is_aborted);
         joined
     }
 
@@ -176,7 +176,7 @@ impl Communicator {
         let offer = reservation.as_ref().map(Reservation::offer).unwrap_or_default();
         let mut records = vec![Record::default(); formed.size];
         records[formed.rank] = [own.map(i64::cast_unsigned), offer.0];
-        let transport = formed.settings.transport;
+        let transport = parent.settings.transport;
         let mut split =
             Split { parent: member, transport, occasion, records, reservation, child: None };
         let stages = Stages { split: (&raw mut split).cast(), started: 0 };

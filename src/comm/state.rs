@@ -27,8 +27,6 @@ pub(super) struct Formed {
     pub last_calls: LastCalls,
     pub rank: usize,
     pub size: usize,
-    /// What the job's init agreed on. The environment may have changed since.
-    pub settings: Settings,
     /// What it runs with, and what its family has worked out for other layouts.
     pub profile: Arc<Profile>,
     pub profiles: Arc<Profiles>,
@@ -42,6 +40,7 @@ pub(super) struct State {
     pub config: Config,
     /// Whether an `nccl` call made it, or its parent. It then behaves as NCCL's clients expect.
     pub nccl_names: bool,
+    /// What its init read, or its parent's. The environment may have changed since.
     pub settings: Settings,
     /// Where its device buffers are, if it takes any.
     pub context: Option<Arc<Context>>,

@@ -38,13 +38,13 @@ pub(super) fn announce(member: &Membership, name: &str, settings: &Settings, is_
 
 impl Communicator {
     pub(crate) fn shape(&self) -> Result<Shape> {
-        let Formed { executor, settings, .. } = self.state.formed()?;
-        Ok(Shape::of(&executor.member().rank_table.members, settings))
+        let Formed { executor, .. } = self.state.formed()?;
+        Ok(Shape::of(&executor.member().rank_table.members, &self.state.settings))
     }
 
     pub(crate) fn machine(&self) -> Result<Machine> {
-        let Formed { executor, settings, .. } = self.state.formed()?;
-        Ok(engine::machine(executor.member(), settings))
+        let Formed { executor, .. } = self.state.formed()?;
+        Ok(engine::machine(executor.member(), &self.state.settings))
     }
 
     /// The same ranks under other settings. All call it; nothing checks that their settings agree.
@@ -63,7 +63,7 @@ impl Communicator {
             0,
             &Deadline::new(settings, &|| false).on(twin.gpu()),
         )?;
-        twin.form(child, name.into(), settings, None)?;
+        twin.form(child, name.into(), None)?;
         Ok(twin)
     }
 }
