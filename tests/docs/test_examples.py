@@ -30,6 +30,7 @@ BLOCKS_NOT_RUN = {
     ("cuda.md", "cuda"): "it needs nvcc and a GPU; examples/cuda.rs makes the same calls",
     ("failures.md", "failures"): "a message, whose wording tests/faults/mismatch.rs checks",
     ("status.md", "status"): "a verdict, whose wording tests/faults/status.rs checks",
+    ("rdma.md", "using-it"): "it needs libfabric; `make test-rdma` runs jobs over that",
     ("architecture.md", "architecture"): "a picture",
 }
 # By how it starts: why a line of a shell block is left out.
@@ -62,6 +63,13 @@ LAUNCHING = {
 }
 COLLECTIVES = ["allreduce", "broadcast", "reduce", "allgather", "reducescatter", "alltoall"]
 COLLECTIVES += ["gather", "scatter", "barrier"]
+# On a busy machine, a job may not be stuck yet when it is first asked. Stuck is the exit status 3.
+ONCE_STUCK = """collrs() {
+    [ "$1" = status ] || { command collrs "$@"; return; }
+    until answer=$(command collrs "$@" 2>&1); [ $? = 3 ]; do sleep 0.2; done
+    echo "$answer"
+}
+"""
 OPEN_NCCL = "import ctypes; ctypes.CDLL('libnccl.so.2').collrsGetVersion"
 
 OURS = [
@@ -79,8 +87,8 @@ def blocks(language: str) -> list[Block]:
 
 
 def steady(output: str) -> list[str]:
-    """The lines of a report on statistics, without what differs from run to run."""
-    output = re.sub(r"[\d.]+ (ns|us|ms|s|waits?)\b|\b[0-9a-f]{16}\b", "_", output)
+    """The lines of a report on a job, without the times, ids and PIDs."""
+    output = re.sub(r"[\d.]+ (ns|us|ms|s|waits?)\b|\b[0-9a-f]{16}\b|(pid|head) +\d+", "_", output)
     return sorted(" ".join(line.split()) for line in output.splitlines())
 
 
@@ -218,6 +226,9 @@ class Examples(unittest.TestCase):
                 if block.page == "statistics.md":
                     # Left alone, the algorithm depends on this machine's cores.
                     output = self.shell(script, late, COLLRS_HOSTID="vm", COLLRS_ALGO="flat")
+                    self.assertEqual(steady(output), steady(shown))
+                elif "collrs status" in script:
+                    output = self.shell(ONCE_STUCK + script.removesuffix("wait\n"), self.program)
                     self.assertEqual(steady(output), steady(shown))
                 else:
                     self.assertEqual(self.shell(script, self.program), shown)
