@@ -18,6 +18,10 @@ pub mod ffi {
     pub use crate::ffi::*;
 }
 
+pub mod process {
+    pub use crate::os::process::{has_own_numbers, stat};
+}
+
 pub mod simulate {
     pub use crate::simulate::*;
 }

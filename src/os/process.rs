@@ -8,11 +8,16 @@ pub fn stat(pid: u32) -> Option<Vec<String>> {
     Some(text.rsplit_once(')')?.1.split_whitespace().map(String::from).collect())
 }
 
+/// Whether `/proc` numbers processes as this one does. After an `unshare`, it may be that of another
+/// PID namespace.
+pub fn has_own_numbers() -> bool {
+    let own = std::fs::read_link("/proc/self");
+    own.is_ok_and(|link| link.as_os_str() == std::process::id().to_string().as_str())
+}
+
 /// Whether a signal or a debugger has stopped it. `None` if that cannot be seen from here.
 pub fn is_stopped(pid: u32) -> Option<bool> {
-    // After an `unshare`, `/proc` may be that of another PID namespace.
-    let own = std::fs::read_link("/proc/self").ok()?;
-    (own.to_str()?.parse() == Ok(std::process::id())).then_some(())?;
+    has_own_numbers().then_some(())?;
     Some(matches!(stat(pid)?.first()?.as_str(), "T" | "t"))
 }
 

@@ -1,5 +1,6 @@
 //! This process's descendants, as /proc shows them.
 
+use collrs::internal::process::{has_own_numbers, stat};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 use std::fs;
 use std::time::{Duration, Instant};
@@ -10,22 +11,14 @@ const KILL_LIMIT: Duration = Duration::from_secs(10);
 /// Every process with its parent; nothing if this process has no child.
 fn parentage() -> Vec<(Pid, Pid)> {
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    if process::waitid(WaitId::All, peek).is_err() {
+    if process::waitid(WaitId::All, peek).is_err() || !has_own_numbers() {
         return Vec::new();
     }
     let parse = |text: &str| Pid::from_raw(text.parse().ok()?);
-    // In the /proc of another PID namespace, the numbers would name other processes.
-    let own = fs::read_link("/proc/self").ok().and_then(|link| parse(link.to_str()?));
-    if own != Some(process::getpid()) {
-        return Vec::new();
-    }
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pairs = entries.filter_map(|entry| {
         let pid = parse(entry.file_name().to_str()?)?;
-        // "pid (name) state parent ...", where the name may hold any byte.
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        Some((pid, parse(stat.rsplit_once(')')?.1.split_whitespace().nth(1)?)?))
+        Some((pid, parse(stat(pid.as_raw_pid() as u32)?.get(1)?)?))
     });
     pairs.collect()
 }

@@ -64,12 +64,9 @@ pub(super) fn keep(
 /// Whether a signal is ending `pid` now. An abort does not count: it may answer a peer's failure.
 fn is_being_killed(pid: Pid) -> bool {
     const EXITING: i64 = 4;
-    let stat =
-        std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
-    // Numbered as in proc(5), where the second is a name that may hold anything.
-    let field = |number: usize| {
-        stat.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.trim().parse::<i64>().ok()
-    };
+    let stat = collrs::internal::process::stat(pid.as_raw_pid() as u32).unwrap_or_default();
+    // Numbered as in proc(5).
+    let field = |number: usize| stat.get(number - 3)?.parse::<i64>().ok();
     let signal = field(52).map_or(0, |status| status & 0x7f);
     field(9).is_some_and(|flags| flags & EXITING != 0)
         && signal != 0
