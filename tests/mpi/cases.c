@@ -311,10 +311,10 @@ static void *churn(void *parent) {
 
 static void communicators(void) { churn(NULL); }
 
-/* None is freed, so each needs an init. */
+/* None is freed, so each needs one of ours. */
 static void many(void) {
   MPI_Comm comm;
-  for (int i = 0; i < 70; i++) MPI_Comm_dup(MPI_COMM_WORLD, &comm), CHECK(sum(i, comm) == size * i);
+  for (int i = 0; i < 1030; i++) MPI_Comm_dup(MPI_COMM_WORLD, &comm), CHECK(sum(i, comm) == size * i);
   for (int i = 1; i < 2048; i++) CHECK(sum(i, comm) == size * i);
 }
 

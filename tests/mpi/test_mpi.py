@@ -13,7 +13,7 @@ from programs import EVERY_MPI, HERE, PEERS, build, folder, job, run, total
 
 
 def case(mpi, name, ranks=2, **options):
-    return job(mpi, ranks, build("cases.c", mpi), name, seconds=40, **options)
+    return job(mpi, ranks, build("cases.c", mpi), name, **options)
 
 
 def library(name, source):
@@ -145,10 +145,10 @@ class Layer(unittest.TestCase):
 
         self.check_every_mpi(check)
 
-    def test_after_many_inits_a_communicator_must_be_busy(self):
+    def test_after_many_others_a_communicator_must_be_busy(self):
         _, counts = case("openmpi", "many")
-        self.assertEqual(counts["mpi-taken-Allreduce"], 2 * (63 + 1))
-        self.assertEqual(counts["mpi-passed-on-Allreduce-new-communicator"], 2 * (6 + 2047))
+        self.assertEqual(counts["mpi-taken-Allreduce"], 2 * (1024 + 1))
+        self.assertEqual(counts["mpi-passed-on-Allreduce-new-communicator"], 2 * (5 + 2047))
 
     def test_threads(self):
         def check(mpi):
