@@ -1,5 +1,6 @@
 //! A rank's links, with what one pass over its work has learnt of them.
 
+use crate::os::prefetch;
 pub use crate::transport::Wait;
 use crate::transport::{LinkId, Links};
 use crate::wire::{Content, Envelope, Fingerprint, Header};
@@ -43,6 +44,7 @@ pub enum Spin {
 }
 
 const BRIEF_SPINS: u32 = 8;
+const PREFETCHED_OUTPUT: usize = 2048;
 
 impl Spin {
     #[inline(always)]
@@ -107,17 +109,17 @@ impl Endpoints {
         has_come
     }
 
-    /// The bytes of a frame that is known in advance.
+    /// The bytes of a frame that is known in advance. They are going to be written to `into`.
     #[inline(always)]
     pub fn expect(
         &mut self,
         link: LinkId,
         header: &Header,
-        len: usize,
+        (into, len): (*mut u8, usize),
         spin: Spin,
     ) -> Option<*const u8> {
         match self.links.expect(link, header, len) {
-            None if spin != Spin::No => self.expect_soon(link, header, len, spin),
+            None if spin != Spin::No => self.expect_soon(link, header, (into, len), spin),
             found => found,
         }
     }
@@ -127,9 +129,11 @@ impl Endpoints {
         &mut self,
         link: LinkId,
         header: &Header,
-        len: usize,
+        (into, len): (*mut u8, usize),
         spin: Spin,
     ) -> Option<*const u8> {
+        // A program's output is often not in the cache.
+        prefetch::lines(into, len.min(PREFETCHED_OUTPUT), prefetch::for_writing);
         let comes = |links: &Links, spins| (0..spins).any(|_| links.watch(link));
         let mut has_come = comes(&self.links, self.spins.min(BRIEF_SPINS));
         if !has_come && spin == Spin::Long && self.spins > 0 {

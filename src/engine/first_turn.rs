@@ -38,7 +38,8 @@ impl Turn<'_> {
                 Kind::SendToAll(_) => None,
                 Kind::Receive(link) => {
                     let spin = self.spin.only_if(step.may_spin);
-                    let from = self.endpoints.expect(*link, header, bytes, spin).ok_or(0_usize)?;
+                    let from =
+                        self.endpoints.expect(*link, header, (data, bytes), spin).ok_or(0_usize)?;
                     reduce::copy(data, from, bytes, Store::Cached);
                     self.endpoints.links.release_whole(*link);
                     return Ok(());
@@ -120,7 +121,7 @@ impl Fold<'_> {
             Some(link) => {
                 let (bytes, spin) =
                     (self.count * port.region.width, turn.spin.only_if(self.step.may_spin));
-                turn.endpoints.expect(link, self.header, bytes, spin)?
+                turn.endpoints.expect(link, self.header, (self.data, bytes), spin)?
             }
         };
         Some(Source { data, partial: port.partial })

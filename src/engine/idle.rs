@@ -159,6 +159,11 @@ impl Contention {
     }
 }
 
+/// This thread has woken another, which may need its core.
+pub fn yield_soon() {
+    CONTENTION.set(Contention { quick_yields: 0, ..CONTENTION.get() });
+}
+
 /// Notes how long this thread has waited.
 pub fn note_wait(waited: Duration) {
     if waited >= LONG_WAIT {

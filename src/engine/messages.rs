@@ -332,7 +332,7 @@ impl Messages {
             && let link = LinkId::new(peer, Lane::Message)
             && let header =
                 transfer.envelope(FrameKind::Eager, self.epoch, partner.arrivals + 1).header()
-            && let Some(from) = endpoints.expect(link, &header, bytes, spin)
+            && let Some(from) = endpoints.expect(link, &header, (data, bytes), spin)
         {
             // SAFETY: the receive has not finished, and its buffer and the frame have `bytes` bytes.
             unsafe {

@@ -3,6 +3,7 @@
 //! A peer may need that request before it can answer on another communicator. So the progress thread
 //! is woken as soon as this thread waits, or leaves a request, anywhere else.
 
+use super::idle;
 use super::shared::SharedState;
 use crate::os::fork::ForkCount;
 use std::cell::Cell;
@@ -19,6 +20,7 @@ pub fn turn_to(shared: &Arc<SharedState>, leaves: bool) {
         let other = left.take_if(|(left, _)| left.as_ptr() != Arc::as_ptr(shared));
         if let Some(other) = other.and_then(|(other, _)| other.upgrade()) {
             other.delegate();
+            idle::yield_soon();
         }
         slot.set(left.or_else(|| leaves.then(|| (Arc::downgrade(shared), ForkCount::now()))));
     });

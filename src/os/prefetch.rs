@@ -25,3 +25,14 @@ pub fn for_writing(address: *const u8) {
         asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
+
+/// Gives the `hint` for `len` bytes.
+#[inline(always)]
+pub fn lines(start: *const u8, len: usize, hint: impl Fn(*const u8)) {
+    const SMALLEST_LINE: usize = 64;
+    let mut at = 0;
+    while at < len {
+        hint(start.wrapping_add(at));
+        at += SMALLEST_LINE;
+    }
+}

@@ -260,11 +260,13 @@ impl ShmLink {
         front.is_some_and(|cell| unpack(cell.descriptor.load(Relaxed)).0 == STREAMED)
     }
 
-    /// For a reader that polls.
+    /// Looks for a frame a few hundred times. True if one came.
     #[inline(always)]
-    pub fn has_frame(&self) -> bool {
-        self.next_frame.poll();
-        self.reader.front(self.rings().1).is_some()
+    pub fn watch(&self) -> bool {
+        (0..16).any(|_| {
+            self.next_frame.poll();
+            (0..16).any(|_| self.reader.front(self.rings().1).is_some())
+        })
     }
 
     /// Where a frame's bytes are, and how many, unless they overrun their place or are read in place.

@@ -10,7 +10,6 @@
 use super::staging::stride;
 use crate::os::prefetch;
 
-const LINE: usize = 64;
 /// With more lines, a reader that polls takes them from the writer again and again.
 const LARGEST_POLLED: usize = 640;
 /// The processor fetches ahead by itself within a longer frame.
@@ -33,11 +32,11 @@ impl Guess {
         Self { start: frame.wrapping_add(stride(len, share)), len }
     }
 
-    /// Comes before each look at the frame's cell.
+    /// Comes before a look at the frame's cell.
     #[inline(always)]
     pub fn poll(self) {
         if self.len <= LARGEST_POLLED {
-            each_line(self.start, self.len, prefetch::for_reading);
+            prefetch::lines(self.start, self.len, prefetch::for_reading);
         }
     }
 }
@@ -46,14 +45,5 @@ impl Guess {
 #[inline(always)]
 pub fn claim_ahead(frame: *const u8, len: usize, share: usize) {
     let start = frame.wrapping_add(2 * stride(len, share));
-    each_line(start, len.min(MOST_CLAIMED), prefetch::for_writing);
-}
-
-#[inline(always)]
-fn each_line(start: *const u8, len: usize, fetch: impl Fn(*const u8)) {
-    let mut at = 0;
-    while at < len {
-        fetch(start.wrapping_add(at));
-        at += LINE;
-    }
+    prefetch::lines(start, len.min(MOST_CLAIMED), prefetch::for_writing);
 }

@@ -207,6 +207,6 @@ impl Shm {
     /// Looks for a frame a few hundred times, if the link is one of these. True if one came.
     #[inline]
     pub fn watch(&self, id: LinkId) -> bool {
-        self.links[id.0].as_ref().is_some_and(|link| (0..256).any(|_| link.has_frame()))
+        self.links[id.0].as_ref().is_some_and(|link| link.watch())
     }
 }
