@@ -3,8 +3,8 @@
 //! No rule can say. A zero-copy read saves a copy, but a line that the sender has just written comes
 //! from its cache, and must be taken back from the reader's before the next write. Between cores that
 //! share no cache, that costs more than two copies through memory. So each shape of call is timed
-//! as the program makes it. The *usual* way reads mapped memory in place and stages nearly all the
-//! rest, and the unusual way is tried now and then. The bits are the same either way.
+//! as the program makes it. The *usual* way reads mapped memory in place and stages the rest, and the
+//! unusual way is tried now and then. The bits are the same either way.
 //!
 //! A host's first rank runs the autotuner, and the others follow it. Left to themselves they would
 //! never stage, since the sender saves the copy and the reader loses the time.

@@ -195,6 +195,12 @@ impl Run {
     ) -> AccessMethod {
         let needed = endpoints.links.access_for(&self.binding.bases[..2], bytes);
         let needed = if needed <= most { needed } else { AccessMethod::Nothing };
+        // Ranks that share cores gain by every copy that is saved, and their times say little.
+        let saves_a_copy =
+            operation.collective == Collective::AllToAll && bytes >= CROWDED_READ_BYTES;
+        if saves_a_copy && endpoints.most_spins == 0 {
+            return needed;
+        }
         let mapped = needed == AccessMethod::Mapped;
         let key = self.cache.programs[self.program].key;
         let key = key.with_buffers(operation.is_in_place(self.rank));
@@ -210,11 +216,7 @@ impl Run {
             lead.set_unusual(slot, autotuner.is_unusual());
             self.timing = Some(Timing { autotuner: slot, started: os::ticks(), bytes });
         }
-        // Ranks that share cores gain by every copy that is saved, and their times say little.
-        let saves_a_copy =
-            operation.collective == Collective::AllToAll && bytes >= CROWDED_READ_BYTES;
-        let usually_reads = mapped || (saves_a_copy && endpoints.most_spins == 0);
-        if usually_reads != lead.is_unusual(slot) { needed } else { AccessMethod::Nothing }
+        if mapped != lead.is_unusual(slot) { needed } else { AccessMethod::Nothing }
     }
 
     /// Undoes [`set_up`](Self::set_up).
