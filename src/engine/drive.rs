@@ -167,7 +167,7 @@ fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
             if !limit.is_zero() {
                 engine.endpoints.links.arm(&engine.endpoints.waits);
                 doorbell.sleep(reasons, limit);
-            } else if engine.endpoints.most_spins == 0 {
+            } else {
                 // An idle hook is busy, and the process that it works with may need this core.
                 std::thread::yield_now();
             }

@@ -269,6 +269,10 @@ impl Executor {
             if let Some(result) = started.wait(limit) {
                 return result;
             }
+            if limit == Some(Duration::ZERO) {
+                // An idle hook is busy, and the progress thread may need this core.
+                std::thread::yield_now();
+            }
             if interrupt::poll(since) {
                 executors.iter().for_each(|executor| executor.shared.post(Stop::Interrupt));
             }

@@ -17,7 +17,8 @@ pub type Hook = (unsafe extern "C" fn(*mut c_void) -> c_uint, *mut c_void);
 
 thread_local! {
     static HOOK: Cell<Option<Hook>> = const { Cell::new(None) };
-    static HOOK_DUE: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// When the hook last ran, and the sleep that it allowed.
+    static HOOK_RAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
     static CHECK: Cell<Option<Check>> = const { Cell::new(None) };
     static LAST: Cell<Option<Instant>> = const { Cell::new(None) };
     static RAISED: Cell<bool> = const { Cell::new(false) };
@@ -46,12 +47,14 @@ pub fn idle() {
     // SAFETY: promised to `set_hook`.
     let microseconds = unsafe { hook(context) };
     HOOK.set(Some((hook, context)));
-    HOOK_DUE.set(Some(Instant::now() + Duration::from_micros(microseconds.into())));
+    HOOK_RAN.set(Some((Instant::now(), Duration::from_micros(microseconds.into()))));
 }
 
 /// Until when this thread may sleep between two calls of [`poll`], in a wait that began at `since`.
 pub fn due(since: Instant) -> Option<Instant> {
-    let hook_due = HOOK.get().map(|_| HOOK_DUE.get().filter(|due| *due > since).unwrap_or(since));
+    // What the hook allowed in an earlier wait does not hold for this one.
+    let in_this_wait = || HOOK_RAN.get().filter(|(ran, _)| *ran >= since);
+    let hook_due = HOOK.get().map(|_| in_this_wait().map_or(since, |(ran, sleep)| ran + sleep));
     hook_due.into_iter().chain(check_due(since)).min()
 }
 
