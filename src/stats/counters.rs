@@ -203,6 +203,11 @@ impl Counters {
         sums.into_statistics((self.algorithms)())
     }
 
+    /// The nanoseconds of all waits.
+    pub fn waited(&self) -> u64 {
+        self.books.lock().sums.wait.value
+    }
+
     /// As [`Sums::summary`].
     pub fn summary(&self) -> ([u64; 3], Vec<u64>) {
         self.settled(false).sums.summary()

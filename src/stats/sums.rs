@@ -33,7 +33,7 @@ struct OfPeer {
 pub struct Sums {
     routines: Vec<OfRoutine>,
     peers: Vec<OfPeer>,
-    wait: Statistic,
+    pub wait: Statistic,
     named: BTreeMap<String, Statistic>,
 }
 

@@ -150,13 +150,14 @@ impl Timeline {
         calls: &'a [Unfinished],
         now: Instant,
     ) -> Vec<(Event, Option<&'a Unfinished>)> {
-        let running = self
-            .running
-            .map(|(start, call)| (Event { start, end: now, what: What::Call(call) }, None));
+        // A wait may have grown since `now`, and must stay within its call.
+        let end = self.events.back().map_or(now, |last| last.end.max(now));
+        let running =
+            self.running.map(|(start, call)| (Event { start, end, what: What::Call(call) }, None));
         let other = |call: &'a Unfinished| {
             let start =
                 now.checked_sub(Duration::from_nanos(call.nanoseconds)).unwrap_or(self.origin.0);
-            (Event { start, end: now, what: What::Other }, Some(call))
+            (Event { start, end, what: What::Other }, Some(call))
         };
         let others = calls.iter().filter(|call| call.sequence.is_none()).map(other);
         let wait = self.events.back().filter(|last| matches!(last.what, What::Wait { .. }));

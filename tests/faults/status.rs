@@ -194,7 +194,7 @@ fn stopped_dead_and_recovered_ranks_on_one_host() {
         let mut pending = job.start_without(&[0], Op::SMALL, perform);
         // Only a rank that shares its memory can tell what it called last.
         let last = if layout == Layout::Tcp { "" } else { "; its last call was barrier #1" };
-        let cause = format!("3 of 4 ranks wait for {}, which is stopped{last}\n", job.describe(0));
+        let cause = format!("3 of 4 ranks wait for {}, which is stopped{last}", job.describe(0));
         shows(&host, &asked, STUCK, &[&cause]);
 
         (1..4).for_each(|rank| job[rank].stop());
@@ -430,7 +430,8 @@ fn labels_cannot_steer_a_terminal_or_break_a_format() {
     let join = |(id, rank): (Vec<u8>, usize)| {
         let id = collrs::UniqueId::from_bytes(id[..].try_into().unwrap())?;
         let comm = Communicator::init_rank_with(&id, rank, 2, Config::default().name(LABEL))?;
-        if rank == 0 { comm.barrier() } else { Ok(std::mem::forget(comm)) }
+        let comm = Box::leak(Box::new(comm));
+        if rank == 0 { comm.barrier() } else { Ok(()) }
     };
     let _pending = [0, 1].map(|rank| job[rank].start((id.clone(), rank), join));
     let is_plain = |text: &str| text.chars().all(|it| it == '\n' || !it.is_control());

@@ -24,6 +24,8 @@ thread_local! {
 pub struct WaitNote {
     pub since: Instant,
     pub noted: Instant,
+    /// The nanoseconds of waiting that had been counted by then.
+    pub counted: u64,
     /// False once something has moved.
     pub lasts: bool,
     pub is_blocked: bool,
@@ -86,9 +88,10 @@ impl ActivityLog {
         let ([calls, bytes_sent, mut waited], mut waited_for) = counters.summary();
         let notes = self.notes();
         let note = notes.wait.as_ref().filter(|it| it.lasts && now < it.noted + NOTE_LIFE);
-        // A sleeping engine counts its wait only as it wakes, which is also when it renews the note.
-        if let Some(WaitNote { noted, on, .. }) = note {
-            let uncounted = (now - *noted).as_nanos() as u64;
+        // A sleeping engine counts its wait only as it wakes.
+        if let Some(WaitNote { noted, counted, on, .. }) = note {
+            let since_then = waited.saturating_sub(*counted);
+            let uncounted = ((now - *noted).as_nanos() as u64).saturating_sub(since_then);
             let peers = match on {
                 Awaited::Collective(_, peers) => peers.clone(),
                 Awaited::Messages(all) => all.iter().filter_map(|it| it.peer).collect(),

@@ -17,11 +17,13 @@ use std::time::Instant;
 /// The PIDs that are remembered. Finding one leaves a connection in a stopped process's queue.
 const MOST_PIDS: usize = 4096;
 
-/// The ranks that are in an init, and since when.
-static JOINING: PerProcess<Mutex<Vec<Arc<(Sample, Instant)>>>> = PerProcess::new();
+/// A rank that is in an init, and since when.
+type Entry = Arc<(Sample, Instant)>;
+
+static JOINING: PerProcess<Mutex<Vec<Entry>>> = PerProcess::new();
 
 /// Shows a rank as being in an init, until it is dropped.
-pub struct Joining(Arc<(Sample, Instant)>);
+pub struct Joining(Entry);
 
 impl Joining {
     pub fn new(job: Name, [rank, size]: [usize; 2], settings: &Settings) -> Self {
@@ -65,7 +67,7 @@ impl Observer for RealObserver<'_> {
     }
 
     fn joining(&self) -> Vec<Sample> {
-        let sample = |entry: &Arc<(Sample, Instant)>| {
+        let sample = |entry: &Entry| {
             let (mut sample, waited) = (entry.0.clone(), entry.1.elapsed());
             sample.process.name = self.name;
             let wait = Some(Waiting { waited, is_blocked: true, on: Awaited::Init });

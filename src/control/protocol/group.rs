@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 
 /// Agreements that peers have begun and this rank has not are kept up to this number.
 const MOST_UNVOTED: usize = 64;
+/// An attempt is kept at least this long, for a rank that is in it on another thread.
+const ATTEMPT_LIFE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Group {
@@ -25,6 +27,8 @@ pub struct Group {
     pub withdrawn: BTreeMap<u64, Error>,
     pub agreements: BTreeMap<Topic, Agreement>,
     unvoted: Vec<Topic>,
+    /// The attempts at a child that this rank has voted in, with their ranks and its last vote's time.
+    attempts: BTreeMap<u64, (Arc<[u32]>, Instant)>,
 }
 
 impl Group {
@@ -63,9 +67,26 @@ impl Group {
         value: Parts,
     ) {
         self.unvoted.retain(|unvoted| *unvoted != topic);
+        if topic.step > 0 {
+            self.attempts.insert(topic.attempt, (ranks.clone(), scope.peers.now));
+        }
         if !self.withdrawn.contains_key(&topic.attempt) || rule == Rule::Survivors {
             self.agreements.entry(topic).or_default().vote(scope, topic, ranks, rule, value);
         }
+    }
+
+    /// All of `ranks` have just voted in a commit, and so have left their earlier attempts. Those
+    /// that had no other living rank are forgotten, as nobody can ask after them any more.
+    pub fn forget_attempts(&mut self, scope: &Scope, ranks: &[u32]) {
+        let has_left = |rank: &u32| ranks.binary_search(rank).is_ok() || scope.has_ended(*rank);
+        self.attempts.retain(|&attempt, (theirs, voted)| {
+            let is_over = scope.peers.now >= *voted + ATTEMPT_LIFE && theirs.iter().all(has_left);
+            if is_over {
+                self.withdrawn.remove(&attempt);
+                (1..=2).for_each(|step| _ = self.agreements.remove(&Topic { attempt, step }));
+            }
+            !is_over
+        });
     }
 
     /// The ranks that hold up an agreement in which this one has voted.

@@ -16,7 +16,8 @@ use std::time::{Duration, Instant};
 const STEPS: [usize; 7] = [1, 2, 4, 16, 128, 1024, 8192];
 /// The processes of a job tend to leave together, so one that has left is not replaced at once.
 const REPAIR_DELAY: Duration = Duration::from_millis(250);
-/// Notices for communicators that have no rank here are kept up to this number, and this long.
+/// Beyond this many notices, those of communicators with no rank here are kept only this long. So
+/// are those that a waiting rank repeats, or is told when it asks.
 const MOST_NOTICES: usize = 1024;
 const NOTICE_LIFE: Duration = Duration::from_secs(30);
 /// A host is not given up sooner than this after its silence was noticed. By then it has noticed too,
@@ -292,7 +293,11 @@ impl Overlay {
                 if self.notices.len() >= MOST_NOTICES {
                     let contexts = &self.contexts;
                     self.notices.retain(|key, (at, _)| {
-                        now < *at + NOTICE_LIFE || contexts.contains_key(&key.0)
+                        let lasts = matches!(
+                            key.1,
+                            Subject::Failure | Subject::Revoke | Subject::Conflict(_)
+                        );
+                        now < *at + NOTICE_LIFE || (lasts && contexts.contains_key(&key.0))
                     });
                 }
                 // One that is not kept is not passed on, or it could circle for ever.

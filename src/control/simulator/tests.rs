@@ -3,9 +3,10 @@
 use super::random::Random;
 use super::scenario::{Fault, Kind, Operation, Scenario, Trigger};
 use super::world::{Bug, Load, NO_BUG, World};
-use crate::control::protocol::Output;
-use crate::wire::{Gossip, Message, Stance, Step, Word};
-use std::time::Duration;
+use crate::control::protocol::{Output, Protocol, Rule, Table};
+use crate::wire::{Address, Gossip, Intent, Member, Message, Notice, Parts};
+use crate::wire::{Stance, Step, Topic, Word};
+use std::time::{Duration, Instant};
 
 fn simulate(seed: u64, bug: Bug) -> World {
     let mut random = Random(seed);
@@ -195,4 +196,33 @@ fn a_thousand_ranks_form_and_recover() {
 #[ignore = "takes a minute; make test-scale runs it"]
 fn sixteen_thousand_ranks_form_and_recover() {
     busiest(16384);
+}
+
+#[test]
+fn old_attempts_and_their_notices_are_forgotten_unless_a_rank_may_still_ask() {
+    let (start, members) = (
+        Instant::now(),
+        [0, 1].map(|it| Member {
+            address: Address { name: [it; 16], ..Address::default() },
+            ..Member::default()
+        }),
+    );
+    let mut protocol = Protocol::new([0; 16], start);
+    let id = protocol.open([9; 16], 1, Table::new(members.into()).into(), 0, None).unwrap();
+    let topic = |attempt| Topic { attempt, step: 2 };
+    for attempt in 0..3000 {
+        protocol.peers.now = start + Duration::from_secs(attempt);
+        protocol.with(id, |group, scope| {
+            // Only the first has another rank.
+            let (ranks, rule) =
+                (&[0, 1][..if attempt == 0 { 2 } else { 1 }], Rule::Commit { needs_quorum: false });
+            group.vote(scope, topic(attempt), ranks.into(), rule, Parts::one(0, &()));
+            scope.publish(Notice::Intent(Intent { list: 1, attempt, round: 0 }, vec![1]));
+            group.forget_attempts(scope, &[0]);
+        });
+    }
+    protocol.with(id, |group, scope| {
+        assert!(group.agreements.keys().copied().eq([0].into_iter().chain(2970..3000).map(topic)));
+        assert!(scope.overlay.notices(1).count() <= 1024);
+    });
 }

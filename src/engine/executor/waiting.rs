@@ -42,7 +42,8 @@ impl Engine {
         };
         let lasts = !matches!(&on, Awaited::Messages(all) if all.is_empty());
         let messages = all.into_iter().map(|(_, message, posted)| (message, posted)).collect();
-        let note = WaitNote { since, noted, lasts, is_blocked, on, messages };
+        let counted = self.shared.counters.waited();
+        let note = WaitNote { since, noted, counted, lasts, is_blocked, on, messages };
         self.shared.member.activity.notes().wait = Some(note);
     }
 

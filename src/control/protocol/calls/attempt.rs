@@ -194,7 +194,12 @@ impl<E: Environment> Attempt<'_, E> {
         if decision.is_ok() {
             // Every rank has voted, so none needs the offers any more.
             let offers = Topic { attempt: self.number, step: 1 };
-            self.env.with(|it| it.with(self.parent, |group, _| group.agreements.remove(&offers)));
+            self.env.with(|protocol| {
+                protocol.with(self.parent, |group, scope| {
+                    group.agreements.remove(&offers);
+                    group.forget_attempts(scope, &self.ranks);
+                })
+            });
         }
         Ok(decision.map(drop))
     }

@@ -31,11 +31,12 @@ const SILENCE: Duration = Duration::from_millis(600);
 /// Answers are held this long, so that they go up together.
 const HOLD: Duration = Duration::from_millis(10);
 const LARGEST_BATCH: usize = 256 << 10;
-/// A process forgets a round after this long, and takes part in only so many at once.
+/// A process forgets a round after this long, and takes part in only so many at once: enough for a
+/// collector on each of 256 hosts.
 const ROUND_LIFE: Duration = Duration::from_millis(2500);
-const MOST_ROUNDS: usize = 64;
+const MOST_ROUNDS: usize = 512;
 /// So many rounds are remembered for longer, as a process that goes on reads its old questions.
-const MOST_SEEN: usize = 512;
+const MOST_SEEN: usize = 2048;
 const MOST_GAPS: usize = 4096;
 /// What an asker keeps of the answers.
 const MOST_BYTES: usize = 256 << 20;
