@@ -6,7 +6,7 @@
 mod ask;
 mod find;
 
-pub use crate::control::protocol::status::{Job, Presence, STUCK_AFTER, State, Verdict};
+pub use crate::control::protocol::status::{Job, Liveness, STUCK_AFTER, State, Verdict};
 pub use crate::stats::{printable, table};
 pub use crate::wire::status::Counts;
 pub use ask::{Found, Unanswered, ask};

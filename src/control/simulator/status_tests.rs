@@ -4,7 +4,7 @@ use super::process::barrier;
 use super::random::Random;
 use super::scenario::{Fault, Operation, Plan, Scenario, Stall};
 use super::world::{NO_BUG, World};
-use crate::control::protocol::status::{Job, Presence, STUCK_AFTER, State, Verdict, records};
+use crate::control::protocol::status::{Job, Liveness, STUCK_AFTER, State, Verdict, records};
 use crate::wire::Departure;
 use crate::wire::status::{Absentee, Awaited, Process, Progress, Recent, Record, Sample, Sign};
 use crate::wire::status::{Transfer, Waiting};
@@ -24,7 +24,7 @@ fn answer(world: &World) -> Job {
 }
 
 /// A job, and what becomes of each process.
-fn draw(random: &mut Random) -> (Plan, Scenario, Vec<Presence>) {
+fn draw(random: &mut Random) -> (Plan, Scenario, Vec<Liveness>) {
     let (width, threads) = (random.pick(2..5), if random.one_in(4) { 2 } else { 1 });
     let size = width * 2 * random.pick(1..4);
     let mut scenario = Scenario::plain(size / threads, random.pick(1..5));
@@ -48,7 +48,7 @@ fn draw(random: &mut Random) -> (Plan, Scenario, Vec<Presence>) {
     }
     let (asker, hosts) = (random.pick(0..size), &scenario.hosts);
     plan.asker = Some((asker, [100, 4500][random.pick(0..2)]));
-    let (mut fates, own) = (vec![Presence::Running; hosts.len()], asker / threads);
+    let (mut fates, own) = (vec![Liveness::Running; hosts.len()], asker / threads);
     let other = |random: &mut Random| (own + random.pick(1..hosts.len())) % hosts.len();
     let (far, victims) = (hosts[other(random)], [other(random), other(random)]);
     match random.pick(0..5) {
@@ -59,15 +59,15 @@ fn draw(random: &mut Random) -> (Plan, Scenario, Vec<Presence>) {
                 .push((own, Fault::Cut(BTreeSet::from_iter(paths).into_iter().collect(), None)));
             (0..hosts.len())
                 .filter(|it| hosts[*it] == far)
-                .for_each(|it| fates[it] = Presence::Unreachable);
+                .for_each(|it| fates[it] = Liveness::Unreachable);
         }
         1 | 2 => victims.into_iter().for_each(|victim| {
             plan.faults.push((victim, Fault::Stop(Duration::from_secs(20))));
-            fates[victim] = Presence::Stopped;
+            fates[victim] = Liveness::Stopped;
         }),
         3 => {
             plan.faults.push((victims[0], Fault::Kill));
-            fates[victims[0]] = Presence::Dead;
+            fates[victims[0]] = Liveness::Dead;
         }
         _ => {}
     }
@@ -81,7 +81,7 @@ fn waits_are_traced_to_their_roots_and_cycles() {
         let mut random = Random(seed);
         let (plan, scenario, fates) = draw(&mut random);
         let (processes, size) = (scenario.processes.clone(), plan.stalls.len());
-        let runs = |rank: usize| fates[processes[rank]] == Presence::Running;
+        let runs = |rank: usize| fates[processes[rank]] == Liveness::Running;
         let needs = |rank: usize| match plan.stalls[rank] {
             Stall::Receive(peer) if runs(rank) => vec![peer],
             Stall::Barrier(kind) if runs(rank) => {
@@ -102,7 +102,7 @@ fn waits_are_traced_to_their_roots_and_cycles() {
         let expected = match () {
             _ if (0..size).any(|rank| reach[rank].contains(&rank)) => State::Deadlock,
             _ if !roots.is_empty() => State::Stuck,
-            _ if fates.contains(&Presence::Dead) => State::Failed,
+            _ if fates.contains(&Liveness::Dead) => State::Failed,
             _ if (0..size).all(runs) => State::Healthy,
             _ => State::Stuck,
         };
@@ -119,8 +119,8 @@ fn waits_are_traced_to_their_roots_and_cycles() {
             let is_seen =
                 (0..size).any(|it| runs(it) && hosts[processes[it]] == hosts[processes[rank]]);
             let fate = fates[processes[rank]];
-            let fate = if fate == Presence::Stopped && !is_seen { Presence::Silent } else { fate };
-            assert_eq!(found.presence, fate, "rank {rank}, {about}");
+            let fate = if fate == Liveness::Stopped && !is_seen { Liveness::Silent } else { fate };
+            assert_eq!(found.liveness, fate, "rank {rank}, {about}");
             seen.insert((expected, fate));
         }
         for root in &roots {

@@ -1,6 +1,6 @@
 //! What is shown of each job. Serialised, it is the output of `--json`.
 
-use collrs::internal::status::{Counts, Found, Job, Presence, State, Unanswered, Verdict};
+use collrs::internal::status::{Counts, Found, Job, Liveness, State, Unanswered, Verdict};
 use serde::Serialize;
 use std::time::Duration;
 
@@ -79,17 +79,17 @@ pub struct RankReport<'a> {
 }
 
 fn rank<'a>(job: &'a Job, verdict: &Verdict, rank: usize, limit: Duration) -> RankReport<'a> {
-    let (process, presence) = (job.ranks[rank].process.as_ref(), job.ranks[rank].presence);
+    let (process, liveness) = (job.ranks[rank].process.as_ref(), job.ranks[rank].liveness);
     let wait = verdict.trace.wait_of(rank).filter(|wait| wait.waited >= limit);
-    let state = match presence {
-        Presence::Running if wait.is_some() => "waiting",
-        Presence::Running => "running",
-        Presence::Stopped | Presence::Silent => "stopped",
-        Presence::Unresponsive => "unresponsive",
-        Presence::Unreachable => "unreachable",
-        Presence::Dead | Presence::Gone => "dead",
-        Presence::Left => "left",
-        Presence::NotJoined => "absent",
+    let state = match liveness {
+        Liveness::Running if wait.is_some() => "waiting",
+        Liveness::Running => "running",
+        Liveness::Stopped | Liveness::Silent => "stopped",
+        Liveness::Unresponsive => "unresponsive",
+        Liveness::Unreachable => "unreachable",
+        Liveness::Dead | Liveness::Gone => "dead",
+        Liveness::Left => "left",
+        Liveness::NotJoined => "absent",
     };
     let progress = job.places(rank).next().and_then(|(_, place)| place.progress.as_ref());
     let totals = job.samples(rank).next().map(|_| job.totals(rank));

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// What has become of a rank's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Presence {
+pub enum Liveness {
     /// It ended without a goodbye.
     Dead,
     /// It has died or exited.
@@ -56,7 +56,7 @@ pub struct Communicator {
 pub struct Rank {
     /// `None` if it has not joined.
     pub process: Option<Process>,
-    pub presence: Presence,
+    pub liveness: Liveness,
     /// Indexes into [`Job::communicators`], with its number in each. The first gives it its name.
     pub places: Vec<(usize, u32)>,
 }
@@ -217,7 +217,7 @@ impl Job {
                     let process = who.map(|(process, _)| process);
                     job.ranks.push(Rank {
                         process,
-                        presence: Presence::NotJoined,
+                        liveness: Liveness::NotJoined,
                         places: Vec::new(),
                     });
                 }
@@ -226,12 +226,12 @@ impl Job {
             }
             job.communicators.push(Communicator { id, name, size, is_forming, failure, places });
         }
-        job.judge_presence(&answered, &signs);
+        job.judge_liveness(&answered, &signs);
         job
     }
 
     /// A process with no sign of its own shares the fate of its host.
-    fn judge_presence(&mut self, answered: &BTreeSet<Name>, signs: &BTreeMap<Name, Sign>) {
+    fn judge_liveness(&mut self, answered: &BTreeSet<Name>, signs: &BTreeMap<Name, Sign>) {
         let shows_host = |process: &&Process| {
             answered.contains(&process.name) || signs.get(&process.name) == Some(&Sign::Silent)
         };
@@ -243,17 +243,17 @@ impl Job {
                 matches!(place.departure, Some(Departure::Left | Departure::Aborted))
             });
             let Some(Process { name, host, .. }) = &self.ranks[index].process else { continue };
-            self.ranks[index].presence = match signs.get(name) {
-                Some(Sign::Died) => Presence::Dead,
-                _ if answered.contains(name) => Presence::Running,
-                Some(Sign::Left) => Presence::Left,
-                _ if has_left => Presence::Left,
-                Some(Sign::Missing) => Presence::Gone,
-                Some(Sign::Stopped) => Presence::Stopped,
-                Some(Sign::Unresponsive) => Presence::Unresponsive,
-                Some(Sign::Silent) => Presence::Silent,
-                None if living_hosts.contains(host) => Presence::Silent,
-                Some(Sign::Unreachable) | None => Presence::Unreachable,
+            self.ranks[index].liveness = match signs.get(name) {
+                Some(Sign::Died) => Liveness::Dead,
+                _ if answered.contains(name) => Liveness::Running,
+                Some(Sign::Left) => Liveness::Left,
+                _ if has_left => Liveness::Left,
+                Some(Sign::Missing) => Liveness::Gone,
+                Some(Sign::Stopped) => Liveness::Stopped,
+                Some(Sign::Unresponsive) => Liveness::Unresponsive,
+                Some(Sign::Silent) => Liveness::Silent,
+                None if living_hosts.contains(host) => Liveness::Silent,
+                Some(Sign::Unreachable) | None => Liveness::Unreachable,
             };
         }
     }

@@ -14,7 +14,7 @@ mod queries;
 mod trace;
 mod verdict;
 
-pub use job::{Job, Presence};
+pub use job::{Job, Liveness};
 pub use observe::{Activity, Known, Observer};
 pub use queries::{Queries, records};
 pub use verdict::{STUCK_AFTER, State, Verdict};

@@ -4,7 +4,7 @@
 //! long been in a wait. Those that are not blocked could still act, and so could those whose waits
 //! need only such ranks. The rest are deadlocked.
 
-use super::job::{Communicator, Job, Place, Presence};
+use super::job::{Communicator, Job, Liveness, Place};
 use crate::wire::Fingerprint;
 use crate::wire::status::{Awaited, Transfer, Waiting};
 use std::cmp::Reverse;
@@ -50,7 +50,7 @@ fn holds_up(job: &Job, place: &Place, call: Fingerprint) -> bool {
     let progress = place.progress.as_ref();
     let entered = progress.and_then(|it| it.last_call).map_or(0, Fingerprint::sequence);
     let has_finished = progress.is_some_and(|it| it.completed >= call.sequence());
-    let runs = job.ranks[place.rank].presence == Presence::Running;
+    let runs = job.ranks[place.rank].liveness == Liveness::Running;
     !has_finished && (entered < call.sequence() || !runs)
 }
 

@@ -1,6 +1,6 @@
 //! The words for where a job stands. They are made without floats, as a program may trap on those.
 
-use super::job::{Job, Presence};
+use super::job::{Job, Liveness};
 use super::trace::{Trace, Wait};
 use crate::control::protocol::table::list;
 use crate::stats::{least_straggler, printable};
@@ -144,30 +144,30 @@ impl Job {
             (!has_failed && wait.is_none_or(|wait| wait.is_blocked)).then_some((of, call))
         });
         let has_left = matches!(place.departure, Some(Departure::Left | Departure::Aborted));
-        let (verbs, rest) = match (self.ranks[rank].presence, unfinished) {
-            (Presence::Dead, _) => (["is", "are"], "dead".into()),
-            (Presence::Gone, _) => (["has", "have"], "died or exited".into()),
-            (Presence::Left, _) => (["has", "have"], "left the job or exited".into()),
-            (Presence::Stopped, _) => (["is", "are"], "stopped".into()),
-            (Presence::Silent, _) => {
+        let (verbs, rest) = match (self.ranks[rank].liveness, unfinished) {
+            (Liveness::Dead, _) => (["is", "are"], "dead".into()),
+            (Liveness::Gone, _) => (["has", "have"], "died or exited".into()),
+            (Liveness::Left, _) => (["has", "have"], "left the job or exited".into()),
+            (Liveness::Stopped, _) => (["is", "are"], "stopped".into()),
+            (Liveness::Silent, _) => {
                 (["seems", "seem"], "to be stopped (only the host answers)".into())
             }
-            (Presence::Unresponsive, _) => {
+            (Liveness::Unresponsive, _) => {
                 (["is", "are"], "running, but did not answer in time".into())
             }
-            (Presence::Unreachable, _) => (["is", "are"], "unreachable".into()),
-            (Presence::NotJoined, _) => (["has", "have"], "not joined, or cannot answer".into()),
-            (Presence::Running, _) if has_left => {
+            (Liveness::Unreachable, _) => (["is", "are"], "unreachable".into()),
+            (Liveness::NotJoined, _) => (["has", "have"], "not joined, or cannot answer".into()),
+            (Liveness::Running, _) if has_left => {
                 (["has", "have"], format!("left {:?}", communicator.name))
             }
-            (Presence::Running, _) if self.is_busy(rank) => {
+            (Liveness::Running, _) if self.is_busy(rank) => {
                 (["is", "are"], "busy with other calls".into())
             }
-            (Presence::Running, Some((of, call))) => {
+            (Liveness::Running, Some((of, call))) => {
                 let rest = format!("running inside {} on {:?}", call.title(), of.name);
                 return ["is", "are"].map(|verb| format!("{verb} {rest}"));
             }
-            (Presence::Running, None) => (["is", "are"], "running outside collrs".into()),
+            (Liveness::Running, None) => (["is", "are"], "running outside collrs".into()),
         };
         let (on, known) = (on(index != understood), if place.is_current { "" } else { " known" });
         [(verbs[0], "its", "it has"), (verbs[1], "their", "they have")].map(
@@ -196,7 +196,7 @@ impl Job {
     ) -> Vec<(Vec<usize>, String)> {
         let mut groups = BTreeMap::<_, Vec<usize>>::new();
         for (rank, index) in ranks {
-            let key = (self.ranks[rank].presence, self.condition(rank, index, understood));
+            let key = (self.ranks[rank].liveness, self.condition(rank, index, understood));
             groups.entry(key).or_default().push(rank);
         }
         let group = |((_, [one, many]), ranks): ((_, [String; 2]), Vec<usize>)| match ranks.len() {
@@ -318,15 +318,15 @@ impl Verdict {
 
     /// Ranks and communicators that are in trouble, though no wait leads to them.
     fn explain_the_rest(&mut self, job: &Job, understood: usize) {
-        use Presence::*;
+        use Liveness::*;
         let is_troubled = |rank: &usize| {
-            !matches!(job.ranks[*rank].presence, Running | NotJoined)
+            !matches!(job.ranks[*rank].liveness, Running | NotJoined)
                 && !self.culprits.contains(rank)
         };
         let troubled = Vec::from_iter((0..job.ranks.len()).filter(is_troubled));
-        let has = |kinds: &[Presence]| {
+        let has = |kinds: &[Liveness]| {
             Vec::from_iter(
-                troubled.iter().copied().filter(|it| kinds.contains(&job.ranks[*it].presence)),
+                troubled.iter().copied().filter(|it| kinds.contains(&job.ranks[*it].liveness)),
             )
         };
         let (dead, halted) = (has(&[Dead]), has(&[Stopped, Silent, Unreachable]));
