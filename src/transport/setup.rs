@@ -59,6 +59,11 @@ pub trait ControlPlane: Send + Sync {
         false
     }
 
+    /// Whether a rank that this one waits for answers the control plane, and so is not stopped.
+    fn is_running(&self, _rank: usize) -> bool {
+        true
+    }
+
     /// Rings this rank's doorbell. It takes no lock.
     fn wake(&self);
 

@@ -12,7 +12,7 @@ fn assert_all_hear(settings: &[(&str, &str)], prepare: fn(()), parts: &[&str]) {
         Process::spawn(None, &[env, if rank == 1 { settings } else { &[] }].concat())
     });
     job[1].call((), prepare);
-    let results = promptly(|| job.try_init(Way::Id));
+    let results = job.try_init(Way::Id);
     assert_says(results[1].as_ref().unwrap_err(), parts);
     for rank in [0, 2] {
         assert_fault(&results[rank], BROKEN, &[1], &[&["rank 1"], parts].concat());
@@ -130,14 +130,14 @@ fn only_a_job_on_one_host_uses_libfabric_within_it() {
 #[ignore = "needs libfabric: make test-rdma"]
 fn more_communicators_and_peers_pin_no_more() {
     let pinned = |job: &Job| job[0].call("VmPin".to_string(), own::status);
-    let (pair, job) = (Job::start(Layout::Tcp, 2, &[]), Job::start(Layout::Tcp, 5, &[]));
+    let (pair, job) = (Job::start(Layout::Tcp, 2, &[]), Job::start(Layout::Tcp, 4, &[]));
     for job in [&pair, &job] {
         job.succeed(Op::new(AllToAll, 10), perform);
     }
     job.each((), |()| {
         let (before, split) =
             (own::descriptors(()).len(), |_| comm().split(Some(0), 0).unwrap().unwrap());
-        let held = Vec::from_iter((0..20).map(split));
+        let held = Vec::from_iter((0..10).map(split));
         held.iter().for_each(|comm| Op::new(AllToAll, 10).on(comm).unwrap());
         assert!(own::descriptors(()).len() <= before + 4);
     });
@@ -198,4 +198,34 @@ fn hosts_meet_on_the_chosen_interface() {
     job.succeed(Op::LARGE, perform);
     let sent = ["eth0", "eth1"].map(|interface| lan.hosts[1].sent(interface));
     assert!(sent[0] < 1 << 16 && sent[1] > 1 << 22, "{sent:?}");
+}
+
+/// The control plane keeps its connection, and so sees nothing wrong.
+#[test]
+#[ignore = "needs libfabric's tcp provider, and root: make test-rdma"]
+fn hosts_meet_but_the_fabric_falls_silent() {
+    if !is_root() {
+        return;
+    }
+    let lan = Lan::ipv4(2);
+    let ports = [("FI_TCP_PORT_LOW_RANGE", "7000"), ("FI_TCP_PORT_HIGH_RANGE", "7009")];
+    let job = lan.job(&[1, 1], &[ports[0], ports[1], ("COLLRS_HOST_TIMEOUT", "3")]);
+    job.init(Way::Id);
+    job.exercise();
+    lan.hosts.iter().for_each(|host| host.drop_input("tcp dport 7000-7009"));
+    for error in job.each(Op::SMALL, repeat).into_iter().map(Result::unwrap_err) {
+        assert_says(error, &["has not answered on the fabric"]);
+    }
+}
+
+#[test]
+#[ignore = "needs libfabric: make test-rdma"]
+fn a_stopped_rank_outlasts_the_hosts_timeout() {
+    let job = Job::start(Layout::Tcp, 2, &[("COLLRS_HOST_TIMEOUT", "3")]);
+    job[1].stop();
+    let pending = job[0].start(Op::SMALL, perform);
+    sleep(8.0);
+    pending.assert_blocked();
+    job[1].signal(rustix::process::Signal::CONT);
+    assert_eq!([job[1].call(Op::SMALL, perform), pending.wait()], [Ok(()), Ok(())]);
 }

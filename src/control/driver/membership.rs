@@ -297,7 +297,14 @@ impl ControlPlane for ForTransports {
     }
 
     fn has_died(&self, rank: usize) -> bool {
-        self.rank_state.events().departure(rank) == Some(&Departure::Died)
+        self.rank_state.events().departure(rank).is_some_and(Departure::is_death)
+    }
+
+    fn is_running(&self, rank: usize) -> bool {
+        let asked = |driver: &Driver| {
+            Some(driver.protocol.group(self.place?.1)?.1.asked.get(&(rank as u32))?.0)
+        };
+        thread::read(asked).is_none_or(|since| since.elapsed() < REPORT_LIMIT)
     }
 
     fn wake(&self) {

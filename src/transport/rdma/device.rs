@@ -112,8 +112,9 @@ pub fn choose(devices: &[Device], place: &Place, allows_software: bool) -> Optio
     let is_card = |it: &Device| !it.is_software() && !it.is_down && !it.is_loopback();
     if let Some((_, first)) = all().find(|(_, device)| is_card(device)) {
         let mut cards: Vec<(usize, &Device)> = Vec::new();
-        for (index, device) in all().filter(|(_, it)| is_card(it) && it.provider == first.provider)
-        {
+        // verbs lists a card again for XRC, which cannot connect to its usual kind of connection.
+        let kind = |it: &Device| (it.provider.clone(), it.domain.ends_with("-xrc"));
+        for (index, device) in all().filter(|(_, it)| is_card(it) && kind(it) == kind(first)) {
             // A card is listed once for each of its addresses. Every host should take the same family.
             match cards.iter_mut().find(|(_, known)| known.domain == device.domain) {
                 Some(known) if family(device) < family(known.1) => *known = (index, device),

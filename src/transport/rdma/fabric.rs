@@ -3,7 +3,8 @@
 use super::device::{Choice, Device, Place};
 use super::endpoint::{Endpoint, memory_cure};
 use super::library::{self, Library};
-use super::pool::{Class, MOST_BLOCKS};
+use super::message::Prefix;
+use super::pool::{LARGE_PAYLOAD, MOST_BLOCKS};
 use super::protocol::Protocol;
 use crate::error::{Error, Result};
 use crate::logging::emit;
@@ -71,7 +72,7 @@ impl Fabric {
     pub fn open(process: Name, place: &Place) -> Result<Self> {
         let protocol = library::guarded(|| {
             let library = Library::load()?;
-            let choice = Choice::make(library, place, Class::Large.bytes())?;
+            let choice = Choice::make(library, place, Prefix::BYTES + LARGE_PAYLOAD)?;
             let may_lack_memory = !choice.device.is_software() && memory_cure().is_some();
             let mut protocol =
                 Protocol::new(process, Endpoint::open(library, choice, MOST_BLOCKS)?)?;
@@ -270,7 +271,11 @@ impl Worker {
             Some(descriptor) if queues.endpoint.may_wait() => {
                 // SAFETY: it is open as long as the endpoint.
                 let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
-                self.shared.poller.arm(descriptor, 1, EventFlags::IN).err().map(|_| nap)
+                // Work that a timer of the provider brings due does not show on the descriptor.
+                let longest = now + (now - self.moved).clamp(NAPS[2], TRIM_EVERY);
+                Some(
+                    self.shared.poller.arm(descriptor, 1, EventFlags::IN).map_or(nap, |()| longest),
+                )
             }
             Some(_) => Some(now),
             None => Some(nap),

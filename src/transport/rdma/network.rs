@@ -4,7 +4,7 @@ use super::device::Place;
 use super::fabric::Fabric;
 use super::message::Contact;
 use crate::config::Settings;
-use crate::error::{Error, Fault, Result};
+use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::os::{self, sync::Mutex};
 use crate::transport::{Joining, Prepared};
 use crate::wire::{self, Member, Name};
@@ -79,7 +79,13 @@ impl Network {
         let (fabric, token) =
             (fabric.map_err(|error| error.context("COLLRS_TRANSPORT is rdma"))?, os::random()?);
         fabric.check_stdio();
-        let contact = fabric.with(|protocol| protocol.open_job(job, token));
+        let contact = fabric.with(|protocol| match &protocol.failure {
+            None => Ok(protocol.open_job(job, token)),
+            Some(why) => Err(Error::new(
+                ErrorKind::System,
+                format!("{why}; destroy every communicator to start anew"),
+            )),
+        })?;
         let link_speed = fabric.device.speed.filter(|_| !fabric.device.is_software());
         Ok(Prepared { endpoint: wire::encode(&contact), link_speed })
     }

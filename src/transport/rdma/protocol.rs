@@ -2,8 +2,8 @@
 
 use super::endpoint::Endpoint;
 use super::message::{self, Contact, Kind, Prefix, RankId, StreamId, Token};
-use super::pool::{Block, Class};
-use super::queues::{Dispatch, Event, Queues};
+use super::pool::{Block, Class, SMALL_PAYLOAD};
+use super::queues::{Dispatch, Event, Peer, Queues};
 use super::stream::{Arrived, Owner, Storage, Stream};
 use crate::error::Result;
 use crate::transport::{ControlPlane, Frame, LinkState};
@@ -54,8 +54,7 @@ pub struct Protocol {
     pub strays: u64,
     /// Why the endpoint is of no more use. It is not called again.
     pub failure: Option<String>,
-    /// Whether the last rank to close had failed or aborted. An abort waits for nothing.
-    is_hurried: bool,
+
     is_closing: bool,
     is_over_sockets: bool,
 }
@@ -75,7 +74,7 @@ impl Protocol {
         };
         let is_over_sockets = endpoint.device().is_software();
         let (jobs, retired, streams, closed, starved, sleepers, spares) = Default::default();
-        let (queues, (polls, strays, failure, is_hurried, is_closing)) =
+        let (queues, (polls, strays, failure, is_closing)) =
             (Queues::new(endpoint)?, Default::default());
         Ok(Self {
             queues,
@@ -90,7 +89,6 @@ impl Protocol {
             polls,
             strays,
             failure,
-            is_hurried,
             is_closing,
             is_over_sockets,
         })
@@ -98,10 +96,11 @@ impl Protocol {
 
     /// Sends this process a message of each class. verbs pins most of its memory only then.
     pub fn test(&mut self, limit: Duration) -> Result<()> {
-        let (own, zeros) = (self.contact.clone(), vec![0; Class::Large.payload()]);
+        let (own, zeros) = (self.contact.clone(), vec![0; self.queues.payload(Class::Large)]);
         let outcome = self.queues.peer(&own, own.token).map(drop).and_then(|()| {
             for class in Class::ALL {
-                let (data, frame) = ((zeros.as_ptr(), class.payload()), Some(Default::default()));
+                let (data, frame) =
+                    ((zeros.as_ptr(), self.queues.payload(class)), Some(Default::default()));
                 // SAFETY: the vector is readable.
                 unsafe {
                     self.queues.send(own.process, frame, data, false, |_, _| Prefix::default())
@@ -198,6 +197,10 @@ impl Protocol {
         }
     }
 
+    fn peer_of(&mut self, id: StreamId) -> Option<&mut Peer> {
+        self.queues.peers.get_mut(&self.streams.get(&id)?.owner.as_ref()?.peer)
+    }
+
     fn wake(&mut self, id: StreamId) {
         if let Some(owner) = self.streams.get(&id).and_then(|stream| stream.owner.as_ref()) {
             self.sleepers.remove(&id.own);
@@ -268,6 +271,11 @@ impl Protocol {
                 let stream = self.streams.entry(id).or_default();
                 stream.sending.credit(prefix.credit);
                 stream.quiet_since = None;
+                if let Some(peer) =
+                    stream.owner.as_ref().and_then(|it| self.queues.peers.get_mut(&it.peer))
+                {
+                    peer.silence = None;
+                }
                 if let Err(frame) = stream.receiving.insert(&prefix, frame) {
                     stream.lost = Some("it has sent a frame out of turn".into());
                     self.recycle(frame.storage);
@@ -279,10 +287,12 @@ impl Protocol {
                 let stream = self.streams.entry(id).or_default();
                 stream.sending.credit(prefix.credit);
                 stream.receiving.settle(prefix.sequence);
+                self.peer_of(id).into_iter().for_each(|peer| peer.silence = None);
                 self.wake(id);
             }
             Kind::Closed => {
                 self.streams.get_mut(&id).into_iter().for_each(|stream| stream.is_closed = true);
+                self.peer_of(id).into_iter().for_each(|peer| peer.silence = None);
                 self.wake(id);
             }
             Kind::Query { .. } | Kind::Goodbye | Kind::Farewell => {
@@ -296,32 +306,32 @@ impl Protocol {
 
     /// Acts on a notice that names its sender.
     fn answer(&mut self, kind: Kind, id: StreamId, sender: &Contact, is_closed: bool) {
-        let Ok(peer) = self.queues.peer(sender, id.own.token) else { return };
+        let Ok(peer) = self.queues.meet(sender, id.own.token) else { return };
+        // A job that the two do not share cannot speak for the peer.
+        let is_its_own = peer.common.contains(&id.own.token);
         match kind {
             Kind::Query { is_stuck } => {
                 if is_stuck {
-                    self.queues.replace_receives();
+                    self.queues.replace_receives(Class::Large);
                 }
-                if is_closed {
-                    self.queues.notify(
-                        sender.process,
-                        &Prefix::new(Kind::Closed, id, sender.token),
-                        &[],
-                    );
+                if self.peer_of(id).is_some() {
+                    return self.send_status(id);
                 }
-                self.send_status(id);
+                // A stream that its rank has yet to use has sent nothing, and freed nothing.
+                let kind = if is_closed { Kind::Closed } else { Kind::Status };
+                self.queues.notify(sender.process, &Prefix::new(kind, id, sender.token), &[]);
             }
             Kind::Goodbye => {
-                (peer.has_ended, peer.is_owed) = (true, false);
-                self.greet(sender.process, Kind::Farewell);
+                peer.has_ended |= is_its_own;
+                peer.seems_dead |= peer.common.is_empty();
+                self.greet(sender.process, Kind::Farewell, [sender.token, id.own.token]);
             }
-            _ => peer.is_owed = false,
+            _ => peer.is_owed &= !is_its_own,
         }
     }
 
     /// Sends a goodbye or a farewell.
-    fn greet(&mut self, name: Name, kind: Kind) {
-        let [theirs, token] = self.queues.peers[&name].tokens;
+    fn greet(&mut self, name: Name, kind: Kind, [theirs, token]: [Token; 2]) {
         let contact = wire::encode(&Contact { token, ..self.contact.clone() });
         self.queues.notify(name, &Prefix::new(kind, StreamId::default(), theirs), &contact);
     }
@@ -348,7 +358,7 @@ impl Protocol {
         match storage {
             Storage::Block(block) => self.queues.release(block),
             Storage::Copy(copy)
-                if copy.capacity() <= Class::Small.payload() && self.spares.len() < MOST_SPARES =>
+                if copy.capacity() <= SMALL_PAYLOAD && self.spares.len() < MOST_SPARES =>
             {
                 self.spares.push(copy)
             }
@@ -387,10 +397,9 @@ impl Protocol {
             let Stream { owner: Some(owner), sending, receiving, .. } = stream else { return None };
             let (offset, mut lacks_room) = (sending.unreported.unwrap_or(0), false);
             let has_more = sending.unreported.is_none() || offset < len;
+            let wanted = len.saturating_sub(offset).min(self.queues.payload(Class::Large));
             let mut dispatch = None;
-            if let Some(allowed) =
-                sending.allowance(owner.window, len.saturating_sub(offset)).filter(|_| has_more)
-            {
+            if let Some(allowed) = sending.allowance(owner.window, wanted).filter(|_| has_more) {
                 let prefix = |taken, is_mapped| {
                     let kind = Kind::Frame { is_last: offset + taken == len, is_mapped };
                     let mut prefix = Prefix::new(kind, id, owner.token);
@@ -467,14 +476,22 @@ impl Protocol {
     /// Asks the other end about a stream that stays stuck. That repairs a lost status, and shows a lost
     /// frame or a rank that has closed.
     pub fn query(&mut self, id: StreamId, is_urgent: bool) {
-        let Some(Stream { owner: Some(owner), sending, query, lost: None, .. }) =
+        let Some(Stream { owner: Some(owner), sending, receiving, query, lost: None, .. }) =
             self.streams.get_mut(&id)
         else {
             return;
         };
         let (now, [first, longest]) = (Instant::now(), QUERY_PAUSES);
         let (due, pause) = *query.get_or_insert((now + first, first));
-        if (is_urgent || now >= due) && !self.queues.peers[&owner.peer].has_ended {
+        if (is_urgent || now >= due)
+            && let Some(peer @ Peer { has_ended: false, .. }) =
+                self.queues.peers.get_mut(&owner.peer)
+        {
+            peer.silence.get_or_insert((now, 0)).1 += 1;
+            self.queues.replace_receives(Class::Small);
+            if receiving.is_missing() {
+                self.queues.replace_receives(Class::Large);
+            }
             *query = Some((now + longest.min(2 * pause), longest.min(2 * pause)));
             let prefix =
                 Prefix::new(Kind::Query { is_stuck: sending.is_in_flight() }, id, owner.token);
@@ -489,29 +506,34 @@ impl Protocol {
         self.streams.get(&id).is_some_and(|it| it.sending.is_used || it.receiving.credit() != 0)
     }
 
-    /// `silence_limit` is how long a peer may take to be reached at all.
+    /// `silence_limit` is how long a peer may leave queries unanswered, or `None` if it may be stopped.
     pub fn state(
         &mut self,
         id: StreamId,
         reading: bool,
         fate: Fate,
-        silence_limit: Duration,
+        silence_limit: Option<Duration>,
     ) -> LinkState {
         // This process may have been stopped, so time alone shows nothing.
         (0..1024).all(|_| self.poll());
         let Some(stream) = self.streams.get_mut(&id) else { return LinkState::Idle };
         let peer = stream.owner.as_ref().and_then(|owner| self.queues.peers.get_mut(&owner.peer));
-        let (mut has_ended, mut unreached) = (false, None);
+        let mut has_ended = false;
         if let Some(peer) = peer {
             peer.seems_dead |= fate == Fate::Died;
-            (has_ended, unreached) = (peer.has_ended, peer.unreached_for());
-        }
-        if let Some(time) =
-            unreached.filter(|time| *time > silence_limit && stream.sending.is_in_flight())
-        {
-            stream
-                .lost
-                .get_or_insert(format!("the fabric has not reached it in {} s", time.as_secs()));
+            (has_ended, peer.silence) =
+                (peer.has_ended, peer.silence.filter(|_| silence_limit.is_some()));
+            // Time alone would count a stop of this process.
+            if let (Some((since, 3..)), Some(limit)) = (peer.silence, silence_limit)
+                && stream.query.is_some()
+                && since.elapsed() > limit
+            {
+                let cause =
+                    self.queues.last_error.as_ref().map_or(String::new(), |it| format!(": {it}"));
+                let why =
+                    format!("it has not answered on the fabric for {} s{cause}", limit.as_secs());
+                stream.lost.get_or_insert(why);
+            }
         }
         let limit = match fate {
             _ if reading && stream.receiving.front().is_some() => return LinkState::Open,
@@ -545,19 +567,22 @@ impl Protocol {
         self.handle_events();
     }
 
-    /// Drops a rank's streams, and whatever still comes for them.
-    pub fn close(&mut self, own: RankId, has_failed: bool, is_gone: impl Fn(u16) -> bool) {
-        self.cancel(own);
-        for id in Vec::from_iter(self.streams.range(of_rank(own)).map(|(id, _)| *id)) {
-            if !is_gone(id.other) {
-                self.note_debt(id);
+    /// Drops a rank's streams, and whatever still comes for them. `fates` has the ranks that have gone.
+    pub fn close(&mut self, own: RankId, fates: &BTreeMap<u16, Fate>) {
+        let ids = Vec::from_iter(self.streams.range(of_rank(own)).map(|(id, _)| *id));
+        for id in &ids {
+            match (fates.get(&id.other), self.peer_of(*id)) {
+                (None, _) => self.note_debt(*id),
+                (Some(Fate::Died), Some(peer)) => peer.seems_dead = true,
+                _ => {}
             }
-            self.remove(id);
         }
+        self.cancel(own);
+        ids.into_iter().for_each(|id| self.remove(id));
         self.starved.remove(&own);
         self.sleepers.remove(&own);
         self.queues.forget_ended();
-        self.is_hurried = has_failed;
+
         let (set, order) = &mut self.closed;
         order.extend(set.insert(own).then_some(own));
         if order.len() > MOST_CLOSED {
@@ -570,7 +595,8 @@ impl Protocol {
             self.streams.get(&id)
             && let Some(peer) = self.queues.peers.get_mut(&owner.peer)
         {
-            peer.is_owed |= sending.is_used;
+            // An abort waits for nothing.
+            peer.is_owed |= sending.is_used && !sending.is_cancelled;
         }
     }
 
@@ -604,10 +630,10 @@ impl Protocol {
             is_owing |= peer.is_owed;
             let has_frames_left = peer.is_owed && peer.is_sending();
             if !has_frames_left && !std::mem::replace(&mut peer.is_told, true) {
-                due.push(*name);
+                due.push((*name, peer.tokens));
             }
         }
-        due.into_iter().for_each(|name| self.greet(name, Kind::Goodbye));
-        is_owing && !self.is_hurried
+        due.into_iter().for_each(|(name, tokens)| self.greet(name, Kind::Goodbye, tokens));
+        is_owing
     }
 }

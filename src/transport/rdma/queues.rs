@@ -4,9 +4,9 @@ use super::abi::PeerAddress;
 use super::endpoint::{Completion, Endpoint, Piece, Refusal};
 use super::mapped::{Mapped, Pin};
 use super::message::{Contact, Prefix, StreamId, Token};
-use super::pool::{Block, Class, Direction, MOST_BLOCKS, Pool};
+use super::pool::{Block, Class, Direction, MOST_BLOCKS, Pool, SMALL_PAYLOAD};
 use crate::error::Result;
-use crate::reduce::{self, Store};
+
 use crate::wire::Name;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 /// is stopped or dead then holds few blocks.
 const POSTED: [u64; 2] = [32, 8];
 const PER_PEER: [usize; 2] = [16, 4];
+const MOST_COMMON: usize = 8;
 /// How many frames may wait in their blocks. Later ones are copied out.
 const MOST_HELD: usize = 24;
 /// A notice that the provider does not take for this long is dropped. A query makes up for it.
@@ -54,8 +55,14 @@ enum Waiting {
 #[derive(Default)]
 pub struct Peer {
     address: PeerAddress,
+    /// The same, as its contact has it.
+    encoded_address: Vec<u8>,
     /// Its latest token, and this process's for the same job.
     pub tokens: [Token; 2],
+    /// This process's tokens for the latest jobs that the two have in common.
+    pub common: VecDeque<Token>,
+    /// Since when it has answered no query, and how many it has been sent.
+    pub silence: Option<(Instant, u32)>,
     /// By class, the sends that hold a block.
     sends: [usize; 2],
     /// What the provider has yet to take, in order.
@@ -82,11 +89,6 @@ impl Peer {
 
     pub fn is_sending(&self) -> bool {
         self.sends != [0; 2] || self.has_backlog()
-    }
-
-    /// For how long the provider has refused the first message to it.
-    pub fn unreached_for(&self) -> Option<Duration> {
-        self.refused.filter(|_| !self.is_reached).map(|(since, _)| since.elapsed())
     }
 }
 
@@ -128,6 +130,8 @@ pub struct Queues {
     pub events: VecDeque<Event>,
     completions: Vec<Completion>,
     injection: Vec<u8>,
+    /// The last failure that belonged to no stream.
+    pub last_error: Option<String>,
 }
 
 // SAFETY: the pointers lead to the pool and to the heap, which any thread may use.
@@ -135,10 +139,12 @@ unsafe impl Send for Queues {}
 
 impl Queues {
     pub fn new(endpoint: Endpoint) -> Result<Self> {
-        let (mapped, receives, held, peers, delayed, events, completions, injection) =
+        let (mapped, receives, held, peers, delayed, events, completions, injection, last_error) =
             Default::default();
-        let (pool, posted) =
-            (ManuallyDrop::new(Pool::new()), (0..MOST_BLOCKS).map(|_| None).collect());
+        let (pool, posted) = (
+            ManuallyDrop::new(Pool::new(&endpoint.device().provider)),
+            (0..MOST_BLOCKS).map(|_| None).collect(),
+        );
         let mut it = Self {
             endpoint,
             pool,
@@ -151,6 +157,7 @@ impl Queues {
             events,
             completions,
             injection,
+            last_error,
         };
         for class in Class::ALL {
             it.pool.grow(&mut it.endpoint, class, Direction::Send)?;
@@ -160,17 +167,33 @@ impl Queues {
         Ok(it)
     }
 
-    /// The process of `contact`, which gets `token` as the way to answer.
+    /// The process of `contact`, which shares the job that has this `token` here.
     pub fn peer(&mut self, contact: &Contact, token: Token) -> Result<&mut Peer, String> {
-        let peer = match self.peers.entry(contact.process) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
-                let address = self.endpoint.insert(&contact.address)?;
-                place.insert(Peer { address, ..Peer::default() })
-            }
-        };
+        self.meet(contact, token)?;
+        let peer = self.peers.get_mut(&contact.process).expect("it has been met");
+        if peer.encoded_address != contact.address {
+            peer.address = self.endpoint.insert(&contact.address)?;
+            peer.encoded_address.clone_from(&contact.address);
+        }
         (peer.tokens, peer.seems_dead) = ([contact.token, token], false);
+        if !peer.common.contains(&token) {
+            peer.common.push_front(token);
+            peer.common.truncate(MOST_COMMON);
+        }
         Ok(peer)
+    }
+
+    /// The same on a message's word alone, which changes nothing of a peer that is known.
+    pub fn meet(&mut self, contact: &Contact, token: Token) -> Result<&mut Peer, String> {
+        Ok(match self.peers.entry(contact.process) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(Peer {
+                address: self.endpoint.insert(&contact.address)?,
+                encoded_address: contact.address.clone(),
+                tokens: [contact.token, token],
+                ..Peer::default()
+            }),
+        })
     }
 
     fn post_receives(&mut self) -> Result<(), String> {
@@ -196,13 +219,16 @@ impl Queues {
         Ok(())
     }
 
-    /// A sender finds no receive. So those that are posted wait for senders that have stopped.
-    pub fn replace_receives(&mut self) {
-        let outstanding = self.posted.iter().filter(|it| matches!(it, Some(Posted::Receive(_))));
-        // Half of the pool is kept for the replacements that completions show to be needed.
-        if (outstanding.count() as u64) < POSTED[0] + 4 * POSTED[1] {
-            let large = &mut self.receives[Class::Large as usize];
-            large.matched = large.posted;
+    /// Posts new receives, in case those that are posted wait for senders that have stopped. Half of
+    /// the blocks are kept for the replacements that completions show to be needed.
+    pub fn replace_receives(&mut self, class: Class) {
+        let is_its = |(index, it): &(usize, &Option<Posted>)| {
+            matches!(it, Some(Posted::Receive(_))) && self.pool.class(Block(*index)) == class
+        };
+        if self.posted.iter().enumerate().filter(is_its).count() < self.pool.most_blocks(class) / 2
+        {
+            let receives = &mut self.receives[class as usize];
+            receives.matched = receives.posted;
         }
     }
 
@@ -213,7 +239,10 @@ impl Queues {
         self.endpoint.read(&mut completions)?;
         let has_moved = !completions.is_empty();
         for Completion { context, result } in completions.drain(..) {
-            let Some(block) = self.pool.find(context) else { continue };
+            let Some(block) = self.pool.find(context) else {
+                self.last_error = result.err();
+                continue;
+            };
             match self.posted[block.0].take() {
                 Some(Posted::Receive(place)) => {
                     let receives = &mut self.receives[self.pool.class(block) as usize];
@@ -239,6 +268,10 @@ impl Queues {
         Ok(has_moved)
     }
 
+    pub fn payload(&self, class: Class) -> usize {
+        self.pool.payload(class)
+    }
+
     /// When a refused send should be tried again.
     pub fn next_try(&self) -> Option<Instant> {
         self.delayed.iter().filter_map(|name| Some(self.peers[name].refused?.1)).min()
@@ -259,11 +292,7 @@ impl Queues {
     pub fn hold(&mut self, block: Block) -> bool {
         let may = self.pool.class(block) == Class::Large
             && self.held < MOST_HELD
-            && self
-                .pool
-                .take(&mut self.endpoint, Class::Large, Direction::Receive)
-                .map(|spare| self.pool.give_back(spare))
-                .is_some();
+            && self.pool.room(Class::Large, Direction::Receive) > POSTED[1] as usize;
         self.held += usize::from(may);
         may
     }
@@ -311,7 +340,14 @@ impl Queues {
             return None;
         }
         let mapped = may_map.then(|| self.mapped.pin(&mut self.endpoint, data, len)).flatten();
-        let mut take = |class| self.pool.take(&mut self.endpoint, class, Direction::Send);
+        // The last blocks are for peers that have none, as the others may have stopped.
+        let is_first = peer.sends == [0; 2];
+        let mut take = |class| {
+            let is_plentiful =
+                self.pool.room(class, Direction::Send) > self.pool.most_blocks(class) / 4;
+            (is_first || is_plentiful)
+                .then(|| self.pool.take(&mut self.endpoint, class, Direction::Send))?
+        };
         let block = match mapped {
             Some((pin, piece)) => {
                 len = piece.len;
@@ -322,7 +358,7 @@ impl Queues {
             }
             // Peers that have stopped may hold all the large blocks.
             None => take(class).or_else(|| {
-                (class, len) = (Class::Small, len.min(Class::Small.payload()));
+                (class, len) = (Class::Small, len.min(SMALL_PAYLOAD));
                 (peer.sends[Class::Large as usize] == 0 && peer.sends[0] < PER_PEER[0])
                     .then(|| take(class))?
             })?,
@@ -331,7 +367,9 @@ impl Queues {
         // SAFETY: the caller's promise, and the block is free and large enough.
         unsafe {
             into.cast::<Prefix>().write(prefix(len, mapped.is_some()));
-            reduce::copy(into.add(Prefix::BYTES), data, copied, Store::Cached);
+            if copied > 0 {
+                into.add(Prefix::BYTES).copy_from_nonoverlapping(data, copied);
+            }
         }
         peer.sends[class as usize] += 1;
         let send =
@@ -371,12 +409,12 @@ impl Queues {
                 Some(Waiting::Send(send)) => send,
                 Some(Waiting::Notice(_, since)) if since.elapsed() > NOTICE_LIMIT => continue,
                 Some(Waiting::Notice(message, since)) => {
-                    let block = (peer.sends[0] < 2 * PER_PEER[0])
+                    let block = (peer.sends[0] <= PER_PEER[0])
                         .then(|| self.pool.take(&mut self.endpoint, Class::Small, Direction::Send));
                     let Some(block) = block.flatten() else {
                         return self.delay(name, Waiting::Notice(message, since));
                     };
-                    let len = message.len().min(Class::Small.bytes());
+                    let len = message.len().min(self.pool.piece(block).len);
                     // SAFETY: the block is free, and has that many bytes.
                     unsafe { self.pool.piece(block).data.copy_from(message.as_ptr(), len) };
                     peer.sends[0] += 1;
@@ -442,6 +480,9 @@ impl Queues {
 
     fn finish(&mut self, send: Outgoing, result: Result<(), String>) {
         self.free(&send);
+        if let (None, Err(why)) = (send.frame, &result) {
+            self.last_error = Some(why.clone());
+        }
         self.events.extend(send.frame.map(|frame| Event::Sent(frame, result)));
         self.events.push_back(Event::Room);
     }
@@ -461,8 +502,23 @@ impl Queues {
         }
     }
 
-    /// Forgets the processes that have ended, and that nothing refers to.
+    /// Forgets the processes that have ended, if nothing refers to them, and writes off their blocks.
     pub fn forget_ended(&mut self) {
+        let mut lost = [0; 2];
+        if self
+            .peers
+            .values()
+            .any(|peer| (peer.has_ended || peer.seems_dead) && peer.sends != [0; 2])
+        {
+            for posted in &self.posted {
+                if let Some(Posted::Send(send)) = posted
+                    && self.peers.get(&send.peer).is_some_and(|it| it.has_ended || it.seems_dead)
+                {
+                    lost[self.pool.class(send.block) as usize] += 1;
+                }
+            }
+        }
+        Class::ALL.into_iter().for_each(|class| self.pool.write_off(class, lost[class as usize]));
         self.peers.retain(|name, peer| {
             let is_kept =
                 !(peer.has_ended || peer.seems_dead) || peer.streams > 0 || peer.sends != [0; 2];

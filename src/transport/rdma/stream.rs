@@ -1,7 +1,7 @@
 //! One link's state at one of its ends. It makes no call to libfabric.
 
 use super::message::{Prefix, Token};
-use super::pool::{Block, Class};
+use super::pool::Block;
 use crate::transport::ControlPlane;
 use crate::wire::{Header, Name};
 use std::collections::VecDeque;
@@ -52,7 +52,7 @@ pub struct Sending {
 impl Sending {
     /// How many of `len` bytes the next frame may have, if there is credit for it.
     pub fn allowance(&self, window: usize, len: usize) -> Option<usize> {
-        let len = len.min(Class::Large.payload()).min(window / 4);
+        let len = len.min(window / 4);
         (self.spent.wrapping_sub(self.returned) as usize + len + FRAME_COST <= window)
             .then_some(len)
     }

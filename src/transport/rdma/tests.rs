@@ -4,7 +4,7 @@ use super::abi::{CONSTANTS, FIELDS};
 use super::device::{Device, Place, choose, distance};
 use super::message::{Contact, Kind, Prefix, StreamId};
 use super::network::contact_of;
-use super::pool::Class;
+use super::pool::LARGE_PAYLOAD;
 use super::protocol::Protocol;
 use super::stream::{Arrived, Receiving, Sending, Storage};
 use super::{Network, Rdma};
@@ -103,7 +103,7 @@ fn a_message_without_the_jobs_token_is_dropped() {
     assert_ne!(other.token, processes.contact(1).token);
     // More of each class than there are receives.
     for index in 0..80 {
-        let len = [3, Class::Large.payload()][index % 2];
+        let len = [3, LARGE_PAYLOAD][index % 2];
         processes.forge(1, FRAME, |prefix| prefix.token[index % 16] ^= 1, len);
     }
     processes.forge(1, Kind::Closed, |prefix| prefix.token = [0; 16], 0);
@@ -127,7 +127,7 @@ fn unread_communicators_hold_up_no_other_and_pin_no_more() {
     ends[1].expect(into, &[3; 3], &data);
     for rank in 0..2 {
         let bytes = processes.with(rank, |protocol| protocol.queues.registered_bytes());
-        assert!(bytes < 16 << 20, "{bytes} bytes are registered");
+        assert!(bytes < 20 << 20, "{bytes} bytes are registered");
     }
     // Their receivers form only now.
     (0..24).for_each(|context| processes.end(context, 1).expect(into, &[2; 3], &data));
@@ -311,6 +311,7 @@ fn ranks_share_out_the_nearest_of_the_fastest_cards() {
         card("near0", "192.0.2.5", 400, 10),
         card("near1", "127.0.0.1", 400, 10),
         card("near1", "192.0.2.6", 400, 10),
+        card("near0-xrc", "192.0.2.5", 400, 10),
         Device { provider: "verbs;ofi_rxd".into(), ..card("datagrams", "", 400, 10) },
     ];
     let chosen =

@@ -7,6 +7,7 @@ use super::protocol::{Fate, Protocol};
 use super::stream;
 use crate::config::ZeroCopy;
 use crate::cost::Capabilities;
+use crate::reduce::{self, Store};
 use crate::transport::{
     AccessMethod, Broken, ControlPlane, Frame, LinkId, LinkState, Setup, Transport, Wait,
 };
@@ -157,6 +158,26 @@ impl Transport for Rdma {
         true
     }
 
+    unsafe fn read(
+        &mut self,
+        link: LinkId,
+        frame: &Frame,
+        into: *mut u8,
+        len: usize,
+        store: Store,
+    ) -> usize {
+        let len = len.min(frame.len);
+        // SAFETY: the caller's promise; the frame's bytes stay until they are released.
+        unsafe {
+            match store {
+                // The frame is in no other core's cache, so the C library's copy is the fastest.
+                Store::Cached if len > 0 => into.copy_from_nonoverlapping(frame.data, len),
+                _ => reduce::copy(into, frame.data, len, store),
+            }
+        }
+        if self.release(link, len) { len } else { 0 }
+    }
+
     fn arm(&mut self, waits: &[Wait]) {
         // The pass has used each link of this transport that it is stuck on.
         let is_own =
@@ -187,7 +208,8 @@ impl Transport for Rdma {
             return LinkState::Idle;
         }
         let (id, fate) = (self.stream(link), self.fate(link.peer()));
-        self.fabric.with(|protocol| protocol.state(id, reading, fate, self.silence_limit))
+        let limit = self.control.is_running(link.peer()).then_some(self.silence_limit);
+        self.fabric.with(|protocol| protocol.state(id, reading, fate, limit))
     }
 
     fn last_frames(&self, link: LinkId) -> [Option<Header>; 2] {
@@ -211,8 +233,9 @@ impl Transport for Rdma {
 
     fn close(&mut self) {
         if self.is_usable() {
-            let is_gone = |rank| self.remotes.get(usize::from(rank)).is_none_or(|it| it.is_gone);
-            self.fabric.with(|protocol| protocol.close(self.own, self.is_cancelled, is_gone));
+            let gone = (0..self.remotes.len()).filter(|rank| self.remotes[*rank].is_gone);
+            let fates = gone.map(|rank| (rank as u16, self.fate(rank))).collect();
+            self.fabric.with(|protocol| protocol.close(self.own, &fates));
         }
         self.is_closed = true;
     }
