@@ -26,7 +26,7 @@ def collrs_on(runner: Runner, version: str, name: str) -> Variant:
 def fi_pingpong(version: str, size: int, seconds: float) -> Record:
     """Its mean time one way, over enough trips to take about `seconds` and hide the connection."""
     trips = max(100, int(seconds / (10e-6 + size / 2e9)))
-    program = [str(FABRIC / "debian/usr/bin/fi_pingpong"), *"-p tcp -e rdm -d lo".split()]
+    program = [str(FABRIC / "debian/usr/bin/fi_pingpong"), *shlex.split("-p tcp -e rdm -d lo")]
     command = shlex.join([*program, "-S", str(size), "-I", str(trips)])
     first, second = sorted(os.sched_getaffinity(0))[:2]
     script = f"""taskset -c {first} {command} >/dev/null &

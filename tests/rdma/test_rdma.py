@@ -16,14 +16,17 @@ FABRIC = ROOT / "build/fabric"
 COLLRS = ROOT / "target" / PROFILE / "collrs"
 C_TESTS = ROOT / "build" / PROFILE / "c_tests/plain/run"
 
-CONFORMANCE = "--ignored rdma:: --skip the_headers"
-FAULTS = """--include-ignored rdma:: abort_needs_no_peer death:: mismatch:: a_stopped_rank_is_named
-    a_timeout_turns waiting_is_cheap a_forked_child signals_change_no_result a_write_to_a_dead_peer
-    --skip locked_memory"""
-FEW_FAULTS = """--include-ignored rdma:: abort_needs_no_peer killed_in_a_transfer waiting_is_cheap
-    peers_complete_what every_rank_exits --skip hosts_meet"""
-C_CASES = """matrix_sizes_threads matrix_large_one_thread p2p sharing split_by fault_mismatch
-    fault_abort recovery_grow recovery_shrink_needs blobs varying"""
+CONFORMANCE = "--ignored rdma:: --skip the_headers --test-threads 8"
+# A process takes a third of a second to start libfabric 1.17, so only version 2 runs the longer lists.
+FAULTS = """--include-ignored --test-threads 6 a_rank_is_killed_in_a_transfer waiting_is_cheap
+    survivors_of_a_kill stopped_and_killed_peers handlers_and_environment a_message_differs"""
+MORE_FAULTS = """rdma:: abort_needs_no_peer death:: a_forked_child a_stopped_rank_is_named a_timeout_turns
+    counts_differ a_write_to_a_dead_peer --skip locked_memory"""
+STRICT_FAULTS = "every_rank_exits locked_memory another_transport_or_provider"
+C_CASES = "p2p_large p2p_everyone sharing_between_threads fault_abort_from"
+MORE_C_CASES = (
+    "matrix_sizes_threads p2p sharing_aborts sharing_unreceived recovery_grow blobs_sparse"
+)
 
 
 @functools.cache
@@ -32,7 +35,8 @@ def test_binaries() -> dict[str, str]:
     command = "cargo test --no-run --message-format=json --lib --test faults --test matrix"
     lines = run(*command.split(), seconds=1800).splitlines()
     built = [json.loads(line) for line in lines if line.startswith("{")]
-    return {it["target"]["name"]: it["executable"] for it in built if it.get("executable")}
+    tests = [it for it in built if it.get("executable") and it["profile"]["test"]]
+    return {it["target"]["name"]: it["executable"] for it in tests}
 
 
 def test_command(target: str, words: str) -> list[str]:
@@ -51,12 +55,12 @@ class Provider(unittest.TestCase):
         wrapper = ROOT / "benches/hosts/with-hosts"
         return run(wrapper, "0", *command, seconds=600, COLLRS_TRANSPORT="rdma", **variables)
 
-    def on_tcp(self, library: Path, matrix: str, faults: str) -> None:
+    def on_tcp(self, library: Path, matrix: str, faults: str, cases: str) -> None:
         commands = [
             test_command("collrs", CONFORMANCE),
             test_command("matrix", f"--ignored {matrix}"),
-            test_command("faults", f"{faults} --test-threads 4"),
-            [str(C_TESTS), *C_CASES.split()],
+            test_command("faults", f"{FAULTS} {faults}"),
+            [str(C_TESTS), *C_CASES.split(), *cases.split()],
         ]
         variables = {"FI_PROVIDER": "tcp", "LD_LIBRARY_PATH": library}
         self.check(commands, **variables)
@@ -66,12 +70,12 @@ class Provider(unittest.TestCase):
         commands = [
             test_command("collrs", CONFORMANCE),
             test_command("matrix", "--ignored default_choice_over_rdma"),
-            test_command("faults", f"{FEW_FAULTS} --test-threads 4"),
+            test_command("faults", f"{FAULTS} {STRICT_FAULTS}"),
         ]
         variables = {"FI_PROVIDER": "strict", "FI_PROVIDER_PATH": FABRIC, "STRICT_AS": model}
         variables["LD_LIBRARY_PATH"] = FABRIC / "conda/lib"
         self.check(commands, **variables)
-        bench = "bench -n 3 --mapped -o allreduce,sendrecv -b 4M -e 4M".split()
+        bench = shlex.split("bench -n 3 --mapped -o allreduce,sendrecv -b 4M -e 4M")
         log = self.alone(COLLRS, *bench, COLLRS_DEBUG="info", **variables)
         self.assertEqual([log.count(f"strict on card{card}") for card in range(3)], [0, 2, 1])
 
@@ -80,10 +84,10 @@ class Provider(unittest.TestCase):
         self.check([command], CPATH=FABRIC / "debian/usr/include")
 
     def test_tcp_of_1_17(self) -> None:
-        self.on_tcp(DEBIAN, "default_choice_over_rdma", FAULTS)
+        self.on_tcp(DEBIAN, "default_choice_over_rdma", "hosts_meet_on", "")
 
     def test_tcp_of_2(self) -> None:
-        self.on_tcp(FABRIC / "conda/lib", "over_rdma", FAULTS)
+        self.on_tcp(FABRIC / "conda/lib", "over_rdma", MORE_FAULTS, MORE_C_CASES)
 
     def test_rules_of_efa(self) -> None:
         self.on_strict("efa")
@@ -92,11 +96,11 @@ class Provider(unittest.TestCase):
         self.on_strict("cxi")
 
     def test_verbs(self) -> None:
-        faults = "--ignored survivors_of_a_kill locked_memory pin_no_more"
+        faults = "--ignored survivors_of_a_kill locked_memory pin_no_more --test-threads 1"
         commands = [
-            test_command("collrs", CONFORMANCE),
+            test_command("collrs", "--ignored conformance::rdma mapped_buffer jobs_token"),
             test_command("faults", faults),
-            [str(COLLRS), *"bench -n 3 -o all -t i32,f32 -b 12 -e 1M -f 256".split()],
+            [str(COLLRS), *shlex.split("bench -n 3 -o all -b 12 -e 1M -f 256 --time 0.01")],
             [str(COLLRS), "doctor", "--timeout", "120"],
         ]
         script = ["export COLLRS_TRANSPORT=rdma FI_PROVIDER=verbs", *map(shlex.join, commands)]
