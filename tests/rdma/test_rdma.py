@@ -100,7 +100,7 @@ class Provider(unittest.TestCase):
         commands = [
             test_command("collrs", "--ignored conformance::rdma mapped_buffer jobs_token"),
             test_command("faults", faults),
-            [str(COLLRS), *shlex.split("bench -n 3 -o all -b 12 -e 1M -f 256 --time 0.01")],
+            [str(COLLRS), *shlex.split("bench -n 3 -o all -b 12 -e 48K -f 4096 --time 0.01")],
             [str(COLLRS), "doctor", "--timeout", "120"],
         ]
         script = ["export COLLRS_TRANSPORT=rdma FI_PROVIDER=verbs", *map(shlex.join, commands)]
