@@ -73,7 +73,7 @@ class Provider(unittest.TestCase):
             test_command("faults", f"{FAULTS} {STRICT_FAULTS}"),
         ]
         variables = {"FI_PROVIDER": "strict", "FI_PROVIDER_PATH": FABRIC, "STRICT_AS": model}
-        variables["LD_LIBRARY_PATH"] = FABRIC / "conda/lib"
+        variables["LD_LIBRARY_PATH"] = DEBIAN
         self.check(commands, **variables)
         bench = shlex.split("bench -n 3 --mapped -o allreduce,sendrecv -b 4M -e 4M")
         log = self.alone(COLLRS, *bench, COLLRS_DEBUG="info", **variables)
