@@ -58,20 +58,20 @@ fn a_job_s_files_show_its_traffic_and_its_straggler() {
     job.envs([("COLLRS_STATS", "%r"), ("COLLRS_TRACE", "traces/"), ("COLLRS_ALGO", "flat")]);
     Running::start(&mut job).succeed();
 
-    // The split ends first, so its files have the plain names.
+    // The world is made first, so its files have the plain names.
     let text = report(&folder, "0 1 2 3 0-2 1-2 2-2 3-2");
     assert_has(&text, &["sent: 8.00 KiB in 7 messages (shared memory 8.00 KiB, TCP 0 B)"]);
     assert_has(&text, &["allreduce 4 4.00 KiB 6.00 KiB 6 6.00 KiB 6 1.00 KiB\nflat 4 4.00 KiB"]);
     assert_has(&text, &["0 - 3.00 KiB 1.00 KiB 1.00 KiB\n1 1.00 KiB - - -\n"]);
     assert_has(&text, &["communicator world (", "communicator world/0 (", "straggler: rank 2 on "]);
     assert_eq!(text.matches("straggler: rank").count(), 1, "{text}");
-    assert_has(&report(&folder, "0-2 1-2 3-2"), &["no file for rank 2", "rank 2 (no file)"]);
+    assert_has(&report(&folder, "0 1 3"), &["no file for rank 2", "rank 2 (no file)"]);
 
-    let merged: Value = serde_json::from_str(&stats(&folder, "--json 1-2 2-2").stdout).unwrap();
+    let merged: Value = serde_json::from_str(&stats(&folder, "--json 1 2").stdout).unwrap();
     let large = json!({ "count": 1, "value": u64::MAX - 1, "max": u64::MAX - 1 });
     assert_eq!((&merged["version"], &merged["statistics"]["rows of \"2\""]), (&json!(1), &large));
 
-    let trace = fs::read(folder.join("traces/trace.0-2.json")).unwrap();
+    let trace = fs::read(folder.join("traces/trace.0.json")).unwrap();
     let trace: Value = serde_json::from_slice(&trace).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
     let named = |name: &'static str| events.iter().filter(move |event| event["name"] == name);
