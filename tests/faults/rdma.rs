@@ -168,6 +168,23 @@ fn stopped_and_killed_peers_hold_up_no_other_communicator() {
 
 static PAIR: parking_lot::Mutex<Option<collrs::Communicator>> = parking_lot::Mutex::new(None);
 
+/// Sizes that are injected, and that take a small block, a large one, and several.
+#[test]
+#[ignore = "needs libfabric: make test-rdma"]
+fn a_small_matrix() {
+    let job = Job::start(Layout::Tcp, 3, &[]);
+    for kind in [AllReduce, Broadcast, Reduce, AllGather, ReduceScatter, AllToAll, Shift] {
+        for (count, dtype) in
+            [(1, Type::F64), (1001, Type::I32), (9001, Type::F64), (150_001, Type::F32)]
+        {
+            job.succeed(
+                Op { dtype, max: dtype == Type::I32, ..Op::new(kind, count).root(count % 3) },
+                perform,
+            );
+        }
+    }
+}
+
 /// Small enough for an emulated machine.
 #[test]
 #[ignore = "needs libfabric: make test-rdma"]

@@ -96,11 +96,10 @@ class Provider(unittest.TestCase):
         self.on_strict("cxi")
 
     def test_verbs(self) -> None:
-        faults = "--ignored survivors_of_a_kill locked_memory pin_no_more --test-threads 1"
+        faults = "--ignored small_matrix survivors_of locked_memory pin_no_more --test-threads 1"
         commands = [
             test_command("collrs", "--ignored conformance::rdma mapped_buffer jobs_token"),
             test_command("faults", faults),
-            [str(COLLRS), *shlex.split("bench -n 3 -o all -b 12 -e 48K -f 4096 --time 0.01")],
             [str(COLLRS), "doctor", "--timeout", "120"],
         ]
         script = ["export COLLRS_TRANSPORT=rdma FI_PROVIDER=verbs", *map(shlex.join, commands)]

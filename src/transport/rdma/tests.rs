@@ -146,7 +146,8 @@ fn lend(end: &mut End<Rdma>, data: &[u8], sent: &mut usize) -> Option<()> {
 #[test]
 #[ignore = "needs libfabric: make test-rdma"]
 fn a_mapped_buffer_is_sent_in_place_until_an_abort() {
-    const LEN: usize = 1_500_001;
+    // It crosses into a second window, and needs no credit.
+    const LEN: usize = 1_100_001;
     let (processes, [_, into]) = (Processes::new(), links());
     // A freed buffer gets new pages at the same address, which an old registration would not show.
     for round in 0..4 {
