@@ -475,7 +475,7 @@ fn a_watch_redraws_a_terminal_and_ends_with_the_job() {
 }
 
 #[test]
-#[ignore = "a measurement; run it with --ignored --nocapture"]
+#[ignore = "a measurement, for --release on an idle machine"]
 fn the_answer_for_256_ranks_on_four_hosts_takes_under_two_seconds() {
     if !is_root() {
         return;
