@@ -36,6 +36,7 @@ pub struct Abi {
     pub in_place: Word,
     pub status_ignore: Word,
     pub error_other: c_int,
+    pub error_in_status: c_int,
     /// `MPI_COMBINER_NAMED`. Those of a duplicate and of a contiguous type follow it.
     pub named: c_int,
     /// The MPI's own non-blocking collectives are faster for blocks of fewer bytes.
@@ -96,6 +97,7 @@ impl Abi {
             in_place: if is_mpich { Word::MAX } else { 1 },
             status_ignore: is_mpich.into(),
             error_other: if is_mpich { 15 } else { 16 },
+            error_in_status: [18, 17, 19][family as usize],
             named: [0, 1, 101][family as usize],
             small_request: if version.starts_with("MPICH") { 0 } else { 4096 },
         })
@@ -115,6 +117,13 @@ impl Abi {
                 _ => (array as *const Handle).add(index).read(),
             }
         }
+    }
+
+    /// Sets `MPI_ERROR` in element `index` of an array of statuses.
+    pub unsafe fn set_error(&self, statuses: Word, index: usize, code: c_int) {
+        let (ints, field) = [(6, 2), (5, 4), (8, 2)][self.family as usize];
+        // SAFETY: the caller's array has that element.
+        unsafe { (statuses as *mut c_int).add(index * ints + field).write(code) };
     }
 
     /// A predefined handle, if this MPI has it.

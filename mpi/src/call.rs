@@ -5,6 +5,7 @@ use crate::blocks::Blocks;
 use crate::collrs::{Collrs, Comm};
 use crate::communicators::{Communicator, Status};
 use crate::counts::Reason;
+use crate::failures::Origin;
 use crate::formation::Formed;
 use crate::layer::Layer;
 use crate::progress::with_progress;
@@ -128,7 +129,8 @@ impl Call<'_> {
             let result = (layer.collrs.group_end_async)(&mut request);
             layer.collrs.check(result).map_err(|_| self.fail_in_collrs(result))?;
             output.keep_type(&layer.mpi);
-            let running = Running { request, routine, comm, _input: input, output };
+            let origin = self.state.origin.get_or_insert_with(|| Origin::new(comm)).clone();
+            let running = Running { request, routine, origin, _input: input, output };
             match layer.started.add(layer, running, place) {
                 0 => Ok(()),
                 code => Err(Stop::Failed(code)),

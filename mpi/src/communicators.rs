@@ -5,13 +5,14 @@
 
 use crate::abi::{Handle, slot};
 use crate::counts::Reason;
+use crate::failures::Origin;
 use crate::formation::Formed;
 use crate::mpi::Mpi;
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_int;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex};
 
 const SLOT_BITS: u32 = 10;
 
@@ -38,6 +39,8 @@ pub struct Communicator {
     pub rank: usize,
     pub size: usize,
     pub status: Status,
+    /// From its first non-blocking call on.
+    pub origin: Option<Arc<Origin>>,
 }
 
 /// It is never freed, as another thread may find it in the table at any time.
@@ -85,10 +88,6 @@ impl Communicators {
         code
     }
 
-    pub fn is_live(&self, comm: Handle) -> bool {
-        self.all.lock().unwrap().iter().any(|entry| entry.handle.load(Acquire) == comm)
-    }
-
     /// The state of `comm`, if the table has it.
     #[inline(always)]
     pub unsafe fn known<'a>(&self, comm: Handle) -> Option<&'a Communicator> {
@@ -134,7 +133,7 @@ impl Communicators {
                 (0, _) => Status::New { calls: 0, next_try: 1 },
                 _ => Status::PassedOn(Reason::Intercommunicator),
             };
-            let state = Communicator { rank, size, status };
+            let state = Communicator { rank, size, status, origin: None };
             let unused = self.unused.lock().unwrap().pop();
             let entry = if let Some(entry) = unused {
                 *entry.state.get() = state;
@@ -151,7 +150,13 @@ impl Communicators {
     }
 
     /// Forgets a communicator that is being freed, and gives what served it.
-    pub unsafe fn release(&self, entry: &'static Entry) -> Option<Formed> {
+    pub unsafe fn release(&self, mpi: &Mpi, entry: &'static Entry) -> Option<Formed> {
+        // SAFETY: no call is using the communicator, which is being freed.
+        unsafe {
+            if let Some(origin) = (*entry.state.get()).origin.take() {
+                origin.release(mpi);
+            }
+        }
         // SAFETY: no call is using the communicator.
         let formed = unsafe { entry.clear() };
         self.unused.lock().unwrap().push(entry);

@@ -6,6 +6,7 @@
 use crate::abi::Word;
 use crate::call::{Call, Outcome, Stop};
 use crate::counts::{Counts, Reason};
+use crate::failures::Answer::*;
 use crate::layer::{self, Layer};
 use crate::loader::{self, Next};
 use crate::moves::{self, PerRank::*};
@@ -13,7 +14,7 @@ use crate::narrow::narrow;
 use crate::plain::{self, Subject::*};
 use crate::progress::WINDOWS;
 use crate::reductions;
-use crate::requests::Requests::{self, *};
+use crate::requests::{Look, Requests::*};
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -223,68 +224,42 @@ passed_on! { @plain
     "Igatherv" "Iscatterv" "Ialltoallv" "Ialltoallw" => (a, b, c, d, e, f, g, h, i, j);
 }
 
-/// How a call of the program's looks at requests.
-enum Look<F> {
-    Test,
-    WaitForAll,
-    /// The function tests them instead, and gives its code if that ends the wait.
-    WaitForAny(F),
-}
-
-/// Completes those of `requests` that are ours and have ended, and then calls `real`.
-unsafe fn look<F: Fn(&Layer) -> Option<c_int>>(
-    requests: Requests,
-    how: Look<F>,
-    real: impl FnOnce() -> c_int,
-) -> c_int {
-    let Some(layer) = layer::get() else { return real() };
-    let (began, waits) =
-        (layer.counts.as_ref().map(|_| Instant::now()), matches!(how, Look::WaitForAll));
-    let outcome = loop {
-        // SAFETY: the requests are the program's.
-        match (unsafe { layer.started.advance(layer, requests, waits) }, &how) {
-            (Ok(true), Look::WaitForAny(test)) => match test(layer) {
-                Some(code) => return code,
-                None => continue,
-            },
-            (outcome, _) => break outcome,
-        }
-    };
-    layer.counts.iter().zip(began).for_each(|(counts, began)| counts.add_time(began));
-    let code = real();
-    outcome.err().unwrap_or(code)
-}
-
 type Never = fn(&Layer) -> Option<c_int>;
 const TEST: Look<Never> = Look::Test;
 const WAIT: Look<Never> = Look::WaitForAll;
 
 macro_rules! looking {
-    ($([$($name:literal)*] $words:tt => $requests:expr, $how:expr;)*) => {$($(
+    ($([$($name:literal)*] $words:tt => $requests:expr, $answer:expr, $how:expr;)*) => {$($(
         export!($name, $words, layer::get().is_none_or(|layer| layer.started.is_empty()), |real| {
+            let Some(layer) = layer::get() else { return real() };
             // SAFETY: the arguments are the program's.
-            unsafe { look($requests, $how, real) }
+            unsafe { layer.started.look(layer, ($requests, $answer), $how, real) }
         });
     )*)*};
 }
 
 looking! {
-    ["Test"] (one, flag, status) => Array(1, one), TEST;
-    ["Request_get_status"] (one, flag, status) => Value(one), TEST;
-    ["Testall" "Request_get_status_all"] (n, all, flag, statuses) => Array(n, all), TEST;
-    ["Testany" "Request_get_status_any"] (n, all, index, flag, status) => Array(n, all), TEST;
-    ["Testsome" "Request_get_status_some"] (n, all, done, which, statuses) => Array(n, all), TEST;
-    ["Wait"] (one, status) => Array(1, one), WAIT;
-    ["Waitall"] (n, all, statuses) => Array(n, all), WAIT;
-    ["Waitany"] (n, all, index, status) => Array(n, all), Look::WaitForAny(|layer: &Layer| {
-        let mut is_done = 0;
-        let code = (layer.mpi.call.test_any)(n, all, index, &mut is_done, status);
-        (code != 0 || is_done != 0).then_some(code)
-    });
-    ["Waitsome"] (n, all, done, which, statuses) => Array(n, all), Look::WaitForAny(|layer: &Layer| {
-        let code = (layer.mpi.call.test_some)(n, all, done, which, statuses);
-        (code != 0 || *(done as *const c_int) != 0).then_some(code)
-    });
+    ["Test"] (one, flag, status) => Array(1, one), One { flag: Some(flag) }, TEST;
+    ["Request_get_status"] (one, flag, status) => Value(one), One { flag: Some(flag) }, TEST;
+    ["Testall" "Request_get_status_all"] (n, all, flag, statuses)
+        => Array(n, all), All { flag: Some(flag), statuses }, TEST;
+    ["Testany" "Request_get_status_any"] (n, all, index, flag, status)
+        => Array(n, all), Any { index }, TEST;
+    ["Testsome" "Request_get_status_some"] (n, all, done, which, statuses)
+        => Array(n, all), Several { done, which, statuses }, TEST;
+    ["Wait"] (one, status) => Array(1, one), One { flag: None }, WAIT;
+    ["Waitall"] (n, all, statuses) => Array(n, all), All { flag: None, statuses }, WAIT;
+    ["Waitany"] (n, all, index, status)
+        => Array(n, all), Any { index }, Look::WaitForAny(|layer: &Layer| {
+            let mut is_done = 0;
+            let code = (layer.mpi.call.test_any)(n, all, index, &mut is_done, status);
+            (code != 0 || is_done != 0).then_some(code)
+        });
+    ["Waitsome"] (n, all, done, which, statuses)
+        => Array(n, all), Several { done, which, statuses }, Look::WaitForAny(|layer: &Layer| {
+            let code = (layer.mpi.call.test_some)(n, all, done, which, statuses);
+            (code != 0 || *(done as *const c_int) != 0).then_some(code)
+        });
 }
 
 /// Exports the calls that make or free a window.

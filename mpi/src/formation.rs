@@ -58,7 +58,7 @@ impl Formed {
             let split = || (collrs.split)(self.comm, 0, 0, &mut child, &config);
             let result = with_progress(mpi, collrs, split);
             let mut all_have =
-                [collrs.complete(self.comm, result, || mpi.progress()).is_ok().into()];
+                [collrs.complete(self.comm, result, || _ = mpi.progress()).is_ok().into()];
             mpi.and(comm, &mut all_have);
             if all_have == [0] {
                 (collrs.destroy)(child);
@@ -259,7 +259,7 @@ impl Pool {
             let result = with_progress(mpi, collrs, || {
                 (collrs.init_rank)(&mut ours, size, id, rank as c_int, &config)
             });
-            let joined = collrs.complete(ours, result, || mpi.progress());
+            let joined = collrs.complete(ours, result, || _ = mpi.progress());
             let mut all_joined = [joined.is_ok().into()];
             mpi.and(comm, &mut all_joined);
             if all_joined == [0] {

@@ -143,7 +143,7 @@ unsafe fn start_on(mpi: Mpi) {
 unsafe extern "C" fn release(_: Word, _: c_int, entry: Word, _: Word) -> c_int {
     let Some(layer) = get() else { return 0 };
     // SAFETY: the attribute's value is an entry, whose communicator is being freed.
-    let formed = unsafe { layer.communicators.release(&*(entry as *const Entry)) };
+    let formed = unsafe { layer.communicators.release(&layer.mpi, &*(entry as *const Entry)) };
     if let Some(formed) = formed {
         layer.pool.keep(formed);
     }

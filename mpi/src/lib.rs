@@ -16,6 +16,7 @@ mod communicators;
 mod counts;
 mod datatypes;
 mod exports;
+mod failures;
 mod formation;
 mod layer;
 mod loader;

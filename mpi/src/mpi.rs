@@ -49,6 +49,11 @@ functions! {
     size = c"PMPI_Comm_size"(Handle, Int);
     is_inter = c"PMPI_Comm_test_inter"(Handle, Int);
     dup = c"PMPI_Comm_dup"(Handle, New);
+    split = c"PMPI_Comm_split"(Handle, c_int, c_int, New);
+    comm_free = c"PMPI_Comm_free"(New);
+    handler_get = c"PMPI_Comm_get_errhandler"(Handle, New);
+    handler_set = c"PMPI_Comm_set_errhandler"(Handle, Handle);
+    handler_free = c"PMPI_Errhandler_free"(New);
     group = c"PMPI_Comm_group"(Handle, New);
     group_free = c"PMPI_Group_free"(New);
     translate = c"PMPI_Group_translate_ranks"(Handle, c_int, *const c_int, Handle, Int);
@@ -139,12 +144,12 @@ impl Mpi {
         unsafe { (self.call.request_start)(succeed, succeed, succeed, 0, place as New) }
     }
 
-    /// Moves the program's own messages on. One thread's doing so serves all.
-    pub fn progress(&self) {
-        if let Ok(mut request) = self.pending.try_lock() {
-            // SAFETY: the request is live, and no other thread is testing it.
-            unsafe { (self.call.test)(&mut *request, &mut 0, self.abi.status_ignore) };
-        }
+    /// Moves the program's own messages on. Gives false if another thread is doing so, which serves all.
+    pub fn progress(&self) -> bool {
+        let Ok(mut request) = self.pending.try_lock() else { return false };
+        // SAFETY: the request is live, and no other thread is testing it.
+        unsafe { (self.call.test)(&mut *request, &mut 0, self.abi.status_ignore) };
+        true
     }
 
     pub fn finish(&self) {
@@ -197,6 +202,26 @@ impl Mpi {
             std::thread::sleep(Duration::from_millis(1));
         }
         warn(format_args!("{text}"));
+    }
+
+    /// Raises `text` with the `handler` of a freed communicator. A new one stands in for that.
+    #[cold]
+    pub unsafe fn raise_with(&self, handler: Handle, text: &str) -> c_int {
+        /// Threads must not make collective calls on one communicator at once.
+        static TURN: Mutex<()> = Mutex::new(());
+        let mut comm = 0;
+        // SAFETY: the handler is live, and the new communicator is ours.
+        unsafe {
+            let turn = TURN.lock();
+            if (self.call.split)(self.abi.own, 0, 0, &mut comm) != 0 {
+                return self.abi.error_other;
+            }
+            drop(turn);
+            (self.call.handler_set)(comm, handler);
+            let code = self.raise(comm, text);
+            (self.call.comm_free)(&mut comm);
+            code
+        }
     }
 
     /// Calls the error handler of `comm`, with a code of class `MPI_ERR_OTHER` whose string is `text`.

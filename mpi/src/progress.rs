@@ -64,7 +64,7 @@ thread_local! {
 impl Thread {
     fn poll(&self, mpi: &Mpi) -> Duration {
         let began = Instant::now();
-        mpi.progress();
+        let has_polled = mpi.progress();
         let now = Instant::now();
         let mut pace = self.pace.get().unwrap_or(Pace {
             quiet_since: now,
@@ -74,7 +74,9 @@ impl Thread {
             long_naps: 0,
         });
         let (took, gap, quiet) = (now - began, began - pace.last_poll, now - pace.quiet_since);
-        self.quickest.set(self.quickest.get().min(took));
+        if has_polled {
+            self.quickest.set(self.quickest.get().min(took));
+        }
         pace.warm_polls = if gap > COLD { 0 } else { COLD_POLLS.min(pace.warm_polls + 1) };
         let is_warm = pace.warm_polls == COLD_POLLS;
         if took > if is_warm { 4 * self.quickest.get() + MARGIN } else { COLD } {

@@ -80,16 +80,17 @@ static void polling(void) {
 
 static double processor_seconds(void) { return clock() / (double)CLOCKS_PER_SEC; }
 
-/* Prints the share of a core that rank 0 uses in a long wait, blocking and not. */
+/* Prints the share of a core that rank 0 uses in a long Wait, blocking call and Waitany. */
 static void asleep(void) {
-  for (int blocks = 0; blocks < 2; blocks++) {
+  for (int way = 0, index; way < 3; way++) {
     MPI_Request request = MPI_REQUEST_NULL;
     double began = MPI_Wtime(), used = processor_seconds();
     int value = 1;
     if (rank == 1) usleep(1500000);
-    if (blocks) value = sum(1, MPI_COMM_WORLD);
+    if (way == 1) value = sum(1, MPI_COMM_WORLD);
     else MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    if (way == 2) MPI_Waitany(1, &request, &index, MPI_STATUS_IGNORE);
+    else MPI_Wait(&request, MPI_STATUS_IGNORE);
     CHECK(value == 2);
     if (rank == 0) printf("share %f\n", (processor_seconds() - used) / (MPI_Wtime() - began));
   }
@@ -409,6 +410,58 @@ static void handler(void) {
   printf("handled: %s\n", text);
 }
 
+static void count_error(MPI_Comm *comm, int *code, ...) { (void)comm, (void)code, handled++; }
+
+static int class_of(int code) { return MPI_Error_class(code, &code), code; }
+
+/* A good receive and a failed allreduce, in each call that completes requests. The communicator is
+ * freed first, and the next has its handle and a fatal handler. */
+static void failed(void) {
+  enum { WAIT, TEST, WAITANY, TESTANY, WAITALL, TESTALL, WAITSOME, TESTSOME, WAYS };
+  static int values[1025];
+  MPI_Errhandler counter;
+  MPI_Comm_create_errhandler(count_error, &counter);
+  for (int way = 0; way < WAYS; way++) {
+    MPI_Comm comm;
+    MPI_Request requests[2];
+    MPI_Status statuses[2];
+    int got, flag = 0, codes[2] = {-1, -1};
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, counter);
+    MPI_Barrier(comm);
+    MPI_Irecv(&got, 1, MPI_INT, 0, 0, MPI_COMM_SELF, requests);
+    MPI_Iallreduce(MPI_IN_PLACE, values, 1024 + rank, MPI_INT, MPI_SUM, comm, requests + 1);
+    if (way % 2) MPI_Comm_free(&comm), MPI_Comm_dup(MPI_COMM_WORLD, &comm), MPI_Barrier(comm);
+    handled = 0;
+    /* These calls see the failure, and must leave it for the one that frees the request. */
+    while (way != WAIT && way != WAITSOME && !flag) {
+      int code = MPI_Request_get_status(requests[1], &flag, statuses);
+      CHECK(class_of(code) == (flag ? MPI_ERR_OTHER : MPI_SUCCESS) && handled == flag);
+    }
+    handled = 0;
+    if (way == TESTALL) CHECK(MPI_Testall(2, requests, &flag, statuses) == MPI_SUCCESS && !flag);
+    MPI_Send(&rank, 1, MPI_INT, 0, 0, MPI_COMM_SELF);
+    while (codes[0] < 0 || codes[1] < 0) {
+      int code = 0, done = 1, which[2] = {codes[0] >= 0, 1};
+      statuses[0].MPI_ERROR = statuses[1].MPI_ERROR = -1;
+      if (way == WAIT) code = MPI_Wait(requests + *which, statuses);
+      if (way == TEST) code = MPI_Test(requests + *which, &done, statuses);
+      if (way == WAITANY) code = MPI_Waitany(2, requests, which, statuses);
+      if (way == TESTANY) code = MPI_Testany(2, requests, which, &done, statuses);
+      if (way == WAITALL) code = MPI_Waitall(2, requests, statuses), done = 2;
+      if (way == TESTALL) code = MPI_Testall(2, requests, &done, statuses), done *= 2;
+      if (way == WAITSOME) code = MPI_Waitsome(2, requests, &done, which, statuses);
+      if (way == TESTSOME) code = MPI_Testsome(2, requests, &done, which, statuses);
+      int is_in_status = way >= WAITALL && code != MPI_SUCCESS;
+      CHECK((done || code == MPI_SUCCESS) && (!is_in_status || code == MPI_ERR_IN_STATUS));
+      for (int i = 0; i < done; i++) CHECK((codes[which[i]] = is_in_status ? statuses[i].MPI_ERROR : code) >= 0);
+    }
+    CHECK(codes[0] == MPI_SUCCESS && class_of(codes[1]) == MPI_ERR_OTHER && handled == 1);
+    CHECK(requests[0] == MPI_REQUEST_NULL && requests[1] == MPI_REQUEST_NULL);
+    MPI_Comm_free(&comm);
+  }
+}
+
 static void aborted(void) {
   plain();
   if (rank == 1) MPI_Abort(MPI_COMM_WORLD, 42);
@@ -425,7 +478,7 @@ int main(int argc, char **argv) {
   const struct { const char *name; void (*run)(void); } cases[] = {
       CASE(plain),  CASE(bits),  CASE(progress), CASE(communicators), CASE(threads),
       CASE(passed), CASE(fatal), CASE(handler),  CASE(aborted),       CASE(late),
-      CASE(counted), CASE(unusual), CASE(first), CASE(large), CASE(many),
+      CASE(counted), CASE(unusual), CASE(first), CASE(large), CASE(many), CASE(failed),
       CASE(polling), CASE(asleep), CASE(needed), CASE(started), CASE(callbacks), CASE(in_a_session)};
   if (!strcmp(argv[1], "only_a_session")) return in_a_session(), 0;
   int level = strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, provided;

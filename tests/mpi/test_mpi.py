@@ -89,7 +89,7 @@ class Layer(unittest.TestCase):
 
     def test_a_long_wait_sleeps(self):
         shares = re.findall(r"share (\S+)", case("mpich", "asleep")[0])
-        self.assertEqual([float(share) < 0.05 for share in shares], [True, True], shares)
+        self.assertEqual([float(share) < 0.05 for share in shares], [True] * 3, shares)
 
     def test_a_sleeping_rank_wakes_for_a_stream_of_messages(self):
         """At one for each nap, they would take 8 ms each."""
@@ -182,6 +182,12 @@ class Layer(unittest.TestCase):
 
         self.check_every_mpi(check)
 
+    def test_a_failed_request_alone_gets_its_error(self):
+        def check(mpi):
+            self.assertEqual(case(mpi, "failed")[1]["mpi-taken-Iallreduce"], 16)
+
+        self.check_every_mpi(check)
+
     def test_abort_gives_its_status(self):
         case("openmpi", "aborted", status=42)
 
@@ -241,7 +247,7 @@ class Programs(unittest.TestCase):
                 with self.subTest(mpi=mpi, binding=binding):
                     lax = ["-fallow-argument-mismatch", f"-DBINDING={binding}"]
                     _, counts = job(mpi, 2, build("bindings.F90", mpi, *lax, *flags))
-                    self.assertEqual(total(counts, "mpi-taken-"), 12, counts)
+                    self.assertEqual(total(counts, "mpi-taken-"), 28, counts)
 
     def test_mpi4py(self):
         for mpi in EVERY_MPI[:3]:
@@ -277,6 +283,19 @@ class Programs(unittest.TestCase):
         self.assertEqual(unused["allreduce-calls"], 0)
         for name in ("allreduce", "allgather", "reducescatter", "sendrecv"):
             self.assertGreater(counts[f"{name}-calls"], 0, name)
+
+    def test_jax_refuses_a_mesh_that_repeats_some_groups(self):
+        """Processes 0 and 1 skip the second mesh's split, and their third mesh's fits the others'."""
+        program = """import jax, numpy as np; jax.distributed.initialize()
+for order in [0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]:
+    mesh = jax.sharding.Mesh(np.array(jax.devices())[order].reshape(2, 2), ("i", "j"))
+    spec, ones = jax.P(("i", "j")), np.ones(4)
+    x = jax.make_array_from_callback((4,), jax.NamedSharding(mesh, spec), ones.__getitem__)
+    add = jax.shard_map(lambda x: jax.lax.psum(x, "j"), mesh=mesh, in_specs=spec, out_specs=spec)
+    print("sum", jax.jit(add)(x).addressable_data(0), flush=True)"""
+        output, _ = programs.jax(4, "-c", program, status=1)
+        self.assertIn("must not repeat only some groups", output)
+        self.assertEqual(set(re.findall(r"sum (\[.*?\])", output)), {"[2.]"})
 
     def test_jax_refuses_several_devices_in_a_process(self):
         program = """import jax; jax.distributed.initialize()

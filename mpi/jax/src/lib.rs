@@ -13,6 +13,7 @@ mod unused;
 use collrs::{Collrs, Comm};
 use std::cell::RefCell;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 const WORLD: usize = 1;
@@ -98,13 +99,18 @@ fn on(comm: usize, action: impl FnOnce(&Collrs, Comm) -> c_int) -> c_int {
     run(comm, action).map_or_else(errors::fail, |()| 0)
 }
 
-/// The same for a reduction, whose `action` also gets collrs's operator.
+/// This process's reductions, gathers and steps of all-to-alls. Every process of a computation makes
+/// as many, which is not so of a permutation's messages.
+static CALLS: AtomicI32 = AtomicI32::new(0);
+
+/// The same as [`on`] for a reduction, whose `action` also gets collrs's operator.
 fn reduce(
     comm: usize,
     datatype: c_int,
     op: usize,
     action: impl FnOnce(&Collrs, Comm, c_int) -> c_int,
 ) -> c_int {
+    CALLS.fetch_add(1, Relaxed);
     on(comm, |collrs, comm| {
         let op = extremes::operator(collrs, comm, datatype, op as c_int);
         op.map_or_else(|result| result, |op| action(collrs, comm, op))
@@ -158,16 +164,29 @@ unsafe extern "C" fn size(comm: usize, size: *mut c_int) -> c_int {
 /// XLA makes a group of devices by a split of the whole job. The color is the group's first device,
 /// and the key is the caller's place in it. So a group with a place missing is not the one meant,
 /// and its sums would be wrong.
-fn check_groups(comm: usize, own: [c_int; 2]) -> Result<(), String> {
+///
+/// XLA does not pass the group's size, and makes no split for a group that it has already. A process
+/// that skips one in that way brings its next split to the others, and the places may well fit. But it
+/// has made more calls than they have.
+fn check_groups(comm: usize, color: c_int, key: c_int) -> Result<(), String> {
+    let own = [color, key, CALLS.load(Relaxed)];
     let mut ranks = 0;
     // SAFETY: the pointer is valid.
     run(comm, |collrs, comm| unsafe { (collrs.size)(comm, &mut ranks) })?;
     let mut all = vec![own; ranks as usize];
     let (from, to) = (own.as_ptr().cast(), all.as_mut_ptr().cast());
-    // SAFETY: there is room for two integers of each rank.
-    run(comm, |collrs, comm| unsafe { (collrs.all_gather)(from, to, 2, collrs::I32, comm, 0) })?;
+    // SAFETY: there is room for three integers of each rank.
+    run(comm, |collrs, comm| unsafe { (collrs.all_gather)(from, to, 3, collrs::I32, comm, 0) })?;
+    if let Some(rank) = all.iter().position(|it| it[2] != all[0][2]) {
+        return Err(format!(
+            "processes 0 and {rank} ask for new groups of devices at different points, after {} and \
+             {} collectives. Under --jax, a new mesh must not repeat only some groups of an earlier \
+             one, and every process must run the same collectives",
+            all[0][2], all[rank][2]
+        ));
+    }
     all.sort_unstable();
-    let is_whole = |group: &[[c_int; 2]]| group.iter().map(|it| it[1] as usize).eq(0..group.len());
+    let is_whole = |group: &[[c_int; 3]]| group.iter().map(|it| it[1] as usize).eq(0..group.len());
     if all.chunk_by(|a, b| a[0] == b[0]).all(is_whole) {
         return Ok(());
     }
@@ -184,7 +203,7 @@ unsafe extern "C" fn split(comm: usize, color: c_int, key: c_int, child: *mut Co
     // SAFETY: the pointer is valid.
     unsafe {
         *child = 0;
-        or_give_up(check_groups(comm, [color, key]).and_then(|()| {
+        or_give_up(check_groups(comm, color, key).and_then(|()| {
             run(comm, |collrs, comm| (collrs.split)(comm, color, key, child, std::ptr::null()))
         }))
     }
@@ -227,6 +246,7 @@ unsafe extern "C" fn allgather(
     comm: usize,
 ) -> c_int {
     let (width, (count, datatype), mut rank) = (datatype & 0xff, elements(count, datatype), 0);
+    CALLS.fetch_add(1, Relaxed);
     // SAFETY: the buffers are valid.
     on(comm, |collrs, comm| unsafe {
         (collrs.rank)(comm, &mut rank);
@@ -337,6 +357,7 @@ unsafe extern "C" fn sendrecv(
     comm: usize,
     status: usize,
 ) -> c_int {
+    CALLS.fetch_add(1, Relaxed);
     // SAFETY: the buffers are valid.
     unsafe {
         isend(from, sent, sent_type, destination, sent_tag, comm, &mut 0);
