@@ -76,7 +76,8 @@ class Runner:
         if layout is Layout.TWO_CORES:
             cpus = sorted(os.sched_getaffinity(0))[:2]
             launcher = ["taskset", "-c", ",".join(map(str, cpus)), *launcher]
-        hosts = ranks if layout in NETWORKS else 0
+        # Open MPI takes libfabric only on an interface that is not loopback, though it stays local.
+        hosts = ranks if layout in NETWORKS else int(layout is Layout.PINNED_FABRIC)
         command = [str(WITH_HOSTS), str(hosts), *launcher, *timer, *words]
         try:
             done = subprocess.run(

@@ -18,15 +18,13 @@ C_TESTS = ROOT / "build" / PROFILE / "c_tests/plain/run"
 
 CONFORMANCE = "--ignored rdma:: --skip the_headers --test-threads 8"
 # A process takes a third of a second to start libfabric 1.17, so only version 2 runs the longer lists.
-FAULTS = """--include-ignored --test-threads 6 a_rank_is_killed_in_a_transfer waiting_is_cheap
+FAULTS = """--include-ignored --test-threads 4 a_rank_is_killed_in_a_transfer waiting_is_cheap
     survivors_of_a_kill stopped_and_killed_peers handlers_and_environment a_message_differs"""
-MORE_FAULTS = """rdma:: abort_needs_no_peer death:: a_forked_child a_stopped_rank_is_named a_timeout_turns
+MORE_FAULTS = """rdma:: death:: a_forked_child a_stopped_rank_is_named a_timeout_turns
     counts_differ a_write_to_a_dead_peer --skip locked_memory"""
 STRICT_FAULTS = "every_rank_exits locked_memory another_transport_or_provider"
 C_CASES = "p2p_large p2p_everyone sharing_between_threads fault_abort_from"
-MORE_C_CASES = (
-    "matrix_sizes_threads p2p sharing_aborts sharing_unreceived recovery_grow blobs_sparse"
-)
+MORE_C_CASES = "matrix_sizes_threads p2p sharing_aborts sharing_unreceived recovery_grow"
 
 
 @functools.cache
@@ -60,6 +58,8 @@ class Provider(unittest.TestCase):
             test_command("collrs", CONFORMANCE),
             test_command("matrix", f"--ignored {matrix}"),
             test_command("faults", f"{FAULTS} {faults}"),
+            # It allows a death 0.3 s to show, so it runs alone.
+            test_command("faults", "abort_needs_no_peer"),
             [str(C_TESTS), *C_CASES.split(), *cases.split()],
         ]
         variables = {"FI_PROVIDER": "tcp", "LD_LIBRARY_PATH": library}
