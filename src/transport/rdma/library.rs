@@ -14,11 +14,13 @@ const NEWEST_API: u32 = 1 << 16 | 18;
 
 /// What libfabric and its dependencies can be told only through the environment. The user's own
 /// values count first.
-const DEFAULTS: [&CStr; 5] = [
+const DEFAULTS: [&CStr; 6] = [
     // Debian's build would take over six signals as it loads.
     c"IPATH_NO_BACKTRACE=1",
     // Over verbs, every connection would pin receive buffers of its own.
     c"FI_OFI_RXM_USE_SRX=1",
+    // rxm 1.17 loops for ever if a peer dies between two segments of a message.
+    c"FI_OFI_RXM_SAR_LIMIT=0",
     // The cache would keep memory pinned without bound, and patch the C library to watch it.
     c"FI_MR_CACHE_MAX_COUNT=0",
     // Before Linux 5.13, a fork would make efa abort, and take pages away from a card.
