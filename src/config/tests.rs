@@ -30,7 +30,7 @@ fn values_are_read_as_people_type_them() {
 #[test]
 fn an_unreadable_value_is_refused_by_name() {
     for (name, value) in [
-        ("COLLRS_TRANSPORT", "rdma"),
+        ("COLLRS_TRANSPORT", "udp"),
         ("COLLRS_DETERMINISTIC", "maybe"),
         ("COLLRS_CHUNK_SIZE", "99999999999999G"),
         ("COLLRS_STAGING_SIZE", "1K"),
