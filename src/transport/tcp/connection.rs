@@ -30,6 +30,8 @@ pub struct Connection {
     output: Buffer,
     /// The bytes that the kernel has taken.
     pub written: u64,
+    /// Those of them that came before the last orderly close of a rank that had sent any.
+    pub promised: u64,
     /// Whether the kernel has refused bytes since it was last seen to have room.
     is_full: bool,
     /// Since when the peer has been seen not to answer.
@@ -53,6 +55,7 @@ impl Connection {
             ended: None,
             output: Buffer::default(),
             written: 0,
+            promised: 0,
             is_full: false,
             silent_since: None,
         })

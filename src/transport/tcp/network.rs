@@ -48,8 +48,6 @@ struct Shared {
     /// The control plane adds to this under its own locks, so no other is taken while it is held.
     arrivals: Mutex<Vec<Arrival>>,
     is_closing: AtomicBool,
-    /// Whether the last rank to close had failed or aborted. An abort waits for nothing.
-    is_hurried: AtomicBool,
 }
 
 enum Origin {
@@ -77,9 +75,9 @@ impl Drop for PendingDial {
 impl Network {
     pub fn new(name: Name) -> Result<Arc<Self>> {
         let poller = Poller::new().map_err(|error| Error::system("create a poller", error))?;
-        let (common, (peers, arrivals, is_closing, is_hurried)) =
+        let (common, (peers, arrivals, is_closing)) =
             (Arc::new(Common::new(poller)), Default::default());
-        let shared = Arc::new(Shared { name, common, peers, arrivals, is_closing, is_hurried });
+        let shared = Arc::new(Shared { name, common, peers, arrivals, is_closing });
         let worker = Worker {
             shared: shared.clone(),
             greeted: HashMap::new(),
@@ -122,12 +120,11 @@ impl Network {
 
     /// Drops a rank's streams, and whatever still comes for them.
     pub(super) fn close(&self, endpoint: Endpoint, has_failed: bool) {
-        self.shared.is_hurried.store(has_failed, Relaxed);
         self.shared.common.note_closed(endpoint);
         self.shared.peers.lock().retain(|_, peer| {
             let is_held = Arc::strong_count(peer) > 1;
             let mut peer = peer.lock();
-            peer.close(endpoint);
+            peer.close(endpoint, has_failed);
             is_held || !peer.is_unused()
         });
     }
@@ -167,7 +164,7 @@ impl Shared {
             if unsent < least {
                 (least, moved) = (unsent, Instant::now());
             }
-            if unsent == 0 || moved.elapsed() > STALL_LIMIT || self.is_hurried.load(Relaxed) {
+            if unsent == 0 || moved.elapsed() > STALL_LIMIT {
                 return;
             }
             std::thread::sleep(Duration::from_millis(2));

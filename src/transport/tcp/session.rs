@@ -128,6 +128,13 @@ impl Session {
         self.paths.iter().flatten().map(|path| &path.connection)
     }
 
+    /// Has an exit wait for all that has been written so far.
+    pub fn promise_written(&mut self) {
+        for path in self.paths.iter_mut().flatten() {
+            path.connection.promised = path.connection.written;
+        }
+    }
+
     pub fn is_ready(&self) -> bool {
         self.broken.is_none() && self.paths[NOTICES].is_some() && self.paths[PRIMARY].is_some()
     }

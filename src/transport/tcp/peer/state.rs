@@ -87,7 +87,8 @@ impl Peer {
         self.ended > 0
     }
 
-    /// Gives the bytes that the kernel has yet to send.
+    /// Gives the bytes that the kernel has yet to send, less those at the end that only aborted or
+    /// failed ranks wrote. An abort waits for nothing of its own.
     pub fn prepare_to_exit(&mut self) -> u64 {
         // The kernel would reset a connection that has unread data.
         for place in 0..MOST_CONNECTIONS {
@@ -95,7 +96,12 @@ impl Peer {
         }
         self.session.iter().flat_map(Session::connections).for_each(|it| it.restore_defaults());
         let open = self.session.iter().filter(|session| session.broken.is_none());
-        open.flat_map(Session::connections).map(|it| socket::unsent(&it.socket)).sum()
+        let is_in_use = self.streams.values().any(|stream| stream.sending.spent > 0);
+        let unsent = open.flat_map(Session::connections).map(|it| {
+            let abandoned = if is_in_use { 0 } else { it.written - it.promised };
+            socket::unsent(&it.socket).saturating_sub(abandoned)
+        });
+        unsent.sum()
     }
 
     /// The stream of a rank that is calling, and so is awake.
@@ -148,7 +154,7 @@ impl Peer {
     }
 
     /// Drops a rank's streams, and tells the peer how long they were.
-    pub fn close(&mut self, own: Endpoint) {
+    pub fn close(&mut self, own: Endpoint, has_failed: bool) {
         let [first, last] =
             [0, u8::MAX].map(|lane| StreamId { own, other: u16::from_le_bytes([lane; 2]), lane });
         let ids: Vec<_> = self.streams.range(first..=last).map(|(id, _)| *id).collect();
@@ -165,6 +171,9 @@ impl Peer {
                     Prefix { sequence: stream.sending.sequence, ..Prefix::notice(id, kind) },
                     &[],
                 );
+                if !has_failed {
+                    session.promise_written();
+                }
             }
             // The rest of a chunk that it was sending stands in the way of other streams.
             if let Some((place, ..)) = stream.sending.unflushed {
