@@ -2,7 +2,7 @@
 //! communicator is made, every two seconds while anything changes, and at its drop or abort, or
 //! else when the process exits.
 
-use super::unfinished::Sightings;
+use super::unfinished::{Sightings, stands_by};
 use crate::config::{STATS, Settings, TRACE, Variable};
 use crate::control::RankState;
 use crate::engine::Executor;
@@ -19,6 +19,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 /// A call that does not wait is first seen at one turn and shown at the next, so within 5 s.
 const PERIOD: Duration = Duration::from_secs(2);
+/// After a failed write, the pause doubles up to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(64);
 
 /// A forked child starts with no files.
 static WRITER: PerProcess<Writer> = PerProcess::new();
@@ -48,9 +50,16 @@ struct Files {
 
 struct Outputs {
     sightings: Sightings,
-    /// With the changes of the counters and the calls that it shows.
-    statistics: Option<Output<(u64, Vec<Unfinished>)>>,
+    /// With the changes of the counters, those by work alone, and the calls that it shows.
+    statistics: Option<Output<(u64, u64, Vec<Unfinished>)>>,
     timeline: Option<Output<Shown>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Statistics,
+    Timeline,
+    Both,
 }
 
 /// What a timeline's file shows.
@@ -67,6 +76,8 @@ struct Output<T> {
     file: WholeFile,
     shown: Option<T>,
     has_warned: bool,
+    /// When the last write failed, and the pause until the next.
+    failed: Option<(Instant, Duration)>,
 }
 
 /// Writes one communicator's files for the last time when it is dropped, if it has not.
@@ -87,12 +98,16 @@ impl<T> Output<T> {
     ) -> Result<Option<Self>> {
         let Some(pattern) = pattern else { return Ok(None) };
         let file = WholeFile::new(Destination::new(variable, pattern, default, origin)?);
-        Ok(Some(Self { variable, file, shown: None, has_warned: false }))
+        Ok(Some(Self { variable, file, shown: None, has_warned: false, failed: None }))
     }
 
     /// What is written to a stream cannot be taken back.
     fn is_rewritable(&self) -> bool {
         !self.file.destination.is_stream()
+    }
+
+    fn is_due(&self) -> bool {
+        self.is_rewritable() && self.failed.is_none_or(|(at, pause)| at.elapsed() >= pause)
     }
 
     /// A file that cannot be written is no reason to fail a job that does its work.
@@ -104,6 +119,8 @@ impl<T> Output<T> {
             let path = self.file.destination.path().display();
             emit!(Warn, "cannot write {path} ({}): {error}", self.variable.name);
         }
+        let pause = self.failed.map_or(PERIOD, |(_, pause)| LONGEST_PAUSE.min(2 * pause));
+        self.failed = saved.is_err().then(|| (Instant::now(), pause));
         self.shown = saved.ok();
     }
 }
@@ -132,7 +149,7 @@ impl Recorder {
             Mutex::new(Some(Outputs { sightings: Sightings::default(), statistics, timeline }));
         let files =
             Arc::new(Files { counters: executor.counters().clone(), rank, origin, outputs });
-        files.write(false);
+        files.write(Part::Both, false);
         os::at_exit(write_all);
         let mut due = WRITER.get().due.lock();
         due.files.push(files.clone());
@@ -147,7 +164,7 @@ impl Recorder {
 
     /// Writes the files for the last time.
     pub fn write(&self) {
-        self.0.write(true);
+        self.0.write(Part::Both, true);
     }
 }
 
@@ -168,52 +185,73 @@ impl Drop for Recorder {
     }
 }
 
-fn write_each(files: Vec<Arc<Files>>, is_last: bool) {
-    // No panic may cross into libc, or keep the other files from being written.
-    files
-        .into_iter()
-        .for_each(|files| drop(catch_unwind(AssertUnwindSafe(|| files.write(is_last)))));
+/// No panic may cross into libc, or keep the other files from being written.
+fn write_safely(files: &Files, part: Part, is_last: bool) {
+    drop(catch_unwind(AssertUnwindSafe(|| files.write(part, is_last))));
 }
 
 fn keep_writing(generation: u64) {
-    let (writer, mut next) = (WRITER.get(), Instant::now() + PERIOD);
+    let (writer, mut next, mut turn) = (WRITER.get(), Instant::now() + PERIOD, 0);
     let mut due = writer.due.lock();
     loop {
         writer.changed.wait_while_until(&mut due, |due| due.generation == generation, next);
         if due.generation != generation {
             return;
         }
-        let (files, start) = (due.files.clone(), Instant::now());
-        MutexGuard::unlocked(&mut due, || write_each(files, false));
-        // On a slow file system, it writes for at most half of the time.
-        next = start + PERIOD.max(2 * start.elapsed());
+        let (files, start, next, turn) = (due.files.clone(), Instant::now(), &mut next, &mut turn);
+        MutexGuard::unlocked(&mut due, move || {
+            files.iter().for_each(|files| write_safely(files, Part::Statistics, false));
+            // On a slow file system, it writes for about half of the time. Timelines are far larger,
+            // so they take turns in what the statistics leave of that.
+            *next = start + PERIOD.max(2 * start.elapsed());
+            for _ in 0..files.len() {
+                *turn = (*turn + 1) % files.len();
+                write_safely(&files[*turn], Part::Timeline, false);
+                if start.elapsed() >= PERIOD / 2 {
+                    break;
+                }
+            }
+        });
     }
 }
 
 extern "C" fn write_all() {
     let files = WRITER.get().due.lock().files.clone();
-    write_each(files, true);
+    files.iter().for_each(|files| write_safely(files, Part::Both, true));
+}
+
+fn are_the_same(old: &[Unfinished], new: &[Unfinished]) -> bool {
+    old.iter().map(Unfinished::key).eq(new.iter().map(Unfinished::key))
 }
 
 impl Files {
     /// Unless it `is_last`, only what has changed is written.
-    fn write(&self, is_last: bool) {
+    fn write(&self, part: Part, is_last: bool) {
         let (mut guard, Self { counters, origin, .. }) = (self.outputs.lock(), self);
         let Some(Outputs { sightings, statistics, timeline }) = guard.as_mut() else { return };
         let now = Instant::now();
         let (calls, go_on) = sightings.look(&self.rank, counters, now);
-        if let Some(output) = statistics.as_mut().filter(|it| is_last || it.is_rewritable()) {
-            let shown = (counters.changes(), calls.clone());
-            if is_last || output.shown.as_ref() != Some(&shown) {
+        // The times of a request that stands by grow for ever, and are no reason to write.
+        let is_idle = stands_by(&self.rank);
+        if part != Part::Timeline
+            && let Some(output) = statistics.as_mut().filter(|it| is_last || it.is_due())
+        {
+            let shown = (counters.changes(), counters.changes_by_work(), calls.clone());
+            let is_shown = output.shown.as_ref().is_some_and(|old| match is_idle {
+                true => old.1 == shown.1 && are_the_same(&old.2, &calls),
+                false => *old == shown,
+            });
+            if is_last || !is_shown {
                 let text = counters.snapshot().to_file(Some(origin), &calls);
                 output.save(|file| {
                     file.write(&mut |out| out.write_all(text.as_bytes())).map(|()| shown)
                 });
             }
         }
-        if let Some(output) = timeline.as_mut().filter(|it| is_last || it.is_rewritable())
-            && (is_last || !self.patch_timeline(output, &calls, go_on.then_some(now)))
-            && let Some(timeline) = counters.with_timeline(Clone::clone)
+        if part != Part::Statistics
+            && let Some(output) = timeline.as_mut().filter(|it| is_last || it.is_due())
+            && (is_last || !self.patch_timeline(output, &calls, (go_on && !is_idle).then_some(now)))
+            && let Some(timeline) = counters.timeline()
         {
             let (changes, times) = (timeline.changes(), timeline.growing_times(&calls, now));
             let mut offsets = Vec::new();
@@ -228,7 +266,7 @@ impl Files {
     }
 
     /// While a rank waits, only a few times of its timeline change, and those are written in place.
-    /// False if that does not do. There is no `now` once its calls have failed.
+    /// False if that does not do. There is no `now` if its times are to stay as they are.
     fn patch_timeline(
         &self,
         output: &mut Output<Shown>,
@@ -236,8 +274,7 @@ impl Files {
         now: Option<Instant>,
     ) -> bool {
         let Some(shown) = output.shown.as_mut() else { return false };
-        let are_the_same =
-            shown.calls.iter().map(Unfinished::key).eq(calls.iter().map(Unfinished::key));
+        let are_the_same = are_the_same(&shown.calls, calls);
         let times = self.counters.with_timeline(|timeline| {
             let times = || now.map(|now| timeline.growing_times(calls, now));
             (are_the_same && timeline.changes() == shown.changes).then(times)

@@ -5,7 +5,7 @@
 
 use crate::control::RankState;
 use crate::stats::{Counters, Unfinished};
-use crate::wire::status::{Awaited, Transfer};
+use crate::wire::status::{Awaited, Transfer, Waiter};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -21,6 +21,15 @@ pub(super) struct Sightings {
     collective: Option<(u64, Instant)>,
     /// The same for messages, with how many calls had finished. Another may be just like an earlier.
     messages: (u64, BTreeMap<Transfer, Instant>),
+}
+
+/// Whether all that the rank has unfinished is requests for messages which it pays no heed to.
+pub(super) fn stands_by(rank: &RankState) -> bool {
+    let notes = rank.activity.notes();
+    let is_unheeded = notes.wait.as_ref().is_some_and(|note| {
+        note.lasts && note.waiter == Waiter::Nobody && matches!(note.on, Awaited::Messages(_))
+    });
+    is_unheeded && notes.agreement.is_none()
 }
 
 impl Sightings {

@@ -48,8 +48,10 @@ pub enum Role {
 #[inline(never)]
 pub fn drive(engine: &mut Engine, role: Role, done: impl Fn(&Engine) -> bool) {
     let mut polls = 0;
-    while !done(engine) && !is_due(role) {
-        if engine.poll() {
+    while !done(engine) {
+        if is_due(role) {
+            return;
+        } else if engine.poll() {
             polls = 0;
         } else if polls < engine.endpoints.spins {
             polls += 1;
@@ -61,6 +63,8 @@ pub fn drive(engine: &mut Engine, role: Role, done: impl Fn(&Engine) -> bool) {
             return;
         }
     }
+    // A helper that left may have noted a wait for this work.
+    engine.end_wait();
 }
 
 #[inline]

@@ -107,11 +107,13 @@ impl Order {
         self.entries.is_empty()
     }
 
-    /// Of the first and the last `most` batches, the numbers of those that a thread waits for.
-    pub fn awaited(&self, most: usize) -> Vec<u64> {
+    /// Of the first and the last `most` batches, the numbers of those that a thread waits for or
+    /// tests, with the thread if it waits.
+    pub fn awaited(&self, most: usize) -> Vec<(u64, Option<u64>)> {
         let last = self.entries.iter().skip(most.max(self.entries.len().saturating_sub(most)));
         let entries = self.entries.iter().take(most).chain(last);
-        entries.filter(|(_, it)| it.completion.is_awaited()).map(|(number, _)| *number).collect()
+        let awaited = entries.filter(|(_, it)| it.completion.is_awaited());
+        awaited.map(|(number, it)| (*number, it.completion.sleeper())).collect()
     }
 
     pub fn add(&mut self, Batch { works, completion }: Batch, ranks: usize) {

@@ -1,6 +1,6 @@
 //! How the end of work is made known.
 
-use super::sync::{Condvar, Mutex, MutexGuard, spawn};
+use super::sync::{Condvar, Mutex, MutexGuard, spawn, this_thread};
 use crate::error::{Error, Result};
 use crate::os::fork::PerProcess;
 use std::collections::VecDeque;
@@ -27,6 +27,8 @@ struct State {
     /// The threads that sleep until the end, and for how many more looks a test counts as a wait.
     sleepers: u32,
     tested: u8,
+    /// The last thread that went to sleep.
+    sleeper: u64,
 }
 
 /// The end of a group that was started without waiting.
@@ -47,7 +49,8 @@ impl Completion {
     }
 
     fn with_parts(parts: usize) -> Self {
-        let state = State { parts, error: None, callbacks: Vec::new(), sleepers: 0, tested: 0 };
+        let state =
+            State { parts, error: None, callbacks: Vec::new(), sleepers: 0, tested: 0, sleeper: 0 };
         Self { state: Mutex::new(state), finished: Condvar::default() }
     }
 
@@ -78,7 +81,7 @@ impl Completion {
             state.tested = 3;
             return (state.parts == 0).then(|| state.result());
         }
-        state.sleepers += 1;
+        (state.sleepers, state.sleeper) = (state.sleepers + 1, this_thread());
         match limit.and_then(deadline) {
             Some(deadline) => self.finished.wait_while_until(&mut state, unfinished, deadline),
             None => self.finished.wait_while(&mut state, unfinished),
@@ -93,6 +96,12 @@ impl Completion {
         let was_tested = state.tested > 0;
         state.tested = state.tested.saturating_sub(1);
         was_tested || state.sleepers > 0
+    }
+
+    /// A thread that sleeps until the end.
+    pub(super) fn sleeper(&self) -> Option<u64> {
+        let state = self.state.lock();
+        (state.sleepers > 0).then_some(state.sleeper)
     }
 
     /// Runs `callback` at the end. Callbacks run one at a time on a thread of their own, which

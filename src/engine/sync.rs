@@ -1,5 +1,6 @@
 //! The primitives under the queue. The loom models compile its files over their own.
 
+pub use crate::os::process::this_thread;
 pub use crate::os::sync::{Condvar, Mutex, MutexGuard};
 pub use std::sync::atomic::AtomicUsize;
 pub use std::thread::JoinHandle;
@@ -10,11 +11,4 @@ pub fn spawn(
     body: impl FnOnce() + Send + 'static,
 ) -> crate::error::Result<JoinHandle<()>> {
     crate::os::spawn(name, || crate::float_mode::in_default(body))
-}
-
-/// A number that is not zero, and that no other living thread has.
-#[inline]
-pub fn this_thread() -> u64 {
-    // SAFETY: the call has no requirements.
-    unsafe { libc::pthread_self() as u64 }
 }

@@ -33,6 +33,8 @@ struct Books {
     on: bool,
     /// Counts the changes of the sums.
     changes: u64,
+    /// Those of them that only added to a wait.
+    waits: u64,
     sums: Sums,
     series: Vec<Counted>,
     /// For work that has no series.
@@ -75,6 +77,7 @@ impl Counters {
         let books = Books {
             on: true,
             changes: 0,
+            waits: 0,
             sums: Sums::new(transports),
             series: Vec::new(),
             spare: Entry::new(Routine::SendRecv),
@@ -175,6 +178,7 @@ impl Counters {
         let mut books = self.books.lock();
         if books.on {
             books.sums.wait(peers, before, more);
+            books.waits += 1;
             books.changes += 1;
         }
         if let Some(timeline) = books.timeline() {
@@ -230,6 +234,24 @@ impl Counters {
     /// A number that differs once a snapshot would.
     pub fn changes(&self) -> u64 {
         self.settled(false).changes
+    }
+
+    /// The same, but waiting does not change it.
+    pub fn changes_by_work(&self) -> u64 {
+        let books = self.settled(false);
+        books.changes - books.waits
+    }
+
+    /// A copy, made in pieces so that no call waits long for the lock.
+    pub fn timeline(&self) -> Option<Timeline> {
+        const PIECE: usize = 512;
+        const MOST_PIECES: usize = 1024;
+        let mut copy = self.with_timeline(Timeline::without_events)?;
+        copy.reserve(self.with_timeline(Timeline::length)?);
+        // If calls add events faster than they are copied, the last piece takes all the rest.
+        let mut pieces = std::iter::repeat_n(PIECE, MOST_PIECES).chain([usize::MAX]);
+        pieces.find(|most| self.with_timeline(|it| it.copy_to(&mut copy, *most)) == Some(true));
+        Some(copy)
     }
 
     /// Calls wait for `look`.

@@ -75,6 +75,29 @@ impl Timeline {
         Self { origin, epoch, events: VecDeque::new(), dropped: 0, changes: 0, running: None }
     }
 
+    pub(super) fn without_events(&self) -> Self {
+        Self { events: VecDeque::new(), ..*self }
+    }
+
+    pub(super) fn length(&self) -> usize {
+        self.events.len()
+    }
+
+    pub(super) fn reserve(&mut self, events: usize) {
+        self.events.reserve(events.next_power_of_two());
+    }
+
+    /// Gives `copy` at most `most` more events. True once it has all of them.
+    pub(super) fn copy_to(&self, copy: &mut Self, most: usize) -> bool {
+        // The last may have grown.
+        copy.events.pop_back();
+        let dropped = (self.dropped - copy.dropped).min(copy.events.len() as u64);
+        copy.events.drain(..dropped as usize);
+        copy.events.extend(self.events.range(copy.events.len()..).take(most));
+        (copy.dropped, copy.changes, copy.running) = (self.dropped, self.changes, self.running);
+        copy.events.len() == self.events.len()
+    }
+
     /// Adds an event that ends now.
     fn push(&mut self, start: Instant, what: What) {
         if self.events.len() == MOST_EVENTS {
@@ -319,4 +342,19 @@ impl fmt::Display for Micros {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}.{:03}", self.0 / 1000, self.0 % 1000)
     }
+}
+
+#[test]
+fn a_copy_in_pieces_is_exact_while_events_come_and_go() {
+    let (mut timeline, now, mut next) = (Timeline::new(), Instant::now(), 0..);
+    let mut add = |timeline: &mut Timeline, count: usize| {
+        next.by_ref().take(count).for_each(|bytes| timeline.message(now, None, false, bytes));
+    };
+    add(&mut timeline, MOST_EVENTS - 1000);
+    let (mut copy, mut bursts) = (timeline.without_events(), [10, 5000, 0, 70_000].into_iter());
+    while !timeline.copy_to(&mut copy, 3000) {
+        add(&mut timeline, bursts.next().unwrap_or(700));
+    }
+    assert!(copy.dropped == timeline.dropped && copy.dropped > 70_000);
+    assert!(copy.events.iter().map(|it| it.what).eq(timeline.events.iter().map(|it| it.what)));
 }

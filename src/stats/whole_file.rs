@@ -97,7 +97,13 @@ impl WholeFile {
         }
         let folder = self.destination.path().parent().unwrap_or(Path::new("/")).to_owned();
         fs::create_dir_all(&folder)?;
-        self.write_in(&folder, false, contents).or_else(|_| self.write_in(&folder, true, contents))
+        self.write_in(&folder, false, contents).or_else(|error| match error.kind() {
+            // A hidden draft would find no more room.
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+                Err(error)
+            }
+            _ => self.write_in(&folder, true, contents),
+        })
     }
 
     fn write_in(&mut self, folder: &Path, is_hidden: bool, contents: Contents) -> io::Result<()> {

@@ -9,9 +9,20 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 /// The flag of a socket that listens.
 const ACCEPTS: &str = "00010000";
+
+/// The search for the holders of sockets ends after this long.
+const SEARCH_LIMIT: Duration = Duration::from_millis(400);
+
+#[derive(Clone)]
+pub struct Listener {
+    pub inode: u64,
+    pub name: Name,
+}
 
 /// The listeners in the network namespace of a process or of `thread-self`, by their inodes.
 pub fn listeners(of: &str) -> io::Result<BTreeMap<u64, Name>> {
@@ -49,6 +60,31 @@ fn sockets(pid: u32) -> io::Result<Vec<u64>> {
         target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
     };
     Ok(fs::read_dir(format!("/proc/{pid}/fd"))?.flatten().filter_map(inode).collect())
+}
+
+/// A process's effective user.
+pub fn owner(pid: u32) -> Option<u32> {
+    let status = file::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    file::field(&status, "Uid")?.split_whitespace().nth(1)?.parse().ok()
+}
+
+/// The processes that hold sockets, by inode, as far as this user may see. That takes a long search,
+/// which is made only for a listener that takes no connection.
+#[derive(Default)]
+pub struct Holders(OnceLock<BTreeMap<u64, u32>>);
+
+impl Holders {
+    /// The process and its user.
+    pub fn of(&self, listener: &Listener) -> Option<(u32, u32)> {
+        let search = || {
+            let (start, entries) = (Instant::now(), fs::read_dir("/proc").into_iter().flatten());
+            let pids = entries.flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
+            let held = |pid| sockets(pid).into_iter().flatten().map(move |inode| (inode, pid));
+            pids.take_while(|_| start.elapsed() < SEARCH_LIMIT).flat_map(held).collect()
+        };
+        let pid = *self.0.get_or_init(search).get(&listener.inode)?;
+        Some((pid, owner(pid)?))
+    }
 }
 
 /// What a PID stands for.

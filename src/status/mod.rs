@@ -5,8 +5,10 @@
 
 mod ask;
 mod find;
+mod user;
 
-pub use crate::control::protocol::status::{Job, Liveness, STUCK_AFTER, State, Verdict};
+pub use crate::control::protocol::status::{Job, LONG_WAIT, Liveness, STUCK_AFTER, State, Verdict};
 pub use crate::stats::{printable, table};
 pub use crate::wire::status::Counts;
-pub use ask::{Found, Unanswered, ask};
+pub use ask::{Found, ask};
+pub use user::Unanswered;

@@ -53,6 +53,8 @@ pub enum Record {
     Absentee(Absentee),
     /// What is known of a process that has not answered.
     Sign(Name, Sign),
+    /// This process has left records out, as there were too many.
+    Omitted(Name),
 }
 
 impl Record {
@@ -61,7 +63,7 @@ impl Record {
         match self {
             Self::Rank(sample) => sample.process.name,
             Self::Absentee(absentee) => absentee.process.name,
-            Self::Sign(name, _) => *name,
+            Self::Sign(name, _) | Self::Omitted(name) => *name,
         }
     }
 }
@@ -160,9 +162,26 @@ pub enum Sign {
 pub struct Waiting {
     /// How long nothing has moved.
     pub waited: Duration,
-    /// False for a request that no thread waits for or tests.
-    pub is_blocked: bool,
+    pub waiter: Waiter,
     pub on: Awaited,
+}
+
+impl Waiting {
+    pub fn only_receives(&self) -> bool {
+        matches!(&self.on, Awaited::Messages(all) if all.iter().all(|it| !it.is_send))
+    }
+}
+
+/// What in the program is held up by a wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Waiter {
+    /// It is a request that no thread waits for or tests.
+    Nobody,
+    /// A thread tests it, and may do other work in between.
+    Tester,
+    /// The thread that made the communicator, or the first of its ancestors.
+    MainThread,
+    OtherThread,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

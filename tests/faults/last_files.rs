@@ -106,3 +106,45 @@ fn files_are_whole_at_every_moment_and_an_idle_rank_writes_none() {
         (versions() == before).then_some(()).ok_or("a file was written again".into())
     });
 }
+
+#[test]
+fn a_busy_rank_has_whole_files_that_lack_at_most_five_seconds_at_a_kill() {
+    let (folder, job) = start("busy", Layout::Shm, 2);
+    let count = || files(&folder, 0)[0]["statistics"]["barrier-calls"]["count"].as_u64().unwrap();
+    let (began, mut made) = (Instant::now(), Vec::new());
+    while began.elapsed().as_secs() < 8 {
+        job.succeed(Op::BARRIER, perform);
+        made.push(Instant::now());
+        (0..3).for_each(|_| assert!(count() <= made.len() as u64));
+        sleep(0.02);
+    }
+    let due = made.iter().filter(|at| at.elapsed().as_secs() >= 5).count();
+    job[0].kill();
+    let [_, trace] = files(&folder, 0);
+    let slices = trace["traceEvents"].as_array().unwrap().iter();
+    let traced = slices.filter(|event| event["name"] == "barrier").count();
+    assert!(due > 0 && count() >= due as u64 && traced >= due, "{due} {} {traced}", count());
+}
+
+#[test]
+fn a_receive_that_stands_by_is_written_once() {
+    let (folder, job) = start("standing", Layout::Shm, 2);
+    let _pending = job[0].start((), |()| {
+        let (comm, mut buffer) = (comm(), [0_u8]);
+        collrs::scope(|scope| {
+            let request = scope.start(&comm, Call::recv_tagged(&mut buffer, 1, 7))?;
+            sleep(600.0);
+            request.wait()
+        })
+    });
+    eventually(|| {
+        let [stats, trace] = files(&folder, 0);
+        let is_shown = stats["unfinished"][0]["call"] == "recv" && unfinished(&trace).is_some();
+        is_shown.then_some(()).ok_or(stats.to_string())
+    });
+    eventually(|| {
+        let before = files(&folder, 0);
+        sleep(4.5);
+        (files(&folder, 0) == before).then_some(()).ok_or("a file was written again".into())
+    });
+}

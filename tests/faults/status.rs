@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 use std::time::Instant;
 
+mod threads;
+mod users;
+
 const COLLRS: &str = env!("CARGO_BIN_EXE_collrs");
 const STUCK: i32 = 3;
 const NO_JOB: i32 = 4;
@@ -20,11 +23,12 @@ fn run(host: &Host, command: &str, words: &str) -> (i32, String) {
     (code.parse().unwrap(), format!("{text}\n"))
 }
 
-/// Asks until the answer has this exit status and all of `parts`.
+/// Asks until the answer has this exit status and all of `parts`. One second counts as stuck.
 #[track_caller]
 fn shows(host: &Host, words: &str, status: i32, parts: &[&str]) -> String {
+    let words = format!("{words} --stuck-after 1");
     eventually(|| {
-        let (code, text) = promptly(|| run(host, COLLRS, words));
+        let (code, text) = promptly(|| run(host, COLLRS, &words));
         let is_right = code == status && parts.iter().all(|part| text.contains(part));
         is_right
             .then(|| text.clone())
@@ -101,7 +105,12 @@ fn a_late_rank_is_named_by_the_command_and_by_the_warning() {
             states(&report),
             ["waiting", "waiting", "waiting", "waiting", "running", "waiting"]
         );
-        shows(&host, "--stuck-after 600", 0, &["healthy"]);
+        let (code, text) = run(&host, COLLRS, "--stuck-after 600");
+        assert!(
+            code == 0 && text.starts_with("waiting for ") && text.contains("\nhealthy"),
+            "{text}"
+        );
+        assert_eq!(text.lines().nth(1), Some(&cause[..]));
         pending.push(job[4].start(Op::SMALL, perform));
         assert_eq!(wait_all(pending), vec![Ok(()); 6]);
         assert_eq!(run(&host, COLLRS, "").0, 0);
@@ -181,7 +190,7 @@ fn stopped_dead_and_recovered_ranks_on_one_host() {
     }
     on_each_layout(|layout| {
         let host = Host::new("a");
-        let job = start_on(&host, layout, 4, &[]);
+        let job = start_on(&host, layout, 4, &[("COLLRS_WARN_INTERVAL", "3")]);
         job.succeed(Op::BARRIER, perform);
         job[0].stop();
         let asked = job[0].pid().to_string();
@@ -216,6 +225,7 @@ fn stopped_dead_and_recovered_ranks_on_one_host() {
         let mut pending = job.start_without(&[1, 3], (), recover);
         let late = format!("2 of 4 ranks wait for {}, which is running outside", job.describe(1));
         shows(&host, "", STUCK, &[" s in recover on \"world\"", &late]);
+        job[0].await_log(&["WARN: stuck for ", " s in recover on \"world\""]);
         pending.push(job[1].start((), recover));
         assert_eq!(wait_all(pending), vec![Ok(()); 3]);
         assert_eq!(states(&job_in(&host, "healthy")), ["running"; 3]);
@@ -304,6 +314,24 @@ fn a_healthy_job_shows_its_rates_and_its_straggler() {
 }
 
 #[test]
+fn a_busy_job_is_healthy_each_time_and_so_is_one_with_long_steps() {
+    if !is_root() {
+        return;
+    }
+    in_parallel([0.002, 3.0], |step| {
+        let host = Host::new("a");
+        let job = start_on(&host, Layout::Mixed, 3, &[]);
+        for rank in 0..3 {
+            let _ = job[rank].start(if rank == 1 { step } else { 0.0 }, step_with_pause);
+        }
+        for _ in 0..5 {
+            let (code, text) = promptly(|| run(&host, COLLRS, ""));
+            assert!(code == 0 && text.contains("healthy: "), "{text}");
+        }
+    });
+}
+
+#[test]
 fn a_request_counts_only_while_a_thread_waits_for_it() {
     if !is_root() {
         return;
@@ -381,8 +409,13 @@ fn jobs_are_listed_and_each_is_only_for_its_user_and_root() {
 
     // Another user may be unable to reach the binary's folder.
     host.sh(&format!("touch /run/collrs; mount --bind {COLLRS} /run/collrs"));
-    let run_as =
-        |uid: u32, words: &str| run(&host, &format!("setpriv --reuid {uid} /run/collrs"), words);
+    let run_as = |uid: u32, words: &str| {
+        run(
+            &host,
+            &format!("setpriv --reuid {uid} /run/collrs"),
+            &format!("{words} --stuck-after 1"),
+        )
+    };
     let (code, text) = run_as(4242, "");
     assert!(code == STUCK && text.contains(": 3 ranks") && !text.contains(": 2 ranks"), "{text}");
     assert_eq!(run_as(4242, &theirs[1].pid().to_string()).0, STUCK);
@@ -489,7 +522,7 @@ fn the_answer_for_256_ranks_on_four_hosts_takes_under_two_seconds() {
     job.succeed((), make_grid);
     let timed = |status: i32, part: &str| {
         shows(&lan.hosts[1], "", status, &[part]);
-        let (start, (code, text)) = (Instant::now(), run(&lan.hosts[1], COLLRS, ""));
+        let (start, (code, text)) = (Instant::now(), run(&lan.hosts[1], COLLRS, "--stuck-after 1"));
         println!("{:.2?}:\n{text}", start.elapsed());
         assert!(code == status && text.contains(part) && start.elapsed().as_secs() < 2);
     };

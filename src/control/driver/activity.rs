@@ -4,9 +4,10 @@
 //! ten times a second.
 
 use crate::control::protocol::status::Activity;
+use crate::os::process::this_thread;
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::stats::Counters;
-use crate::wire::status::{Awaited, Counts, Transfer, Waiting};
+use crate::wire::status::{Awaited, Counts, Transfer, Waiter, Waiting};
 use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -28,7 +29,7 @@ pub struct WaitNote {
     pub counted: u64,
     /// False once something has moved.
     pub lasts: bool,
-    pub is_blocked: bool,
+    pub waiter: Waiter,
     pub on: Awaited,
     /// All unfinished sends and receives, with their start if a timeline is kept.
     pub messages: Vec<(Transfer, Option<Instant>)>,
@@ -46,6 +47,7 @@ struct About {
     name: String,
     counters: Arc<Counters>,
     owner: u32,
+    main_thread: u64,
     started: Instant,
 }
 
@@ -58,8 +60,9 @@ pub struct ActivityLog {
 impl ActivityLog {
     /// The rank can make calls from now on. It belongs to the thread that its `parent` does.
     pub fn open(&self, name: &str, counters: &Arc<Counters>, rank: usize, parent: Option<&Self>) {
-        let inherited = parent.and_then(|parent| parent.about.get()).map(|about| about.owner);
-        let owner = inherited.unwrap_or_else(|| {
+        let parent = parent.and_then(|parent| parent.about.get());
+        let main_thread = parent.map_or_else(this_thread, |about| about.main_thread);
+        let owner = parent.map(|about| about.owner).unwrap_or_else(|| {
             let first = |owner: &Cell<Option<u32>>| {
                 owner.set(owner.get().or(Some(rank as u32)));
                 owner.get()
@@ -67,7 +70,12 @@ impl ActivityLog {
             OWNER.try_with(first).ok().flatten().unwrap_or(rank as u32)
         });
         let (name, counters) = (name.into(), counters.clone());
-        let _ = self.about.set(About { name, counters, owner, started: Instant::now() });
+        let _ =
+            self.about.set(About { name, counters, owner, main_thread, started: Instant::now() });
+    }
+
+    pub fn is_main_thread(&self, thread: u64) -> bool {
+        self.about.get().is_some_and(|about| about.main_thread == thread)
     }
 
     /// The control thread takes this lock under its own, so no call of the control plane may hold it.
@@ -84,7 +92,7 @@ impl ActivityLog {
     }
 
     pub(super) fn read(&self, now: Instant) -> Option<Activity> {
-        let About { name, counters, owner, started } = self.about.get()?;
+        let About { name, counters, owner, started, .. } = self.about.get()?;
         let ([calls, bytes_sent, mut waited], mut waited_for) = counters.summary();
         let notes = self.notes();
         let note = notes.wait.as_ref().filter(|it| it.lasts && now < it.noted + NOTE_LIFE);
@@ -104,14 +112,11 @@ impl ActivityLog {
         }
         let in_agreement = notes.agreement.map(|(name, since)| Waiting {
             waited: now - since,
-            is_blocked: true,
+            waiter: Waiter::MainThread,
             on: Awaited::Agreement(name.into(), Vec::new()),
         });
-        let in_engine = note.map(|it| Waiting {
-            waited: now - it.since,
-            is_blocked: it.is_blocked,
-            on: it.on.clone(),
-        });
+        let in_engine =
+            note.map(|it| Waiting { waited: now - it.since, waiter: it.waiter, on: it.on.clone() });
         Some(Activity {
             name: name.clone(),
             owner: *owner,

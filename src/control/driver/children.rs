@@ -1,6 +1,6 @@
 //! The calls that make a communicator from another. A parent of one rank has no peers to agree with.
 
-use super::environment::{Deadline, run};
+use super::environment::{Deadline, run_in_job};
 use super::membership::{Membership, solitary};
 use crate::control::protocol::calls::{self, Survivors};
 use crate::error::Result;
@@ -21,7 +21,7 @@ pub fn derive(
     deadline: &Deadline,
 ) -> Result<Membership> {
     let Some(id) = parent.id() else { return solitary() };
-    let derive = || run(calls::derive(deadline, id, &narrow(ranks), number, call));
+    let derive = || run_in_job(calls::derive(deadline, id, &narrow(ranks), number, call));
     parent.activity.during("a new communicator", derive)
 }
 
@@ -31,7 +31,7 @@ fn succeed<T>(
     name: &'static str,
     call: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let made = parent.activity.during(name, || run(call));
+    let made = parent.activity.during(name, || run_in_job(call));
     made.inspect(|_| parent.activity.notes().has_successor = true)
 }
 

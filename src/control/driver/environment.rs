@@ -17,6 +17,7 @@ use crate::transport::shm::{Offer, Reservation, Segment};
 use crate::transport::{self, Joining, Prepared};
 use crate::tuning;
 use crate::wire::{self, Address, Attachment, Gpu, Label, Member, Name};
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -29,6 +30,27 @@ pub fn run<T>(call: impl Future<Output = T>) -> T {
         Poll::Ready(result) => result,
         Poll::Pending => unreachable!("a wait of a real process blocks"),
     }
+}
+
+/// Where a call stands with the job's verdict, which follows each of its warnings.
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Needless,
+    Wanted,
+    Coming,
+}
+
+thread_local! {
+    /// `None` in an init, whose ranks may not have found each other yet.
+    static VERDICT: Cell<Option<Verdict>> = const { Cell::new(None) };
+}
+
+/// As [`run`], for a call among ranks that have a communicator already.
+pub fn run_in_job<T>(call: impl Future<Output = T>) -> T {
+    VERDICT.set(Some(Verdict::Needless));
+    let result = run(call);
+    VERDICT.set(None);
+    result
 }
 
 /// The thread that makes a communicator: how long it waits for the others, and what stops it sooner.
@@ -110,6 +132,7 @@ impl Environment for Deadline<'_> {
 
     fn warn(&self, text: String) {
         emit!(Warn, "{text}");
+        VERDICT.set(VERDICT.get().and(Some(Verdict::Wanted)));
     }
 
     fn check(&self, rank: usize) -> Result<()> {
@@ -133,6 +156,22 @@ impl Environment for Deadline<'_> {
         until: Instant,
         mut ready: impl FnMut(&mut Protocol) -> Option<T>,
     ) -> Option<T> {
+        if VERDICT.get() == Some(Verdict::Wanted) {
+            let interval = self.settings.warn_interval.unwrap_or_default();
+            self.with(|Protocol { queries, peers, .. }| queries.want_verdict(peers, interval));
+            VERDICT.set(Some(Verdict::Coming));
+        }
+        if VERDICT.get() == Some(Verdict::Coming) {
+            let either = thread::wait(until, |driver| {
+                let value = ready(&mut driver.protocol).map(Ok);
+                value.or_else(|| driver.protocol.queries.take_verdict().map(Err))
+            });
+            match either? {
+                Ok(value) => return Some(value),
+                Err(verdict) => verdict.into_iter().for_each(|text| emit!(Warn, "{text}")),
+            }
+            VERDICT.set(Some(Verdict::Needless));
+        }
         thread::wait(until, |driver| ready(&mut driver.protocol))
     }
 

@@ -8,7 +8,7 @@ use crate::control::protocol::GroupId;
 use crate::control::protocol::status::{Activity, Observer};
 use crate::os::Token;
 use crate::os::{fork::PerProcess, host, net, process, sync::Mutex};
-use crate::wire::status::{Awaited, Process, Sample, Sign, Waiting};
+use crate::wire::status::{Awaited, Process, Sample, Sign, Waiter, Waiting};
 use crate::wire::{self, Name};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -70,7 +70,7 @@ impl Observer for RealObserver<'_> {
         let sample = |entry: &Entry| {
             let (mut sample, waited) = (entry.0.clone(), entry.1.elapsed());
             sample.process.name = self.name;
-            let wait = Some(Waiting { waited, is_blocked: true, on: Awaited::Init });
+            let wait = Some(Waiting { waited, waiter: Waiter::MainThread, on: Awaited::Init });
             Sample { age: waited, wait, ..sample }
         };
         JOINING.get().lock().iter().map(sample).collect()

@@ -8,7 +8,7 @@ use super::scenario::Stall;
 use crate::control::protocol::calls::Environment;
 use crate::control::protocol::status::Activity;
 use crate::control::protocol::{GroupId, Protocol, Table};
-use crate::wire::status::{Awaited, Transfer, Waiting};
+use crate::wire::status::{Awaited, Transfer, Waiter, Waiting};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -21,7 +21,11 @@ impl Shared {
             name: if is_world { "world".into() } else { id.context.to_string() },
             owner,
             age: Duration::from_secs(is_world.into()),
-            wait: wait.map(|(since, on)| Waiting { waited: now - since, is_blocked: true, on }),
+            wait: wait.map(|(since, on)| Waiting {
+                waited: now - since,
+                waiter: Waiter::MainThread,
+                on,
+            }),
             ..Activity::default()
         })
     }

@@ -4,10 +4,10 @@ use super::process::barrier;
 use super::random::Random;
 use super::scenario::{Fault, Operation, Plan, Scenario, Stall};
 use super::world::{NO_BUG, World};
-use crate::control::protocol::status::{Job, Liveness, STUCK_AFTER, State, Verdict, records};
+use crate::control::protocol::status::{Job, LONG_WAIT, Liveness, State, Verdict, records};
 use crate::wire::Departure;
 use crate::wire::status::{Absentee, Awaited, Process, Progress, Recent, Record, Sample, Sign};
-use crate::wire::status::{Transfer, Waiting};
+use crate::wire::status::{Transfer, Waiter, Waiting};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -109,7 +109,7 @@ fn waits_are_traced_to_their_roots_and_cycles() {
 
         let world = run(plan.clone(), scenario, random);
         let job = answer(&world);
-        let verdict = Verdict::of(&job, STUCK_AFTER);
+        let verdict = Verdict::of(&job, LONG_WAIT);
         let about = format!("seed {seed}: {plan:?}\n{}", verdict.lines.join("\n"));
         assert_eq!((verdict.state, job.ranks.len()), (expected, size), "{about}");
         assert_eq!(BTreeSet::from_iter(verdict.trace.roots.keys().copied()), roots, "{about}");
@@ -160,7 +160,7 @@ fn a_query_dials_nobody_and_costs_each_process_a_few_messages() {
     let size = 256;
     let [quiet, asked, warned] =
         [(None, false), (Some((5, 0)), false), (None, true)].map(|it| large(size, it.0, it.1));
-    let verdict = Verdict::of(&answer(&asked), STUCK_AFTER);
+    let verdict = Verdict::of(&answer(&asked), LONG_WAIT);
     assert!(verdict.lines[1].starts_with("255 of 256 ranks wait for rank 255 (host node00031, "));
     assert_eq!(warned.shared.stalled.warnings.borrow().len(), size);
     assert_eq!(quiet.nodes.iter().map(|node| node.queries.messages).max(), Some(0));
@@ -197,6 +197,12 @@ fn any_records_give_a_verdict() {
                 _ => Awaited::Init,
             };
             let waited = Duration::from_secs(time.into());
+            let waiter = match owner {
+                0 | 1 => Waiter::MainThread,
+                2 => Waiter::OtherThread,
+                3 => Waiter::Tester,
+                _ => Waiter::Nobody,
+            };
             match small() {
                 3 => Record::Sign(process.name, Sign::Stopped),
                 2 => Record::Absentee(Absentee {
@@ -209,7 +215,7 @@ fn any_records_give_a_verdict() {
                     departure: Some(Departure::Died),
                 }),
                 _ => Record::Rank(Box::new(Sample {
-                    wait: (time > 0).then_some(Waiting { waited, is_blocked: owner < 3, on }),
+                    wait: (time > 0).then_some(Waiting { waited, waiter, on }),
                     recent: Some(Recent { awaited: vec![(other, u64::MAX)], ..Recent::default() }),
                     has_successor: other == 2,
                     size: size.saturating_add(1),
@@ -222,9 +228,48 @@ fn any_records_give_a_verdict() {
                 })),
             }
         };
-        let verdict = Verdict::of(&Job::new((0..count).map(&mut record)), STUCK_AFTER);
+        let verdict = Verdict::of(&Job::new((0..count).map(&mut record)), LONG_WAIT);
         assert_eq!(verdict.warning().is_empty(), verdict.state == State::Healthy, "seed {seed}");
         states.insert(verdict.state);
     }
     assert_eq!(states.len(), 4);
+}
+
+/// The record of one of three ranks that wait for nothing.
+fn at_ease(context: u64, rank: u32, size: u32) -> Sample {
+    let process = Process { name: [rank as u8; 16], host: "a".into(), pid: rank };
+    Sample { round_is_second: true, process, context, rank, size, ..Sample::default() }
+}
+
+fn verdict_on(samples: Vec<Sample>, more: Vec<Record>) -> Verdict {
+    let samples = samples.into_iter().map(|it| Record::Rank(it.into()));
+    Verdict::of(&Job::new(samples.chain(more)), LONG_WAIT)
+}
+
+#[test]
+fn a_rank_that_misses_the_second_round_is_not_taken_to_run() {
+    let once = Sample { round_is_second: false, ..at_ease(1, 2, 3) };
+    let samples = vec![at_ease(1, 0, 3), at_ease(1, 1, 3), once];
+    let verdict = verdict_on(samples.clone(), Vec::new());
+    assert_eq!((verdict.state, verdict.culprits), (State::Stuck, [2].into()));
+    let has_left = verdict_on(samples.clone(), vec![Record::Sign([2; 16], Sign::Left)]);
+    assert_eq!(has_left.state, State::Healthy);
+    // Its record may be among those that were left out.
+    let partial = verdict_on(samples, vec![Record::Omitted([0; 16])]);
+    assert_eq!(partial.state, State::Healthy);
+    assert!(partial.lines.iter().any(|it| it.starts_with("this answer is partial")));
+}
+
+#[test]
+fn a_job_that_has_shrunk_a_stopped_rank_away_is_healthy() {
+    let Sample { process, .. } = at_ease(1, 2, 3);
+    let (progress, departure) = (None, None);
+    let stopped =
+        Absentee { process, context: 1, rank: 2, owner: 2, progress, is_current: false, departure };
+    for (has_successor, state) in [(false, State::Stuck), (true, State::Healthy)] {
+        let parent = [0, 1].map(|rank| Sample { has_successor, ..at_ease(1, rank, 3) });
+        let samples = [parent, [0, 1].map(|rank| at_ease(2, rank, 2))].concat();
+        let more = vec![Record::Absentee(stopped.clone()), Record::Sign([2; 16], Sign::Stopped)];
+        assert_eq!(verdict_on(samples, more).state, state);
+    }
 }

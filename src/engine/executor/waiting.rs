@@ -4,8 +4,9 @@
 use super::Engine;
 use crate::control::WaitNote;
 use crate::engine::request::Ticket;
+use crate::engine::sync::this_thread;
 use crate::wire::Lane;
-use crate::wire::status::Awaited;
+use crate::wire::status::{Awaited, Waiter};
 use std::time::{Duration, Instant};
 
 /// A little less than the time between the failure detector's looks.
@@ -21,13 +22,25 @@ impl Engine {
             return;
         }
         (self.detector.noted, self.detector.has_note) = (Some(noted), true);
-        let awaited = self.order.awaited(MOST_SEEN);
+        let mut awaited = self.order.awaited(MOST_SEEN);
         let awaits_all = self.shared.inquiry.is_draining() || self.shared.inbox.lock().closing;
+        let sleepers = awaited.iter().filter_map(|it| it.1);
+        let threads = Vec::from_iter(sleepers.chain((self.own > 0).then(this_thread)));
+        let is_main = |thread: &u64| self.shared.member.activity.is_main_thread(*thread);
+        let waiter = match () {
+            _ if awaits_all || threads.iter().any(is_main) => Waiter::MainThread,
+            _ if !threads.is_empty() => Waiter::OtherThread,
+            _ if !awaited.is_empty() => Waiter::Tester,
+            _ => Waiter::Nobody,
+        };
+        // A thread that waits needs nothing of what is only tested.
+        awaited.retain(|it| it.1.is_some() || waiter == Waiter::Tester);
         let is_awaited = |ticket: Ticket| match ticket {
             Ticket::Driver => true,
-            Ticket::Batch(number) => awaits_all || awaited.binary_search(&number).is_ok(),
+            Ticket::Batch(number) => {
+                awaits_all || awaited.binary_search_by_key(&number, |it| it.0).is_ok()
+            }
         };
-        let is_blocked = self.own > 0 || awaits_all || !awaited.is_empty();
         let all = Vec::from_iter(self.messages.unfinished().take(MOST_SEEN));
         let needed = Vec::from_iter(all.iter().filter(|it| is_awaited(it.0)).map(|it| it.1));
         let on = match self.call().zip(self.current) {
@@ -43,7 +56,7 @@ impl Engine {
         let lasts = !matches!(&on, Awaited::Messages(all) if all.is_empty());
         let messages = all.into_iter().map(|(_, message, posted)| (message, posted)).collect();
         let counted = self.shared.counters.waited();
-        let note = WaitNote { since, noted, counted, lasts, is_blocked, on, messages };
+        let note = WaitNote { since, noted, counted, lasts, waiter, on, messages };
         self.shared.member.activity.notes().wait = Some(note);
     }
 

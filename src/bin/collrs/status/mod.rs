@@ -11,6 +11,7 @@ use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+const UNKNOWN: u8 = 1;
 const STUCK: u8 = 3;
 const NO_JOB: u8 = 4;
 /// How often `--watch` asks.
@@ -38,7 +39,7 @@ pub struct Args {
     #[arg(long)]
     prometheus: bool,
 
-    /// Call a job stuck once a wait has lasted this long [default: 1].
+    /// Call a job stuck once a wait has lasted this long [default: 10].
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     stuck_after: Option<Duration>,
 }
@@ -53,16 +54,23 @@ impl Args {
     fn look(&self) -> crate::text::Result<(String, u8)> {
         let found = status::ask(self.pid)?;
         let report = Report::new(&found, self.stuck_after.unwrap_or(STUCK_AFTER));
-        let text = match (self.json, self.watch) {
+        let mut text = match (self.json, self.watch) {
             _ if self.prometheus => prometheus::text(&report),
             (true, true) => model::escaped(serde_json::to_string(&report)?),
             (true, false) => model::escaped(serde_json::to_string_pretty(&report)?),
             (false, _) => terminal::text(&report, self.pid),
         };
-        if !self.watch {
-            found.obstacles.iter().for_each(say);
+        let stranger =
+            |uid| format!("a job belongs to user {uid}; only that user and root may ask it");
+        for note in found.obstacles.iter().cloned().chain(found.strangers.iter().map(stranger)) {
+            match (self.watch, self.json) {
+                (false, _) => say(&note),
+                (true, false) => text += &format!("{note}\n"),
+                (true, true) => {}
+            }
         }
         let status = match report.jobs.iter().all(|job| job.state == model::HEALTHY) {
+            _ if report.jobs.is_empty() && !report.obstacles.is_empty() => UNKNOWN,
             _ if report.jobs.is_empty() => NO_JOB,
             true => 0,
             false => STUCK,
@@ -107,7 +115,7 @@ pub fn main(args: Args) -> Outcome {
         if !is_read || (status == NO_JOB && (has_seen_a_job || args.pid.is_some_and(has_ended))) {
             return Ok(ExitCode::from(status));
         }
-        has_seen_a_job |= status != NO_JOB;
+        has_seen_a_job |= ![NO_JOB, UNKNOWN].contains(&status);
         std::thread::sleep(PERIOD.saturating_sub(start.elapsed()));
     }
 }

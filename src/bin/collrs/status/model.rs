@@ -1,6 +1,8 @@
 //! What is shown of each job. Serialised, it is the output of `--json`.
 
-use collrs::internal::status::{Counts, Found, Job, Liveness, State, Unanswered, Verdict};
+use collrs::internal::status::{
+    Counts, Found, Job, LONG_WAIT, Liveness, State, Unanswered, Verdict,
+};
 use serde::Serialize;
 use std::time::Duration;
 
@@ -15,12 +17,15 @@ pub const RANK_STATES: [&str; 8] =
 pub struct Report<'a> {
     version: u32,
     pub jobs: Vec<JobReport<'a>>,
+    pub obstacles: Vec<&'a str>,
 }
 
 #[derive(Default, Serialize)]
 pub struct JobReport<'a> {
     pub id: String,
     pub program: &'a str,
+    pub uid: Option<u32>,
+    partial: bool,
     pub state: &'static str,
     pub verdict: Vec<String>,
     pub stuck_seconds: f64,
@@ -80,7 +85,7 @@ pub struct RankReport<'a> {
 
 fn rank<'a>(job: &'a Job, verdict: &Verdict, rank: usize, limit: Duration) -> RankReport<'a> {
     let (process, liveness) = (job.ranks[rank].process.as_ref(), job.ranks[rank].liveness);
-    let wait = verdict.trace.wait_of(rank).filter(|wait| wait.waited >= limit);
+    let wait = verdict.trace.wait_of(rank).filter(|wait| wait.waited >= limit.min(LONG_WAIT));
     let state = match liveness {
         Liveness::Running if wait.is_some() => "waiting",
         Liveness::Running => "running",
@@ -113,7 +118,7 @@ fn rank<'a>(job: &'a Job, verdict: &Verdict, rank: usize, limit: Duration) -> Ra
 }
 
 impl<'a> JobReport<'a> {
-    fn new(job: &'a Job, stuck_after: Duration) -> Self {
+    fn new(uid: u32, job: &'a Job, stuck_after: Duration) -> Self {
         let verdict = Verdict::of(job, stuck_after);
         let ranks =
             Vec::from_iter((0..job.ranks.len()).map(|it| rank(job, &verdict, it, stuck_after)));
@@ -140,11 +145,13 @@ impl<'a> JobReport<'a> {
             ranks: wait.waiters.clone(),
             awaited: wait.awaited.clone(),
         });
-        let longest = trace.waits.first().filter(|wait| wait.is_stuck);
+        let longest = trace.waits.first().filter(|wait| wait.is_stuck && state != State::Healthy);
         let cycles = trace.cycles.iter().filter(|_| state == State::Deadlock);
         Self {
             id: format!("{:016x}", job.communicators[0].id),
             program: &job.program,
+            uid: Some(uid),
+            partial: job.is_partial,
             state: JOB_STATES[state as usize],
             verdict: lines,
             stuck_seconds: longest.map_or(0.0, |wait| wait.waited.as_secs_f64()),
@@ -196,11 +203,15 @@ impl<'a> JobReport<'a> {
 
 impl<'a> Report<'a> {
     pub fn new(found: &'a Found, stuck_after: Duration) -> Self {
-        let jobs = found.jobs.iter().map(|job| JobReport::new(job, stuck_after));
+        let jobs = found.jobs.iter().map(|(uid, job)| JobReport::new(*uid, job, stuck_after));
         let rest = (!found.unanswered.is_empty()).then(|| JobReport::unanswered(&found.unanswered));
         let mut jobs = Vec::from_iter(jobs.chain(rest));
         jobs.sort_by_key(|job| job.state == HEALTHY);
-        Self { version: VERSION, jobs }
+        Self {
+            version: VERSION,
+            jobs,
+            obstacles: found.obstacles.iter().map(String::as_str).collect(),
+        }
     }
 }
 

@@ -77,7 +77,13 @@ pub fn text(report: &Report) -> String {
         text += &heading(name, help);
         for job in &report.jobs {
             // Prometheus keeps the label `job` for itself.
-            let own = format!("job_id=\"{}\",program={}", job.id, quoted(job.program));
+            // With the user, nobody can repeat the series of another's job.
+            let (program, uid) = (quoted(job.program), job.uid.map(|uid| uid.to_string()));
+            let own = format!(
+                "job_id=\"{}\",program={program},uid=\"{}\"",
+                job.id,
+                uid.unwrap_or_default()
+            );
             for (labels, value) in series(job) {
                 text += &format!("collrs_{name}{{{own}{labels}}} {value}\n");
             }

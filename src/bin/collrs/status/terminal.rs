@@ -74,6 +74,10 @@ impl JobReport<'_> {
 
 impl fmt::Display for JobReport<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        // Who is being waited for comes first, even in a healthy job.
+        let leads = self.verdict.first().is_some_and(|line| line.starts_with("waiting for "));
+        let (first, rest) = self.verdict.split_at(if leads { self.verdict.len() } else { 0 });
+        first.iter().try_for_each(|line| writeln!(f, "{line}"))?;
         if let Some(job) = self.source.filter(|_| self.state == HEALTHY) {
             let (calls, sent) = (rate(self.calls_per_second), bytes(self.bytes_per_second as u64));
             match self.calls_per_second > 0.0 {
@@ -85,7 +89,7 @@ impl fmt::Display for JobReport<'_> {
                 writeln!(f, "straggler: {who}, late by {late} of the time")?;
             }
         }
-        self.verdict.iter().try_for_each(|line| writeln!(f, "{line}"))?;
+        rest.iter().try_for_each(|line| writeln!(f, "{line}"))?;
         let Some(job) = self.source else { return Ok(()) };
         let (ranks, hosts) = (job.size(), job.hosts(&Vec::from_iter(0..job.ranks.len())).0);
         let [ranks, hosts, communicators] =
@@ -94,7 +98,13 @@ impl fmt::Display for JobReport<'_> {
         let pids = self.ranks.iter().filter(|it| ["running", "waiting"].contains(&it.state));
         let pid = pids.filter_map(|rank| rank.pid).next().map(|pid| format!(", pid {pid}"));
         let (program, pid) = (printable(self.program), pid.unwrap_or_default());
-        writeln!(f, "\njob {} ({program}{pid}): {ranks} on {hosts}, {communicators}", self.id)?;
+        let user = self.uid.filter(|uid| *uid != rustix::process::geteuid().as_raw());
+        let user = user.map(|uid| format!(", user {uid}")).unwrap_or_default();
+        writeln!(
+            f,
+            "\njob {} ({program}{pid}{user}): {ranks} on {hosts}, {communicators}",
+            self.id
+        )?;
         let heading: &[&str] = match self.state {
             HEALTHY => &["ranks", "hosts", "pid", "calls/s", "sent/s", "waiting"],
             _ => &["ranks", "hosts", "pid", "state", "call, or last call"],
@@ -111,6 +121,9 @@ impl fmt::Display for JobReport<'_> {
 pub fn text(report: &Report, pid: Option<u32>) -> String {
     let all = Vec::from_iter(report.jobs.iter().map(ToString::to_string));
     match (&all[..], pid) {
+        ([], _) if !report.obstacles.is_empty() => {
+            "unknown: no job has answered, and not every process could be asked\n".into()
+        }
         ([], None) => "no job: no process of this user on this host is in a collrs job\n".into(),
         ([], Some(pid)) => {
             format!("no job: neither process {pid} nor a descendant is in a collrs job\n")

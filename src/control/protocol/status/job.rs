@@ -3,6 +3,7 @@
 //! A *rank* here is a process, with its places in all its communicators. Where ranks are threads, it
 //! is one thread.
 
+use crate::wire::status::Waiting;
 use crate::wire::status::{Absentee, Awaited, Counts, Process, Progress, Record, Sample, Sign};
 use crate::wire::{Departure, MOST_RANKS, Name};
 use std::cmp::Reverse;
@@ -69,6 +70,8 @@ pub struct Job {
     pub communicators: Vec<Communicator>,
     /// Those of the first communicator come first, in order.
     pub ranks: Vec<Rank>,
+    /// Whether records were left out, as there were too many.
+    pub is_partial: bool,
 }
 
 /// What has been said of one communicator.
@@ -93,12 +96,10 @@ impl Heard {
         self.samples.values().map(|it| it.process.name).chain(absent)
     }
 
-    /// Whether it has failed, and the job has gone on with another.
+    /// Whether it has failed or lacks a rank, and the job has gone on with another.
     fn is_replaced(&self) -> bool {
-        let has_died = |it: &Absentee| it.departure.as_ref().is_some_and(Departure::is_death);
         self.samples.values().any(|it| it.has_successor)
-            && (self.samples.values().any(|it| it.failure.is_some())
-                || self.absentees.values().any(has_died))
+            && (self.samples.values().any(|it| it.failure.is_some()) || !self.absentees.is_empty())
     }
 }
 
@@ -112,6 +113,7 @@ fn sort(records: impl Iterator<Item = Record>) -> (Vec<Heard>, BTreeMap<Name, Si
         match record {
             Record::Rank(sample) => samples.push(*sample),
             Record::Sign(name, sign) => note(name, sign),
+            Record::Omitted(_) => {}
             Record::Absentee(absentee) => {
                 match absentee.departure {
                     Some(Departure::Died) => note(absentee.process.name, Sign::Died),
@@ -126,6 +128,11 @@ fn sort(records: impl Iterator<Item = Record>) -> (Vec<Heard>, BTreeMap<Name, Si
     let twice = samples.iter().filter(|it| it.round_is_second).map(|it| it.process.name);
     let twice = BTreeSet::from_iter(twice);
     samples.retain(|it| it.round_is_second || !twice.contains(&it.process.name));
+    // One that has answered only the first round has been stopped since, or has ended.
+    let once = samples.iter().filter(|it| !it.round_is_second && !twice.is_empty());
+    for name in once.map(|it| it.process.name) {
+        signs.entry(name).or_insert(Sign::Unresponsive);
+    }
     let mut all = BTreeMap::<u64, Heard>::new();
     for sample in samples.into_iter().filter(|it| it.rank < it.size) {
         if sample.size as usize <= MOST_RANKS {
@@ -176,8 +183,12 @@ fn with_threads(all: &[Heard]) -> BTreeSet<Name> {
 impl Job {
     /// It has no ranks if none has answered.
     pub fn new(records: impl Iterator<Item = Record>) -> Self {
-        let (mut all, signs) = sort(records);
+        let mut is_partial = false;
+        let (mut all, signs) =
+            sort(records.inspect(|it| is_partial |= matches!(it, Record::Omitted(_))));
         let samples = all.iter().flat_map(|heard| heard.samples.values());
+        let samples =
+            samples.filter(|it| it.round_is_second || !signs.contains_key(&it.process.name));
         let answered = BTreeSet::from_iter(samples.map(|it| it.process.name));
         leave_out_the_past(&mut all);
         all.sort_by_cached_key(|heard| {
@@ -185,7 +196,7 @@ impl Job {
             (heard.is_forming(), Reverse((heard.any().size, age)))
         });
         let program = all.first().map(|heard| heard.any().program.clone()).unwrap_or_default();
-        let mut job = Self { program, communicators: Vec::new(), ranks: Vec::new() };
+        let mut job = Self { program, communicators: Vec::new(), ranks: Vec::new(), is_partial };
         let (threaded, mut known) = (with_threads(&all), BTreeMap::new());
         let mut room_for_absent = 0..MOST_RANKS;
         for (index, mut heard) in all.into_iter().enumerate() {
@@ -252,6 +263,7 @@ impl Job {
                 Some(Sign::Stopped) => Liveness::Stopped,
                 Some(Sign::Unresponsive) => Liveness::Unresponsive,
                 Some(Sign::Silent) => Liveness::Silent,
+                None if self.is_partial => Liveness::Unresponsive,
                 None if living_hosts.contains(host) => Liveness::Silent,
                 Some(Sign::Unreachable) | None => Liveness::Unreachable,
             };
@@ -291,6 +303,10 @@ impl Job {
 }
 
 impl Place {
+    pub fn wait(&self) -> Option<&Waiting> {
+        self.sample.as_ref()?.wait.as_ref()
+    }
+
     /// With its process and owner, if those are known.
     fn of(sample: Option<Sample>, absentee: Option<Absentee>) -> (Option<(Process, u32)>, Self) {
         let (who, progress, is_current, departure) = match (&sample, absentee) {

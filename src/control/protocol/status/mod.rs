@@ -17,4 +17,4 @@ mod verdict;
 pub use job::{Job, Liveness};
 pub use observe::{Activity, Known, Observer};
 pub use queries::{Queries, records};
-pub use verdict::{STUCK_AFTER, State, Verdict};
+pub use verdict::{LONG_WAIT, STUCK_AFTER, State, Verdict};

@@ -202,7 +202,11 @@ impl Known<'_> {
                 near.extend(speak_for(view, group, gaps, &mut others));
             }
         }
-        let signs = if is_second { self.signs(near, observer) } else { Vec::new() };
+        let mut signs = if is_second { self.signs(near, observer) } else { Vec::new() };
+        // Its ranks of the first round are gone, which must not look like silence.
+        let had_ranks = first.is_some_and(|it| !it.baseline.is_empty());
+        signs.extend((had_ranks && samples.is_empty()).then_some((self.peers.name, Sign::Left)));
+        let is_partial = samples.len().max(signs.len() + others.len()) > MOST_RECORDS;
         let signs = signs.into_iter().map(|(name, sign)| Record::Sign(name, sign));
         // If there are too many, those that wait come first.
         samples.sort_by_key(|sample| sample.wait.is_none());
@@ -212,6 +216,7 @@ impl Known<'_> {
             Record::Rank(Box::new(Sample { round_is_second: is_second, program, ..sample }))
         });
         let all = own.chain(signs.chain(others).take(MOST_RECORDS));
+        let all = all.chain(is_partial.then_some(Record::Omitted(self.peers.name)));
         Some((all.map(|record| (0, wire::encode(&record))).collect(), baseline))
     }
 }

@@ -10,7 +10,7 @@
 //! The second round lists the ranks that did not answer the first, and others speak for them.
 
 use super::job::Job;
-use super::verdict::{STUCK_AFTER, Verdict};
+use super::verdict::{LONG_WAIT, Verdict};
 use crate::control::protocol::output::Output;
 use crate::control::protocol::peers::Peers;
 use crate::wire::status::{Gap, Query, QueryId, Record, Round};
@@ -39,7 +39,7 @@ const MOST_ROUNDS: usize = 512;
 const MOST_SEEN: usize = 2048;
 const MOST_GAPS: usize = 4096;
 /// What an asker keeps of the answers.
-const MOST_BYTES: usize = 256 << 20;
+const MOST_BYTES: usize = 64 << 20;
 
 /// A rank's counters in the first round: its calls and so on, and its wait for each peer.
 pub type Baseline = BTreeMap<(u64, u32), (Instant, u64, wire::status::Counts, Vec<u64>)>;
@@ -114,7 +114,7 @@ impl Queries {
     /// Has [`Output::Status`] come within two seconds. Those who ask meanwhile share it.
     pub fn ask(&mut self, peers: &mut Peers) {
         if self.own.keys().all(|id| id.is_shared) {
-            self.begin(peers, false, STUCK_AFTER);
+            self.begin(peers, false, LONG_WAIT);
         }
     }
 
@@ -124,7 +124,7 @@ impl Queries {
         if self.verdict.as_ref().is_none_or(|(_, at, _)| peers.now >= *at + life) {
             self.verdict = None;
             if self.leader.is_none_or(|(_, until)| peers.now >= until) {
-                self.begin(peers, true, interval.min(STUCK_AFTER));
+                self.begin(peers, true, interval.min(LONG_WAIT));
             }
         }
     }
@@ -266,6 +266,9 @@ impl Queries {
             relay.awaited.remove(&from);
         }
         if let Some(own) = self.own.get_mut(&id) {
+            if (own.bytes..own.bytes + records.size()).contains(&MOST_BYTES) {
+                own.answers.push(Parts::one(0, &Record::Omitted(peers.name)));
+            }
             own.bytes += records.size();
             own.answers.extend(Some(records).filter(|it| it.size() > 0 && own.bytes <= MOST_BYTES));
             return self.advance(peers, id);

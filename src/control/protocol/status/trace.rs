@@ -3,10 +3,13 @@
 //! A wait needs all of some ranks, or any one of them. A rank is *blocked* while a thread of it has
 //! long been in a wait. Those that are not blocked could still act, and so could those whose waits
 //! need only such ranks. The rest are deadlocked.
+//!
+//! A rank that only tests a request, or that receives on a second thread, may be at work meanwhile.
+//! Such a wait is followed, but it closes no cycle.
 
 use super::job::{Communicator, Job, Liveness, Place};
 use crate::wire::Fingerprint;
-use crate::wire::status::{Awaited, Transfer, Waiting};
+use crate::wire::status::{Awaited, Transfer, Waiter, Waiting};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -27,8 +30,12 @@ pub struct Wait {
     pub waited: Duration,
     /// Whether it keeps its ranks from other calls. A request that nobody waits for does not.
     pub blocks: bool,
+    /// Whether its ranks are known to do nothing else meanwhile.
+    pub is_certain: bool,
     /// Whether it is long enough to count against the job, and no mere listening.
     pub is_stuck: bool,
+    /// Whether it would count if it were long enough.
+    counts: bool,
 }
 
 pub struct Trace {
@@ -127,8 +134,7 @@ impl Finder<'_> {
             Awaited::Messages(_) => (self.among(peers, |_| true), true),
             Awaited::Agreement(..) => {
                 let is_elsewhere = |place: &Place| {
-                    let wait = place.sample.as_ref().and_then(|sample| sample.wait.as_ref());
-                    !matches!(wait, Some(Waiting { on: Awaited::Agreement(..), .. }))
+                    !matches!(place.wait(), Some(Waiting { on: Awaited::Agreement(..), .. }))
                 };
                 let known = self.among(peers, is_elsewhere);
                 if known.is_empty() { (self.ranks(is_elsewhere), false) } else { (known, true) }
@@ -138,26 +144,49 @@ impl Finder<'_> {
     }
 }
 
+/// Whether a rank that receives here is in a collective of another communicator at the same time.
+/// That takes a thread for listening, which the other ranks are likely to have too.
+fn has_listeners(job: &Job, communicator: &Communicator) -> bool {
+    let is_in_call = |wait: &Waiting| {
+        matches!(wait.waiter, Waiter::MainThread | Waiter::OtherThread)
+            && !matches!(wait.on, Awaited::Messages(_))
+    };
+    communicator.places.values().any(|place| {
+        place.wait().is_some_and(Waiting::only_receives)
+            && job.places(place.rank).filter_map(|(_, it)| it.wait()).any(is_in_call)
+    })
+}
+
 /// The long waits in the communicator at `index`.
 fn waits(job: &Job, index: usize, stuck_after: Duration) -> Vec<Wait> {
     let communicator = &job.communicators[index];
     let mut finder = Finder { job, communicator, late: BTreeMap::new() };
     let (mut waits, mut by_kind, mut by_ranks) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
+    let has_listeners = has_listeners(job, communicator);
     for place in communicator.places.values() {
-        let wait = place.sample.as_ref().and_then(|sample| sample.wait.as_ref());
-        let wait = wait.filter(|wait| wait.waited >= BLOCKED_AFTER.min(stuck_after));
-        let Some(Waiting { waited, is_blocked, on }) = wait else { continue };
+        let wait = place.wait().filter(|wait| wait.waited >= BLOCKED_AFTER.min(stuck_after));
+        let Some(wait @ Waiting { waited, waiter, on }) = wait else { continue };
         // A receive may stand by for ever, on a thread of its own or as a request.
-        let is_message = matches!(on, Awaited::Messages(_));
-        let is_aside = job.is_busy(place.rank) && (is_message || !is_blocked);
-        let blocks = *is_blocked && !is_aside;
+        let (is_message, is_blocked) =
+            (matches!(on, Awaited::Messages(_)), *waiter != Waiter::Nobody);
+        let may_listen = wait.only_receives() && (has_listeners || *waiter == Waiter::OtherThread);
+        let is_open =
+            matches!(on, Awaited::Messages(all) if all.iter().all(|it| it.peer.is_none()));
+        let is_aside =
+            (may_listen && is_open) || (job.is_busy(place.rank) && (is_message || !is_blocked));
+        let blocks = is_blocked && !is_aside;
         let counts = blocks || !(is_message || is_aside);
-        let at = by_kind.entry((finder.kind(on), blocks, counts)).or_insert_with_key(|key| {
+        let is_tested = *waiter == Waiter::Tester;
+        let is_certain = !(is_tested || may_listen);
+        let kind = (finder.kind(on), blocks, counts, is_certain, is_tested);
+        let at = by_kind.entry(kind).or_insert_with_key(|key| {
             let ((call, peers), ..) = key;
             let (mut awaited, needs_all) = finder.find(on, peers);
             awaited.sort_unstable();
             awaited.dedup();
-            let key = (call.clone(), awaited.clone(), needs_all, blocks, counts);
+            // Whoever tests several messages may go on after any of them.
+            let needs_all = needs_all && !(is_tested && is_message);
+            let key = (call.clone(), awaited.clone(), needs_all, blocks, counts, is_certain);
             *by_ranks.entry(key).or_insert_with(|| {
                 let (call, (waiters, waited, is_stuck)) = (call.clone(), Default::default());
                 waits.push(Wait {
@@ -168,7 +197,9 @@ fn waits(job: &Job, index: usize, stuck_after: Duration) -> Vec<Wait> {
                     needs_all,
                     waited,
                     blocks,
+                    is_certain,
                     is_stuck,
+                    counts,
                 });
                 waits.len() - 1
             })
@@ -190,6 +221,10 @@ impl Trace {
     pub fn new(job: &Job, stuck_after: Duration) -> Self {
         let all = (0..job.communicators.len()).flat_map(|index| waits(job, index, stuck_after));
         let mut waits = Vec::from_iter(all);
+        // Beside a wait that is certain, the others matter only if it leads to them.
+        if waits.iter().any(|wait| wait.counts && wait.is_certain) {
+            waits.iter_mut().for_each(|wait| wait.is_stuck &= wait.is_certain);
+        }
         waits.sort_by_key(|wait| Reverse((wait.is_stuck, wait.waited)));
         let lists = || vec![Vec::new(); job.ranks.len()];
         let (mut blocked_by, mut needed_by) = (lists(), lists());
@@ -200,9 +235,19 @@ impl Trace {
         }
         let (reached, roots, cycles) = Default::default();
         let mut trace = Self { waits, reached, roots, cycles, blocked_by, needed_by };
+        trace.open_uncertain_cycles();
         trace.find_roots();
         trace.find_cycles();
         trace
+    }
+
+    /// A rank whose uncertain wait could never end is taken to be at work.
+    fn open_uncertain_cycles(&mut self) {
+        let (lacking, _) = self.settle();
+        for (wait, lacking) in self.waits.iter_mut().zip(lacking) {
+            wait.blocks &= wait.is_certain || lacking == 0;
+        }
+        self.blocked_by.iter_mut().for_each(|all| all.retain(|index| self.waits[*index].blocks));
     }
 
     fn find_roots(&mut self) {

@@ -5,12 +5,15 @@ use super::trace::{Trace, Wait};
 use crate::control::protocol::table::list;
 use crate::stats::{least_straggler, printable};
 use crate::wire::Departure;
+use crate::wire::status::Waiter;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 /// A job is stuck once a wait has lasted this long, unless the user says otherwise.
-pub const STUCK_AFTER: Duration = Duration::from_secs(1);
+pub const STUCK_AFTER: Duration = Duration::from_secs(10);
+/// A wait is traced once it has lasted this long.
+pub const LONG_WAIT: Duration = Duration::from_secs(1);
 /// The most ranks or hosts that a line names one by one, and the most lines of one kind.
 const MOST_NAMED: usize = 4;
 const MOST_LINES: usize = 8;
@@ -40,7 +43,7 @@ pub struct Verdict {
     /// The rank that the others of a healthy job wait for most, and the nanoseconds that it was late
     /// by between the rounds.
     pub straggler: Option<(usize, u64)>,
-    /// Of a healthy job, only what else there is to know.
+    /// Of a healthy job, only its long waits and what else there is to know.
     pub lines: Vec<String>,
 }
 
@@ -140,8 +143,8 @@ impl Job {
             let has_failed = of.failure.is_some() || it.departure.is_some();
             let call = progress.last_call.filter(|call| call.sequence() > progress.completed)?;
             // A request that nobody waits for leaves its rank free.
-            let wait = it.sample.as_ref().and_then(|sample| sample.wait.as_ref());
-            (!has_failed && wait.is_none_or(|wait| wait.is_blocked)).then_some((of, call))
+            let is_free = it.wait().is_some_and(|wait| wait.waiter == Waiter::Nobody);
+            (!has_failed && !is_free).then_some((of, call))
         });
         let has_left = matches!(place.departure, Some(Departure::Left | Departure::Aborted));
         let (verbs, rest) = match (self.ranks[rank].liveness, unfinished) {
@@ -167,7 +170,15 @@ impl Job {
                 let rest = format!("running inside {} on {:?}", call.title(), of.name);
                 return ["is", "are"].map(|verb| format!("{verb} {rest}"));
             }
-            (Liveness::Running, None) => (["is", "are"], "running outside collrs".into()),
+            (Liveness::Running, None) => {
+                let mut waits = self.places(rank).filter_map(|(_, it)| it.wait());
+                let aside = waits.find_map(|wait| match wait.waiter {
+                    Waiter::Nobody => None,
+                    Waiter::Tester => Some(", apart from testing a request"),
+                    _ => wait.only_receives().then_some(", apart from one thread in a receive"),
+                });
+                (["is", "are"], format!("running outside collrs{}", aside.unwrap_or("")))
+            }
         };
         let (on, known) = (on(index != understood), if place.is_current { "" } else { " known" });
         [(verbs[0], "its", "it has"), (verbs[1], "their", "they have")].map(
@@ -212,6 +223,21 @@ impl Job {
         self.ranks.iter().filter(is_counted).count()
     }
 
+    /// The states of a rank that lives and cannot go on. A partial answer may lack a rank's record.
+    fn halted_states(&self) -> &'static [Liveness] {
+        use Liveness::*;
+        &[Stopped, Silent, Unreachable, Unresponsive][..if self.is_partial { 3 } else { 4 }]
+    }
+
+    /// Whether a rank or a communicator is in a state that more waiting will not mend.
+    fn is_harmed(&self) -> bool {
+        let is_harmed = |it: Liveness| {
+            matches!(it, Liveness::Dead | Liveness::Gone) || self.halted_states().contains(&it)
+        };
+        self.ranks.iter().any(|rank| is_harmed(rank.liveness))
+            || self.communicators.iter().any(|it| it.failure.is_some())
+    }
+
     /// By the rule of `collrs stats`, over the time between the rounds.
     fn straggler(&self) -> Option<(usize, u64)> {
         let waited = |rank: usize| self.recent(rank).map_or(0, |it| it.0.nanoseconds_waited);
@@ -242,24 +268,33 @@ impl Job {
 }
 
 impl Verdict {
-    /// A wait is stuck once it has lasted for `stuck_after`.
+    /// A wait is stuck once it has lasted for `stuck_after`, or if it cannot end. A shorter one is
+    /// traced all the same.
     pub fn of(job: &Job, stuck_after: Duration) -> Self {
-        let (trace, (culprits, straggler, lines)) =
-            (Trace::new(job, stuck_after), Default::default());
+        let least = stuck_after.min(LONG_WAIT);
+        let (trace, (culprits, straggler, lines)) = (Trace::new(job, least), Default::default());
         let mut verdict = Self { state: State::Healthy, trace, culprits, straggler, lines };
         let longest = verdict.trace.waits.first().filter(|wait| wait.is_stuck);
         let understood = longest.map_or(0, |wait| wait.communicator);
-        if let Some(wait) = longest {
-            let headline = format!("stuck for {} in {}", seconds(wait.waited), job.title(wait));
-            (verdict.state, verdict.lines) = (State::Stuck, vec![headline]);
+        if let Some((waited, title)) = longest.map(|wait| (wait.waited, job.title(wait))) {
+            if waited >= stuck_after || job.is_harmed() {
+                verdict.state = State::Stuck;
+            }
             verdict.explain_cycles(job);
             verdict.explain_roots(job, understood);
             verdict.explain_waits(job);
+            let word = if verdict.state == State::Healthy { "waiting" } else { "stuck" };
+            verdict.lines.insert(0, format!("{word} for {} in {title}", seconds(waited)));
         }
         verdict.explain_the_rest(job, understood);
         if verdict.state == State::Healthy {
+            verdict.culprits.clear();
             verdict.straggler = job.straggler();
-            verdict.explain_listening(job, stuck_after);
+            verdict.explain_listening(job, least);
+        }
+        if job.is_partial {
+            let line = "this answer is partial: the job has too many ranks and communicators";
+            verdict.lines.push(line.into());
         }
         verdict
     }
@@ -292,7 +327,10 @@ impl Verdict {
         let line = |(ranks, condition): (Vec<usize>, String)| {
             let (count, who) = (self.trace.waiting_for(&ranks).len(), job.describe(&ranks));
             let verb = if count == 1 { "waits" } else { "wait" };
-            format!("{count} of {} ranks {verb} for {who}, which {condition}", job.size())
+            match count {
+                0 => format!("{who} {condition}"),
+                _ => format!("{count} of {} ranks {verb} for {who}, which {condition}", job.size()),
+            }
         };
         self.lines.extend(first(groups.into_iter().map(line), MOST_LINES));
         self.culprits.extend(self.trace.roots.keys());
@@ -329,7 +367,7 @@ impl Verdict {
                 troubled.iter().copied().filter(|it| kinds.contains(&job.ranks[*it].liveness)),
             )
         };
-        let (dead, halted) = (has(&[Dead]), has(&[Stopped, Silent, Unreachable]));
+        let (dead, halted) = (has(&[Dead, Gone]), has(job.halted_states()));
         let groups =
             job.alike(troubled.iter().map(|it| (*it, job.ranks[*it].places[0].0)), understood);
         let line = |(ranks, condition): (Vec<usize>, String)| {
@@ -355,8 +393,12 @@ impl Verdict {
     }
 
     /// Long waits that hold up nothing else.
-    fn explain_listening(&mut self, job: &Job, stuck_after: Duration) {
-        let long = Vec::from_iter(self.trace.waits.iter().filter(|it| it.waited >= stuck_after));
+    fn explain_listening(&mut self, job: &Job, least: Duration) {
+        let (waits, reached) = (self.trace.waits.iter().enumerate(), &self.trace.reached);
+        let reached = BTreeSet::from_iter(reached.iter().copied());
+        let long = Vec::from_iter(
+            waits.filter(|(at, it)| it.waited >= least && !reached.contains(at)).map(|it| it.1),
+        );
         let line = |wait: &&Wait| {
             let (who, time) = (job.name(&wait.waiters), seconds(wait.waited));
             format!("pending for {time}: {} of {who}, for {}", job.title(wait), job.awaited(wait))
