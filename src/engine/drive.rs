@@ -168,8 +168,11 @@ fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
         Ok(next) => {
             let next = interrupt::due(since).map_or(next, |due| due.min(next));
             let limit = limit.min(next.saturating_duration_since(Instant::now()));
-            if !limit.is_zero() {
+            // A network looks into a silent link only when it is armed.
+            if !limit.is_zero() || since.elapsed() > interrupt::PERIOD {
                 engine.endpoints.links.arm(&engine.endpoints.waits);
+            }
+            if !limit.is_zero() {
                 doorbell.sleep(reasons, limit);
             } else {
                 // An idle hook is busy, and the process that it works with may need this core.

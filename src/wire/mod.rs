@@ -20,7 +20,7 @@ use ring::digest::{Context, SHA256};
 
 /// Changes with anything that ranks must agree on: these formats, the layout of shared memory, the
 /// schedules and the choice among them.
-pub const VERSION: u16 = 5;
+pub const VERSION: u16 = 6;
 
 /// A random or hashed label: of a process, of a job, or a nonce.
 pub type Name = [u8; 16];

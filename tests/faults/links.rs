@@ -1,9 +1,12 @@
 //! The data connections between two processes: who shares them, and which interfaces they take.
 
 use crate::harness::{Kind::*, *};
+use collrs::internal::ffi;
 use collrs::{Communicator, ErrorKind, Result, UniqueId};
+use parking_lot::Mutex;
 use rustix::process::Resource;
 use std::collections::BTreeSet;
+use std::ffi::{c_uint, c_void};
 
 const MIB: Op = Op::new(AllReduce, 1 << 18);
 
@@ -106,18 +109,69 @@ fn a_second_link_that_falls_silent_is_waited_for_and_then_given_up() {
     if !is_root() {
         return;
     }
-    let lan = two_links(["100mbit"; 2]);
-    let job = lan.job(&[1, 1], &[("COLLRS_HOST_TIMEOUT", "4")]);
-    job.init(Way::Id);
-    assert!(second_shares(&lan, &job)[0] > 0.1);
-    lan.hosts[1].drop_input("iifname eth1");
-    let pending = job.start_without(&[], Op::LARGE, perform);
-    sleep(2.0);
-    lan.hosts[1].sh("nft flush ruleset");
-    assert_eq!(wait_all(pending), vec![Ok(()); 2]);
+    for calls in [repeat, repeat_without_sleeping] {
+        let lan = two_links(["100mbit"; 2]);
+        let job = lan.job(&[1, 1], &[("COLLRS_HOST_TIMEOUT", "4")]);
+        job.init(Way::Id);
+        assert!(second_shares(&lan, &job)[0] > 0.1);
+        lan.hosts[1].drop_input("iifname eth1");
+        let pending = job.start_without(&[], Op::LARGE, perform);
+        sleep(2.0);
+        lan.hosts[1].sh("nft flush ruleset");
+        assert_eq!(wait_all(pending), vec![Ok(()); 2]);
 
-    lan.hosts[1].drop_input("iifname eth1");
-    for error in job.each(Op::LARGE, repeat).into_iter().map(Result::unwrap_err) {
-        assert_eq!(error.kind(), ErrorKind::Remote, "{error}");
+        lan.hosts[1].drop_input("iifname eth1");
+        for error in job.each(Op::LARGE, calls).into_iter().map(Result::unwrap_err) {
+            assert_eq!(error.kind(), ErrorKind::Remote, "{error}");
+        }
     }
+}
+
+fn repeat_without_sleeping(op: Op) -> Result<()> {
+    unsafe extern "C" fn stay_awake(_: *mut c_void) -> c_uint {
+        0
+    }
+    // SAFETY: the hook does nothing.
+    unsafe { ffi::collrsSetIdleHook(Some(stay_awake), std::ptr::null_mut()) };
+    repeat(op)
+}
+
+/// The call returns once the kernel has this, which takes a second to leave the host.
+const LAST: Op = Op::new(Broadcast, 240 << 10);
+
+static OTHER: Mutex<Option<Communicator>> = Mutex::new(None);
+
+fn send_and_exit(ending: String) {
+    perform(LAST).unwrap();
+    match ending.as_str() {
+        "destroy" => drop(take_comm()),
+        "abort" => comm().abort(),
+        _ => {}
+    }
+    OTHER.lock().take().unwrap().abort();
+    std::process::exit(0);
+}
+
+/// What the kernel still holds at an exit is lost to any byte that then comes from the peer.
+#[test]
+fn an_exit_waits_for_the_bytes_of_finished_calls() {
+    if !is_root() {
+        return;
+    }
+    in_parallel(["nothing", "destroy", "abort"], |ending| {
+        let lan = Lan::ipv4(2);
+        let sender = &lan.hosts[0];
+        sender.sh("echo 4096 4194304 4194304 > /proc/sys/net/ipv4/tcp_wmem");
+        let job = lan.job(&[1, 1], &[]);
+        job.init(Way::Id);
+        job.each((), |()| *OTHER.lock() = comm().split(Some(0), 0).unwrap());
+        job.succeed(Op::SMALL, perform);
+        sender.sh("tc qdisc add dev eth0 root tbf rate 8mbit burst 72kb latency 100ms");
+        let before = sender.sent("eth0");
+        let _exiting = job[0].start(ending.to_string(), send_and_exit);
+        job[0].await_state('Z');
+        let sent = sender.sent("eth0") - before;
+        assert!(sent > 3 * LAST.count as u64, "only {sent} bytes had left at the exit");
+        job[1].call(LAST, perform).unwrap();
+    });
 }

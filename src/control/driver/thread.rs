@@ -113,9 +113,11 @@ pub fn wait<T>(deadline: Instant, mut ready: impl FnMut(&mut Driver) -> Option<T
         running.waiters += 1;
         let since = os::interrupt::last();
         match os::interrupt::due(since).filter(|due| *due < deadline) {
-            Some(due) if Instant::now() >= due => {
-                _ = MutexGuard::unlocked(&mut guard, || os::interrupt::poll(since))
-            }
+            Some(due) if Instant::now() >= due => MutexGuard::unlocked(&mut guard, || {
+                os::interrupt::poll(since);
+                // Under a busy idle hook, this wait must not keep the lock or the core from the driver.
+                std::thread::yield_now();
+            }),
             due => _ = shared.changed.wait_until(&mut guard, due.unwrap_or(deadline)),
         }
         guard.iter_mut().for_each(|running| running.waiters -= 1);

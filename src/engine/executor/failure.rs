@@ -37,6 +37,11 @@ impl Engine {
             && self.messages.all_have(|options| options.independent)
         {
             self.shared.record_failure(error);
+            if self.messages.all_have(|_| false) {
+                // Nothing is unfinished, so the links end as after a destroy, and lose no bytes.
+                self.status_block().depart(true);
+                self.endpoints.links.close();
+            }
             return self.give_up();
         }
         self.fail_as(error, kind);

@@ -87,8 +87,8 @@ impl Peer {
         self.ended > 0
     }
 
-    /// Gives the bytes that the kernel has yet to send, less those at the end that only aborted or
-    /// failed ranks wrote. An abort waits for nothing of its own.
+    /// Gives the bytes that the kernel has yet to send. Those at the end that only failed calls wrote
+    /// are left out, unless a rank that has sent to this peer is still open.
     pub fn prepare_to_exit(&mut self) -> u64 {
         // The kernel would reset a connection that has unread data.
         for place in 0..MOST_CONNECTIONS {
