@@ -17,10 +17,11 @@ Test
   make lint            Formatting, lints and types
   make chaos fuzz      The soak of 1,000 faults, and the fuzzer
   make gpu-check       The CUDA tests on a GPU; make gpu-bundle packs them for another machine
+  make gpu-status      The last check on a GPU, and whether the CUDA code has changed since
   make launchers       Installs the MPIs, the torchrun and the programs that the tests run
 Measure
   make bench-peers     collrs beside MPI. BENCH=--help lists the suites
-  make bench-python    The Python package, and torch beside Gloo. Also bench-llama
+  make bench-python    The Python package, and torch beside Gloo. Also bench-llama and bench-mpi
   make bench-counts    Memory traffic. Also bench-instructions
   make calibrate       The simulator's error
 

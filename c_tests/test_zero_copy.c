@@ -60,7 +60,7 @@ static void every_call(struct ranks *ranks) {
   for (size_t i = 0; i < LENGTH(COUNTS); i++) check_every_kind(ranks, COUNTS[i]);
   check_call(ranks, (struct call){ALL_REDUCE, collrsBfloat16, collrsAvg, 1300021, 0, true});
   check_call(ranks, (struct call){ALL_REDUCE, collrsFloat64, PRE_MUL_SUM, 100003, 0, false});
-  /* More than one loan holds. */
+  /* More than one zero-copy read holds. */
   check_call(ranks, (struct call){BCAST, collrsUint8, collrsSum, 17 * MIB + 1, 1, true});
   if (ranks->held == 1) exchange_messages(ranks, 700001);
 }
@@ -89,8 +89,8 @@ TEST(zero_copy_on_trial_gives_the_same_bits) {
   run_ranks(PROCESSES, 3, repeated_calls);
 }
 
-/* Whether rank 0's broadcast, which fits the staging, waits for rank 1: only a loan does. */
-static bool is_lent(struct ranks *ranks, unsigned char *data) {
+/* Whether rank 0's broadcast, which fits the staging, waits for rank 1: only a zero-copy read does. */
+static bool is_zero_copy(struct ranks *ranks, unsigned char *data) {
   enum { BYTES = 64 << 10 };
   int done = false;
   memset(data, ranks->rank == 0 ? 7 : 0, BYTES);
@@ -119,15 +119,15 @@ static void settle_in(struct ranks *ranks, unsigned char *data) {
   }
 }
 
-static bool lends;
+static bool zero_copy;
 
-static void lending(struct ranks *ranks) {
+static void offer_buffer(struct ranks *ranks) {
   unsigned char *data = obtain(MIB);
   settle_in(ranks, data);
-  bool lent = is_lent(ranks, data);
-  /* A busy machine can make a staged call look lent, but not the other way round. */
-  for (int again = 0; lent && !lends && again < 20; again++) lent = is_lent(ranks, data);
-  CHECK(lent == lends);
+  bool was_zero_copy = is_zero_copy(ranks, data);
+  /* A busy machine can make a staged call look zero-copy, but not the other way round. */
+  for (int again = 0; was_zero_copy && !zero_copy && again < 20; again++) was_zero_copy = is_zero_copy(ranks, data);
+  CHECK(was_zero_copy == zero_copy);
   release(data, MIB);
 }
 
@@ -136,14 +136,14 @@ TEST(zero_copy_follows_its_setting) {
     const char *setting;
     enum layout layout;
     enum memory memory;
-    bool lends;
+    bool zero_copy;
   } CASES[] = {{"auto", PROCESSES, MAPPED, true},      {"auto", THREADS, ORDINARY, true},
                {"mapped", PROCESSES, ORDINARY, false}, {"off", PROCESSES, MAPPED, false},
                {"off", THREADS, ORDINARY, false}};
   for (size_t i = 0; i < LENGTH(CASES); i++) {
     zero_copy(CASES[i].setting);
-    call_memory = CASES[i].memory, lends = CASES[i].lends;
-    run_ranks(CASES[i].layout, 2, lending);
+    call_memory = CASES[i].memory, zero_copy = CASES[i].zero_copy;
+    run_ranks(CASES[i].layout, 2, offer_buffer);
   }
 }
 
@@ -161,14 +161,14 @@ static void pulling_is_forbidden_later(struct ranks *ranks) {
   /* Under Yama, siblings may not read each other unless they say so. */
   prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
   meet();
-  lending(ranks);
+  offer_buffer(ranks);
   if (ranks->rank == 1) forbid_pulling();
   every_call(ranks);
 }
 
 PLAIN_TEST(zero_copy_stages_what_the_kernel_refuses) {
   zero_copy("always");
-  lends = true;
+  zero_copy = true;
   run_ranks(PROCESSES, 2, pulling_is_forbidden_later);
 }
 
@@ -185,9 +185,9 @@ TEST(zero_copy_memory_is_ordinary_where_it_cannot_be_shared) {
 static struct {
   atomic_bool reading, released;
 } *stage;
-static bool lender_dies;
+static bool sender_dies;
 
-/* Holds the borrower in the middle of a loan, until its lender is rid of the memory. A lender in
+/* Holds the reader in the middle of a read, until its sender is rid of the memory. A sender in
  * the same process cannot be, so the wait ends by itself too. */
 static void slow_sum(void *left, const void *right, size_t count, void *context) {
   (void)context;
@@ -196,7 +196,7 @@ static void slow_sum(void *left, const void *right, size_t count, void *context)
   for (size_t i = 0; i < count; i++) ((uint8_t *)left)[i] += ((const uint8_t *)right)[i];
 }
 
-static void lender_goes_away(struct ranks *ranks) {
+static void sender_goes_away(struct ranks *ranks) {
   enum { BYTES = 4 * MIB };
   unsigned char *data = obtain(BYTES);
   collrsRedOp_t op;
@@ -209,12 +209,12 @@ static void lender_goes_away(struct ranks *ranks) {
   OK(collrsGroupEndAsync(&request));
   if (ranks->rank == 0) {
     while (!stage->reading) sleep_ms(1);
-    if (lender_dies) die();
+    if (sender_dies) die();
     OK(collrsCommAbort(ranks->comm));
     ranks->comm = NULL;
     memset(data, 9, BYTES);
   } else if (collrsRequestWait(request, -1) == collrsSuccess) {
-    /* The lender was slow to abort, or died with its memory whole. */
+    /* The sender was slow to abort, or died with its memory whole. */
     for (size_t i = 0; i < BYTES; i++) CHECK(data[i] == 2);
   } else {
     FAILS(collrsRequestWait(request, -1), collrsRemoteError, "rank 0");
@@ -224,18 +224,18 @@ static void lender_goes_away(struct ranks *ranks) {
   OK(collrsRequestFree(request));
 }
 
-TEST(zero_copy_lender_may_abort_and_free_or_die) {
+TEST(zero_copy_sender_may_abort_and_free_or_die) {
   zero_copy("always");
   setenv("COLLRS_ALGO", "reduce:direct", 1);
   for (int way = 0; way < 3; way++) {
     stage = shared_memory(sizeof *stage);
-    call_memory = way == 0 ? ORDINARY : MAPPED, lender_dies = way == 2;
-    run_ranks(way == 0 ? THREADS : PROCESSES, 2, lender_goes_away);
+    call_memory = way == 0 ? ORDINARY : MAPPED, sender_dies = way == 2;
+    run_ranks(way == 0 ? THREADS : PROCESSES, 2, sender_goes_away);
   }
 }
 
-/* Rank 0 lends, and is gone before rank 1 reads. */
-static void borrower_comes_late(struct ranks *ranks) {
+/* Rank 0 offers its buffer, and is gone before rank 1 reads. */
+static void reader_comes_late(struct ranks *ranks) {
   unsigned char *data = obtain(MIB);
   collrsRequest_t request;
   settle_in(ranks, data);
@@ -255,11 +255,11 @@ static void borrower_comes_late(struct ranks *ranks) {
   meet();
 }
 
-TEST(zero_copy_recalled_loan_is_not_read) {
+TEST(zero_copy_revoked_buffer_is_not_read) {
   zero_copy("always");
-  run_ranks(THREADS, 2, borrower_comes_late);
+  run_ranks(THREADS, 2, reader_comes_late);
   for (call_memory = ORDINARY; call_memory <= MAPPED; call_memory++)
-    run_ranks(PROCESSES, 2, borrower_comes_late);
+    run_ranks(PROCESSES, 2, reader_comes_late);
 }
 
 static size_t resident_pages(void *start, size_t bytes) {

@@ -36,10 +36,15 @@ def read_tensor(tensor: torch.Tensor, written: bool, stream: "_cuda.Stream | Non
     return make_span(tensor.data_ptr(), tensor.numel(), code, tensor, None, stream)
 
 
-def _span_of_copy(tensor: torch.Tensor, code: int, written: bool) -> Span:
+def check_writable(tensor: torch.Tensor) -> None:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    if written and any(length > 1 and stride == 0 for length, stride in steps):
+    if tensor.numel() and any(length > 1 and stride == 0 for length, stride in steps):
         raise ArgumentError("the output is a broadcast view, whose elements overlap")
+
+
+def _span_of_copy(tensor: torch.Tensor, code: int, written: bool) -> Span:
+    if written:
+        check_writable(tensor)
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     assign(copy, tensor)
     flush = (lambda: assign(tensor, copy)) if written else None

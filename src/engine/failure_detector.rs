@@ -88,7 +88,7 @@ impl FailureDetector {
 
     pub fn learn(&mut self, shared: &SharedState, events: &Events) {
         self.health.clone_from(&events.health);
-        (self.detector.has_news, self.fails_on_need) = (true, events.fails_on_need);
+        (self.detector.has_events, self.fails_on_need) = (true, events.fails_on_need);
         self.notified = events.failure.is_some() && events.stops_every_call();
         let unfinished = events.dead().into_iter().filter_map(|(rank, how)| {
             match shared.member.status_block_of(rank) {

@@ -1,6 +1,6 @@
 //! The primitives under the queue. The loom models compile its files over their own.
 
-pub use crate::os::process::this_thread;
+pub use crate::os::fork::this_thread;
 pub use crate::os::sync::{Condvar, Mutex, MutexGuard};
 pub use std::sync::atomic::AtomicUsize;
 pub use std::thread::JoinHandle;

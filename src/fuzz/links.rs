@@ -37,7 +37,7 @@ fn send(links: &mut Links, id: LinkId, header: &Header, data: &[u8]) -> Option<u
     unsafe { links.send(id, header, data.as_ptr(), data.len()) }
 }
 
-/// Takes at most `most` bytes of a frame that `front` gave, if `copying`, or else `peek`.
+/// Takes at most `most` bytes of a frame that `front` gave, if `copying`, or else `lease`.
 fn take(links: &mut Links, id: LinkId, frame: &Frame, most: usize, copying: bool) -> Vec<u8> {
     let mut bytes = vec![0; most.min(frame.len)];
     if copying {

@@ -24,7 +24,7 @@ use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 use stdio::Placeholders;
 
@@ -38,7 +38,7 @@ thread_local! {
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// The thread that is forking, or zero. It holds the lock of [`RESOURCES`].
-static FORKER: AtomicUsize = AtomicUsize::new(0);
+static FORKER: AtomicU64 = AtomicU64::new(0);
 static RESOURCES: Mutex<Resources> = Mutex::new(Resources {
     descriptors: HashSet::with_hasher(BuildHasherDefault::new()),
     placeholders: Placeholders::NONE,
@@ -74,9 +74,11 @@ fn with_resources<T>(action: impl FnOnce(&mut Resources) -> T) -> T {
     action(&mut RESOURCES.lock())
 }
 
-fn this_thread() -> usize {
-    // SAFETY: it has no precondition. The answer is the same in a forked child.
-    unsafe { libc::pthread_self() as usize }
+/// A number that is not zero, and that no other living thread has. It is the same in a forked child.
+#[inline]
+pub fn this_thread() -> u64 {
+    // SAFETY: the call has no requirements.
+    unsafe { libc::pthread_self() as u64 }
 }
 
 extern "C" fn before_fork() {

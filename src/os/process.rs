@@ -27,9 +27,3 @@ pub fn program() -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// A number that is not zero, and that no other living thread has.
-#[inline]
-pub fn this_thread() -> u64 {
-    // SAFETY: the call has no requirements.
-    unsafe { libc::pthread_self() as u64 }
-}

@@ -135,7 +135,7 @@ fn round_messages(job: &Ranks, round: usize) -> Verdict<Vec<Message>> {
     Ok(messages)
 }
 
-/// Finds the steps that trail a send, and refuses any other meeting of steps on a written block. A
+/// Finds the steps that trail a send, and refuses any other overlap of steps on a written block. A
 /// copy of blocks onto themselves writes nothing.
 pub fn trails(job: &Ranks, in_place: bool) -> Verdict<Trails> {
     let mut trails = vec![Vec::new(); job.rounds()];

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import _core
 from .._calls import Call
 from .._communicator import Communicator
-from .._tensors import assign
+from .._tensors import assign, check_writable
 from ._errors import ArgumentError, DataTypeError
 
 Tensors = Sequence[Tensor]
@@ -119,12 +119,6 @@ def _copier(part: Tensor, tensor: Tensor) -> tuple[Callable[..., object], tuple[
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds its elements in C order, and nothing else."""
     return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
-
-
-def check_writable(tensor: Tensor) -> None:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    if tensor.numel() and any(length > 1 and stride == 0 for length, stride in steps):
-        raise ArgumentError("the output is a broadcast view, whose elements overlap")
 
 
 def check_dense(tensor: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from .. import _calls as routines
-from .._tensors import assign
+from .._tensors import assign, check_writable
 from .._types import UINT8
 from ._errors import ArgumentError
 from ._operands import (
@@ -22,7 +22,7 @@ from ._operands import (
     splits,
     table,
 )
-from ._plan import NOWHERE, Plan, Tensors, check_dense, check_writable
+from ._plan import NOWHERE, Plan, Tensors, check_dense
 from ._sparse import SparseSum
 
 # This rank, and the number of ranks.

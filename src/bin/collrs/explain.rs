@@ -1,7 +1,6 @@
 //! `collrs explain`: the algorithm that a call would get, why, and its schedule.
 
-use crate::text::Outcome;
-use crate::text::print_result;
+use crate::text::{Outcome, print_result};
 use collrs::internal::config::{Settings, parse_size};
 use collrs::internal::explain::{Request, explain};
 

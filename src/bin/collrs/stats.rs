@@ -1,7 +1,6 @@
 //! `collrs stats`: merges the files that `COLLRS_STATS` writes.
 
-use crate::text::Outcome;
-use crate::text::{check_files, print_result, read_text};
+use crate::text::{Outcome, check_files, print_result, read_text};
 use collrs::internal::JobStatistics;
 use std::path::PathBuf;
 

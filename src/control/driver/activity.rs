@@ -4,7 +4,7 @@
 //! ten times a second.
 
 use crate::control::protocol::status::Activity;
-use crate::os::process::this_thread;
+use crate::os::fork::this_thread;
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::stats::Counters;
 use crate::wire::status::{Awaited, Counts, Transfer, Waiter, Waiting};

@@ -81,7 +81,7 @@ pub fn init_by_id(
 
 /// Meets the ranks that made their own ids. `None` as soon as this id is known to be shared.
 ///
-/// The makers of other groups' ids wait at the same address. They clash, and leave when their own
+/// The makers of other groups' ids wait at the same address. They conflict, and leave when their own
 /// ranks come. Neither is an error here, so the rank tries again until its time is up.
 fn meet_unless_shared(
     rendezvous: &Rendezvous,

@@ -1,7 +1,7 @@
 //! Membership: the processes of one bootstrap watch each other, and spread what they find.
 //!
 //! They stand in a circle, and each stays connected to those a few fixed steps away, passing over any
-//! that have gone. News floods along those connections. All of it is kept, and said again on each new
+//! that have gone. Events flood along those connections. All of it is kept, and said again on each new
 //! connection, so it reaches every process that has a path to its source, after an outage too.
 //! Communicators that are split from the bootstrap's use its overlay, and cost nothing here.
 
@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The distances to a process's neighbours. News takes a few hops for each.
+/// The distances to a process's neighbours. An event takes a few hops for each.
 const STEPS: [usize; 7] = [1, 2, 4, 16, 128, 1024, 8192];
 /// The processes of a job tend to leave together, so one that has left is not replaced at once.
 const REPAIR_DELAY: Duration = Duration::from_millis(250);
@@ -24,7 +24,7 @@ const NOTICE_LIFE: Duration = Duration::from_secs(30);
 /// and takes no later end of a process here for certain.
 const LEAST_WAIT: Duration = Duration::from_secs(2);
 
-/// What a notice is about. A second one about the same is not news.
+/// What a notice is about. A second one about the same adds nothing.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Subject {
     Failure,
@@ -47,7 +47,7 @@ fn subject(notice: &Notice) -> Subject {
 }
 
 /// What the overlay's communicators have yet to be told.
-pub enum News {
+pub enum OverlayEvent {
     Ended(u32, End),
     Cut(Path),
     Notice(u64, Notice),
@@ -63,7 +63,7 @@ pub struct Overlay {
     pub cuts: BTreeMap<Path, Cut>,
     pub cuts_changed: Option<Instant>,
     pub divided: BTreeSet<u64>,
-    pub news: VecDeque<News>,
+    pub events: VecDeque<OverlayEvent>,
     /// How many ranks of each communicator this process has.
     pub contexts: BTreeMap<u64, usize>,
     /// Whether every process is known to have opened this overlay.
@@ -98,7 +98,7 @@ impl Overlay {
             cuts: BTreeMap::new(),
             cuts_changed: None,
             divided: BTreeSet::new(),
-            news: VecDeque::new(),
+            events: VecDeque::new(),
             contexts: BTreeMap::new(),
             is_established: false,
             place,
@@ -216,7 +216,7 @@ impl Overlay {
         }
     }
 
-    /// True if this is news. A dial that found nothing is a guess, which a witness overrides.
+    /// True if this is new. A dial that found nothing is a guess, which a witness overrides.
     fn end(&mut self, place: u32, mut end: End, peers: &mut Peers) -> bool {
         match self.ended.get(&place) {
             _ if place == self.place || place as usize >= self.table.processes.len() => {
@@ -233,14 +233,14 @@ impl Overlay {
             peers.set_alarm(*self.repair_at.get_or_insert(peers.now + delay));
         }
         self.ended.insert(place, end.clone());
-        self.news.push_back(News::Ended(place, end));
+        self.events.push_back(OverlayEvent::Ended(place, end));
         peers.release(self.owner, self.name(place));
         true
     }
 
     /// Takes in what a process says, or with no `source` what this one has found, and passes it on.
     pub fn hear(&mut self, gossip: Gossip, source: Option<u32>, peers: &mut Peers) {
-        let is_news = match (&gossip, source) {
+        let is_new = match (&gossip, source) {
             (Gossip::Synced, Some(source)) => {
                 self.in_touch.insert(source);
                 self.out_of_touch.remove(&source);
@@ -264,7 +264,7 @@ impl Overlay {
             }
             (Gossip::Notice(context, notice), _) => self.note(*context, notice, peers.now),
         };
-        if is_news {
+        if is_new {
             self.flood(&gossip, source.map(|place| self.name(place)), peers);
         }
     }
@@ -272,13 +272,13 @@ impl Overlay {
     fn note_cut(&mut self, path: Path, cut: &Cut, now: Instant) -> bool {
         let is_later = |old: &Cut| (cut.number, cut.state) > (old.number, old.state);
         let is_path = [path.from, path.to].iter().all(|host| self.table.hosts.contains_key(host));
-        let is_news = is_path && path.from != path.to && self.cuts.get(&path).is_none_or(is_later);
-        if is_news {
+        let is_new = is_path && path.from != path.to && self.cuts.get(&path).is_none_or(is_later);
+        if is_new {
             self.cuts.insert(path, cut.clone());
             self.cuts_changed = Some(now);
-            self.news.push_back(News::Cut(path));
+            self.events.push_back(OverlayEvent::Cut(path));
         }
-        is_news
+        is_new
     }
 
     fn note(&mut self, context: u64, notice: &Notice, now: Instant) -> bool {
@@ -307,7 +307,7 @@ impl Overlay {
                 self.notices.insert(key, (now, notice.clone()));
             }
         }
-        self.news.push_back(News::Notice(context, notice.clone()));
+        self.events.push_back(OverlayEvent::Notice(context, notice.clone()));
         true
     }
 

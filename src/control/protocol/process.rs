@@ -4,7 +4,7 @@ use super::bootstrap::{BootstrapClient, BootstrapServer};
 use super::group::Group;
 use super::health::Health;
 use super::output::{GroupId, Output};
-use super::overlay::{News, Overlay};
+use super::overlay::{OverlayEvent, Overlay};
 use super::peers::{Event, Owner, Peers};
 use super::status::{self, Observer, Queries};
 use super::table::{Ranks, Table, list, widen};
@@ -44,7 +44,7 @@ pub struct Protocol {
     finished: VecDeque<(Name, u64)>,
     /// The silent hosts that have been warned of.
     warned: BTreeSet<String>,
-    /// The overlays that may have news for their communicators.
+    /// The overlays that may have events for their communicators.
     touched: Vec<u64>,
     /// How often this process has lacked a resource for a connection, and the last reason.
     pub shortages: u64,
@@ -77,7 +77,7 @@ impl Protocol {
     pub fn poll(&mut self) -> Option<Output> {
         loop {
             if let Some(overlay) = self.touched.pop() {
-                self.spread_news(overlay);
+                self.spread_events(overlay);
             } else if let Some(event) = self.peers.events.pop_front() {
                 self.handle(event);
             } else {
@@ -255,7 +255,7 @@ impl Protocol {
         let (view, group) = self.groups.get_mut(&id).expect("the rank has not left");
         let overlay = self.overlays.get_mut(&id.overlay).expect("a rank keeps its overlay");
         let result = action(group, &mut Scope { view, overlay, peers: &mut self.peers });
-        self.touched.extend((!overlay.news.is_empty()).then_some(id.overlay));
+        self.touched.extend((!overlay.events.is_empty()).then_some(id.overlay));
         result
     }
 
@@ -265,15 +265,15 @@ impl Protocol {
         self.groups.range(first..=last).map(|(id, _)| *id).collect()
     }
 
-    fn spread_news(&mut self, overlay: u64) {
-        while let Some(news) = self.overlays.get_mut(&overlay).and_then(|it| it.news.pop_front()) {
-            let context = if let News::Notice(context, _) = &news { Some(*context) } else { None };
+    fn spread_events(&mut self, overlay: u64) {
+        while let Some(event) = self.overlays.get_mut(&overlay).and_then(|it| it.events.pop_front()) {
+            let context = if let OverlayEvent::Notice(context, _) = &event { Some(*context) } else { None };
             for id in self.ranks_in(overlay, context) {
                 self.with(id, |group, scope| {
-                    match &news {
-                        News::Ended(place, end) => scope.process_ended(*place, end),
-                        News::Cut(path) => scope.path_changed(*path),
-                        News::Notice(_, notice) => return group.hear_notice(scope, notice),
+                    match &event {
+                        OverlayEvent::Ended(place, end) => scope.process_ended(*place, end),
+                        OverlayEvent::Cut(path) => scope.path_changed(*path),
+                        OverlayEvent::Notice(_, notice) => return group.hear_notice(scope, notice),
                     }
                     group.advance(scope);
                 });
@@ -286,7 +286,7 @@ impl Protocol {
         for (number, overlay) in &mut self.overlays {
             if let Some(place) = overlay.table.place_of(&name) {
                 action(overlay, place, &mut self.peers);
-                self.touched.extend((!overlay.news.is_empty()).then_some(*number));
+                self.touched.extend((!overlay.events.is_empty()).then_some(*number));
             }
         }
     }

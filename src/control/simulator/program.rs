@@ -173,7 +173,7 @@ impl Waiter<'_> {
                     optional: false,
                 })
                 .collect();
-            detector.has_news =
+            detector.has_events =
                 std::mem::replace(&mut seen, (health.failure.is_some(), health.gone.len())) != seen;
             let situation = Situation {
                 now: thread.now(),
@@ -188,14 +188,14 @@ impl Waiter<'_> {
             };
             let error = match detector.inspect(&situation, since).verdict {
                 Verdict::Wait(until) => {
-                    let has_news = |protocol: &mut Protocol| {
+                    let has_events = |protocol: &mut Protocol| {
                         let health = &protocol.group(id)?.0.health;
                         let is_over = thread.check(own).is_err()
                             || (all_came() && self.cut_off().next().is_none());
                         (is_over || seen != (health.failure.is_some(), health.gone.len()))
                             .then_some(())
                     };
-                    thread.wait(until, has_news).await;
+                    thread.wait(until, has_events).await;
                     continue;
                 }
                 Verdict::Mismatch(peer, _) => {

@@ -7,9 +7,7 @@ pub fn joined(shape: &[usize]) -> String {
 
 /// `text` on one line, with backslashes and control characters escaped.
 pub fn one_line(text: &str) -> String {
-    let special = |c: char| c.is_control() || matches!(c, '\\' | '\u{2028}' | '\u{2029}');
-    let escape = |c: char| if special(c) { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(escape).collect()
+    collrs::internal::status::printable(&text.replace('\\', "\\\\"))
 }
 
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {

@@ -51,8 +51,8 @@ struct WaitState {
 #[derive(Default)]
 pub struct Detector {
     warn_interval: Option<Duration>,
-    /// Whether there has been news since the last inspection.
-    pub has_news: bool,
+    /// Whether there have been events since the last inspection.
+    pub has_events: bool,
     wait: Option<WaitState>,
     /// Since when work has waited for a peer that is gone or has failed, whatever else has moved.
     cut_off_since: Option<Instant>,
@@ -74,7 +74,7 @@ impl Detector {
         if self.wait.is_none() {
             let is_cut_off = is_cut_off(it);
             self.cut_off_since = is_cut_off.then(|| self.cut_off_since.unwrap_or(it.now));
-            self.has_news |= is_cut_off;
+            self.has_events |= is_cut_off;
         }
         let wait = self.wait.get_or_insert_with(|| WaitState {
             since,
@@ -87,7 +87,7 @@ impl Detector {
             inquiry: None,
         });
         let is_due = it.now >= wait.next_look;
-        let is_fresh = std::mem::take(&mut self.has_news) || is_due;
+        let is_fresh = std::mem::take(&mut self.has_events) || is_due;
         if let Some(verdict) = is_fresh.then(|| wait.find_cause(it)).flatten() {
             return Inspection { verdict, beats: false, answer: None };
         }
