@@ -803,7 +803,7 @@ typedef struct {
    */
   uint64_t shmBytesReceived;
   /**
-   * The part of `bytesSent` that went over TCP.
+   * The part of `bytesSent` that went over TCP. RDMA's is the statistic `rdma-payload-send`.
    */
   uint64_t tcpBytesSent;
   /**

@@ -29,7 +29,7 @@ pub struct collrsStats_t {
     pub shmBytesSent: u64,
     /// The part of `bytesReceived` that came through shared memory.
     pub shmBytesReceived: u64,
-    /// The part of `bytesSent` that went over TCP.
+    /// The part of `bytesSent` that went over TCP. RDMA's is the statistic `rdma-payload-send`.
     pub tcpBytesSent: u64,
     /// The part of `bytesReceived` that came over TCP.
     pub tcpBytesReceived: u64,

@@ -64,6 +64,8 @@ $(CUDA_RUNNER): $(CUDA_OBJECTS) | library
 test-cuda-cases: $(CUDA_RUNNER) fake-cuda
 	$(WITH_FAKE) $< $(TESTS)
 
+test-rdma: $(CUDA_RUNNER) fake-cuda
+
 demo-cuda: fake-cuda | library
 	$(CARGO) build --example cuda
 	$(WITH_FAKE) $(OUT)/collrs run -n 2 -- $(CARGO_TARGET_DIR)/debug/examples/cuda

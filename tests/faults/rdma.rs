@@ -66,6 +66,26 @@ fn ranks_with_another_transport_or_provider_are_named() {
     });
 }
 
+#[test]
+#[ignore = "needs libfabric: make test-rdma"]
+fn too_few_descriptors_are_named() {
+    let lower = |()| own::limit(Resource::Nofile, Some(own::descriptors(()).len() as u64 + 20));
+    assert_all_hear(&[], lower, &["libfabric", "ulimit -n"]);
+}
+
+/// These sends pass the point at which the receiver returns credit, twice.
+#[test]
+#[ignore = "needs libfabric: make test-rdma"]
+fn no_small_send_waits_for_its_receive() {
+    let job = Job::start(Layout::Tcp, 2, &[]);
+    for turn in 0..70 {
+        let start = std::time::Instant::now();
+        job[0].call(Op::new(Send, 10_000).root(1), perform).unwrap();
+        assert!(start.elapsed().as_millis() < 900, "turn {turn} took {:?}", start.elapsed());
+        job[1].call(Op::new(Receive, 10_000).root(0), perform).unwrap();
+    }
+}
+
 extern "C" fn ignore(_: i32) {}
 
 /// The action of every signal, the thread's mask and cores, and the environment.

@@ -21,7 +21,7 @@ CONFORMANCE = "--ignored rdma:: --skip the_headers --test-threads 8"
 FAULTS = """--include-ignored --test-threads 4 a_rank_is_killed_in_a_transfer waiting_is_cheap
     survivors_of_a_kill stopped_and_killed_peers handlers_and_environment a_message_differs"""
 MORE_FAULTS = """rdma:: death:: a_forked_child a_stopped_rank_is_named a_timeout_turns
-    counts_differ a_write_to_a_dead_peer --skip locked_memory"""
+    counts_differ a_write_to_a_dead_peer a_late_rank_is_named_by --skip locked_memory"""
 STRICT_FAULTS = "every_rank_exits locked_memory another_transport_or_provider"
 C_CASES = "p2p_large p2p_everyone sharing_between_threads fault_abort_from"
 MORE_C_CASES = "matrix_sizes_threads p2p sharing_aborts sharing_unreceived recovery_grow"
@@ -88,6 +88,12 @@ class Provider(unittest.TestCase):
 
     def test_tcp_of_2(self) -> None:
         self.on_tcp(FABRIC / "conda/lib", "over_rdma", MORE_FAULTS, MORE_C_CASES)
+
+    def test_cuda_buffers(self) -> None:
+        runner = str(ROOT / "build" / PROFILE / "cuda/run")
+        path = f"{ROOT / 'build/cuda/fake'}:{FABRIC / 'conda/lib'}"
+        variables = {"TEST_DRIVER": "fake", "FI_HMEM": "system", "LD_LIBRARY_PATH": path}
+        self.check([[runner, "tcp_"]], FI_PROVIDER="tcp", **variables)
 
     def test_rules_of_efa(self) -> None:
         self.on_strict("efa")

@@ -68,8 +68,15 @@ fn lacks_stdio() -> bool {
     (0..3).any(|descriptor| unsafe { libc::fcntl(descriptor, libc::F_GETFD) } < 0)
 }
 
+/// Fails unless there are descriptors for an endpoint, as libfabric's own error would hide that cause.
+fn check_descriptors() -> Result<()> {
+    let pollers = (0..8).map(|_| Poller::new()).collect::<std::result::Result<Vec<_>, _>>();
+    pollers.map(drop).map_err(|error| Error::system("open descriptors for libfabric", error))
+}
+
 impl Fabric {
     pub fn open(process: Name, place: &Place) -> Result<Self> {
+        check_descriptors()?;
         let protocol = library::guarded(|| {
             let library = Library::load()?;
             let choice = Choice::make(library, place, Prefix::BYTES + LARGE_PAYLOAD)?;

@@ -240,7 +240,8 @@ static void statistics(struct team *team) {
   CHECK(seen.bytesSent == 12000 && seen.bytesReceived == 12000);
   CHECK(statistic(own->comm, "peer-%d-payload-send", 1 - own->rank).value == 12000);
   CHECK(seen.shmBytesSent == (team->arrangement == bridge ? 12000 : 0));
-  CHECK(seen.tcpBytesSent == (team->arrangement == tcp ? 12000 : 0));
+  bool is_tcp = team->arrangement == tcp && !strcmp(getenv("COLLRS_TRANSPORT"), "tcp");
+  CHECK(seen.tcpBytesSent == (is_tcp ? 12000 : 0));
 }
 
 TEAM_TEST(bridge, statistics, 2)

@@ -59,7 +59,7 @@ static void *one_rank(void *argument) {
 }
 
 static void one_process(int rank, int size) {
-  if (run_arrangement == tcp) setenv("COLLRS_TRANSPORT", "tcp", 1);
+  if (run_arrangement == tcp) setenv("COLLRS_TRANSPORT", "tcp", 0); /* rdma may take its place */
   if (run_arrangement == hosts) setenv("COLLRS_HOSTID", rank < size / 2 ? "one" : "other", 1);
   if (run_arrangement == direct) setenv("COLLRS_CUDA_DIRECT", "1", 1);
   one_rank((void *)(intptr_t)rank);

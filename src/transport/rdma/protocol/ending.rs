@@ -35,6 +35,9 @@ impl Protocol {
             return;
         };
         let (now, [first, longest]) = (Instant::now(), QUERY_PAUSES);
+        // The receiver may have freed what a send waits for, and still owe too little to say so.
+        let lacks_credit = sending.unreported.is_some() && sending.expects_credit(owner.window);
+        let is_urgent = is_urgent || (lacks_credit && query.is_none());
         let (due, pause) = *query.get_or_insert((now + first, first));
         if (is_urgent || now >= due)
             && let Some(peer @ Peer { has_ended: false, .. }) =
@@ -83,9 +86,11 @@ impl Protocol {
             {
                 let cause =
                     self.queues.last_error.as_ref().map_or(String::new(), |it| format!(": {it}"));
-                let why =
-                    format!("it has not answered on the fabric for {} s{cause}", limit.as_secs());
-                stream.lost.get_or_insert(why);
+                stream.lost.get_or_insert(format!(
+                    "it has not answered on the fabric for {} s{cause}; check the firewall, \
+                     `ulimit -n`, and the device that each rank took (COLLRS_DEBUG=info)",
+                    limit.as_secs()
+                ));
             }
         }
         let limit = match fate {
