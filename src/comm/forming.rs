@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::logging;
 use crate::os::fork::ForkCount;
 use crate::os::sync::Mutex;
+use crate::wire::Member;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock};
@@ -70,6 +71,7 @@ impl Communicator {
             settings,
             context,
             fork_count: ForkCount::now(),
+            maker: crate::os::fork::this_thread(),
             formed: OnceLock::new(),
             aborted: AtomicBool::new(false),
             forming: Mutex::default(),
@@ -104,7 +106,11 @@ impl Communicator {
         let executor = Executor::new(member, setup);
         let forebear = parent.and_then(|parent| parent.formed.get());
         let forebear = forebear.map(|parent| &parent.executor.member().activity);
-        executor.member().activity.open(executor.name(), executor.counters(), rank, forebear);
+        let table = &executor.member().rank_table;
+        let is_here = |member: &&Member| member.address.name == table.own().address.name;
+        let main_thread = table.members.iter().filter(is_here).nth(1).is_none().then_some(state.maker);
+        let (name, counters) = (executor.name(), executor.counters());
+        executor.member().activity.open(name, counters, (rank, main_thread), forebear);
         let attach = |context| {
             // It may wait for peers.
             let shared = Arc::new(executor.share());

@@ -94,13 +94,11 @@ impl Communicator {
     }
 
     pub(crate) fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<()> {
-        self.meet(|deadline| control::init_by_id(&id.0, rank, size, deadline))
+        self.meet(|deadline| control::init_by_id(&id.0, rank, size, deadline).map(Membership::shown))
     }
 
     pub(crate) fn join_env(&self) -> Result<()> {
-        self.meet(|deadline| {
-            control::init_by_launcher(deadline)?.map_or_else(control::solitary, Ok)
-        })
+        self.meet(control::init_by_launcher)
     }
 
     pub(super) fn form_child(&self, child: Membership, name: String, parent: &State) -> Result<()> {

@@ -45,6 +45,8 @@ pub(super) struct State {
     /// Where its device buffers are, if it takes any.
     pub context: Option<Arc<Context>>,
     pub fork_count: ForkCount,
+    /// The thread that asked for it. Another may form it.
+    pub maker: u64,
     pub formed: OnceLock<Formed>,
     pub aborted: AtomicBool,
     /// The executors, its own or its children's, that an init is still using. An abort stops them.

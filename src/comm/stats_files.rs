@@ -21,6 +21,8 @@ use std::time::{Duration, Instant, SystemTime};
 const PERIOD: Duration = Duration::from_secs(2);
 /// After a failed write, the pause doubles up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(64);
+/// What a timeline keeps when there is no time to write it whole.
+const NEWEST_EVENTS: usize = 2048;
 
 /// A forked child starts with no files.
 static WRITER: PerProcess<Writer> = PerProcess::new();
@@ -59,6 +61,8 @@ struct Outputs {
 enum Part {
     Statistics,
     Timeline,
+    /// The timeline, cut to its newest events.
+    Newest,
     Both,
 }
 
@@ -66,6 +70,8 @@ enum Part {
 struct Shown {
     changes: u64,
     calls: Vec<Unfinished>,
+    /// Whether it lacks older events that the rank still has.
+    is_cut: bool,
     /// The offsets of the times that grow, and their values.
     offsets: Vec<u64>,
     times: Vec<String>,
@@ -202,13 +208,16 @@ fn keep_writing(generation: u64) {
         MutexGuard::unlocked(&mut due, move || {
             files.iter().for_each(|files| write_safely(files, Part::Statistics, false));
             // On a slow file system, it writes for about half of the time. Timelines are far larger,
-            // so they take turns in what the statistics leave of that.
+            // so they take turns in what the statistics leave of that, and the others are cut short.
             *next = start + PERIOD.max(2 * start.elapsed());
-            for _ in 0..files.len() {
-                *turn = (*turn + 1) % files.len();
-                write_safely(&files[*turn], Part::Timeline, false);
-                if start.elapsed() >= PERIOD / 2 {
-                    break;
+            let first = *turn;
+            for step in 1..=files.len() {
+                let at = (first + step) % files.len();
+                if step == 1 || start.elapsed() < PERIOD / 2 {
+                    *turn = at;
+                    write_safely(&files[at], Part::Timeline, false);
+                } else {
+                    write_safely(&files[at], Part::Newest, false);
                 }
             }
         });
@@ -217,7 +226,8 @@ fn keep_writing(generation: u64) {
 
 extern "C" fn write_all() {
     let files = WRITER.get().due.lock().files.clone();
-    files.iter().for_each(|files| write_safely(files, Part::Both, true));
+    let free = files.iter().filter(|files| files.counters.is_free());
+    free.for_each(|files| write_safely(files, Part::Both, true));
 }
 
 fn are_the_same(old: &[Unfinished], new: &[Unfinished]) -> bool {
@@ -230,10 +240,10 @@ impl Files {
         let (mut guard, Self { counters, origin, .. }) = (self.outputs.lock(), self);
         let Some(Outputs { sightings, statistics, timeline }) = guard.as_mut() else { return };
         let now = Instant::now();
-        let (calls, go_on) = sightings.look(&self.rank, counters, now);
+        let (calls, go_on) = sightings.look(&self.rank, now, is_last);
         // The times of a request that stands by grow for ever, and are no reason to write.
         let is_idle = stands_by(&self.rank);
-        if part != Part::Timeline
+        if matches!(part, Part::Statistics | Part::Both)
             && let Some(output) = statistics.as_mut().filter(|it| is_last || it.is_due())
         {
             let shown = (counters.changes(), counters.changes_by_work(), calls.clone());
@@ -250,16 +260,19 @@ impl Files {
         }
         if part != Part::Statistics
             && let Some(output) = timeline.as_mut().filter(|it| is_last || it.is_due())
-            && (is_last || !self.patch_timeline(output, &calls, (go_on && !is_idle).then_some(now)))
-            && let Some(timeline) = counters.timeline()
+            && (is_last
+                || (part != Part::Newest && output.shown.as_ref().is_some_and(|it| it.is_cut))
+                || !self.patch_timeline(output, &calls, (go_on && !is_idle).then_some(now)))
+            && let Some(mut timeline) = counters.timeline()
         {
+            let is_cut = part == Part::Newest && timeline.keep_newest(NEWEST_EVENTS);
             let (changes, times) = (timeline.changes(), timeline.growing_times(&calls, now));
             let mut offsets = Vec::new();
             output.save(|file| {
                 file.write(&mut |out| {
                     timeline.write(out, origin, &calls, now).map(|it| offsets = it)
                 })?;
-                Ok(Shown { changes, calls, offsets, times })
+                Ok(Shown { changes, calls, is_cut, offsets, times })
             });
         }
         guard.take_if(|_| is_last);

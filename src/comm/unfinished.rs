@@ -4,9 +4,8 @@
 //! it was first seen from here.
 
 use crate::control::RankState;
-use crate::stats::{Counters, Unfinished};
+use crate::stats::Unfinished;
 use crate::wire::status::{Awaited, Transfer, Waiter};
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 /// A call is shown once it has lasted this long.
@@ -19,8 +18,6 @@ const MOST_MESSAGES: usize = 256;
 pub(super) struct Sightings {
     /// The number of the collective that was running, and since when.
     collective: Option<(u64, Instant)>,
-    /// The same for messages, with how many calls had finished. Another may be just like an earlier.
-    messages: (u64, BTreeMap<Transfer, Instant>),
 }
 
 /// Whether all that the rank has unfinished is requests for messages which it pays no heed to.
@@ -37,8 +34,8 @@ impl Sightings {
     pub fn look(
         &mut self,
         rank: &RankState,
-        counters: &Counters,
         now: Instant,
+        is_last: bool,
     ) -> (Vec<Unfinished>, bool) {
         let (note, agreement) = {
             let notes = rank.activity.notes();
@@ -70,24 +67,18 @@ impl Sightings {
             add(call.routine_name(), [since, until], Some(number), None);
         }
 
-        let calls = counters.summary().0[0];
-        let (calls_before, before) =
-            std::mem::replace(&mut self.messages, (calls, BTreeMap::new()));
-        if let Some(note) = note.filter(|it| !has_ended && (it.lasts || now < it.noted + FRESH)) {
-            let is_still = note.lasts && matches!(note.on, Awaited::Messages(_));
+        // Unless its wait lasts, a message may have finished since the note was made.
+        let until = note.as_ref().and_then(|note| match has_ended {
+            true => note.has_failed.then_some(note.noted),
+            false if note.lasts => Some(now),
+            false => (!is_last && now < note.noted + FRESH).then_some(note.noted),
+        });
+        if let Some((note, until)) = note.zip(until) {
+            let is_still = matches!(note.on, Awaited::Messages(_));
             for (message, posted) in note.messages.into_iter().take(MOST_MESSAGES) {
-                let seen = before.get(&message).copied().filter(|_| calls == calls_before);
-                // Unless its wait lasts, a message may have finished since the note was made.
-                let posted = posted.filter(|_| note.lasts || seen.is_some());
-                let known = [seen, posted, is_still.then_some(note.since)];
-                let since = known.into_iter().flatten().fold(now, Instant::min);
-                self.messages.1.insert(message, since);
-                add(
-                    if message.is_send { "send" } else { "recv" },
-                    [since, now],
-                    None,
-                    Some(message),
-                );
+                let since = if is_still { posted.min(note.since) } else { posted };
+                let name = if message.is_send { "send" } else { "recv" };
+                add(name, [since, until], None, Some(message));
             }
         }
         agreement.into_iter().for_each(|(name, since)| add(name, [since, now], None, None));

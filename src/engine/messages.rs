@@ -20,6 +20,7 @@ use crate::stats::{Counters, Series};
 use crate::transport::{AccessMethod, LinkId, SMALLEST_ZERO_COPY_READ};
 use crate::types::Routine;
 use crate::wire::{Envelope, FrameKind, Lane};
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
@@ -34,8 +35,8 @@ const LARGEST_SPARE: usize = 8 << 10;
 struct Posted {
     transfer: Transfer,
     ticket: Ticket,
-    /// When, if a timeline is kept.
-    at: Option<Instant>,
+    /// When, if a timeline is kept. Otherwise, when a wait first saw it.
+    at: Cell<Option<Instant>>,
 }
 
 struct Outgoing {
@@ -244,7 +245,7 @@ impl Messages {
             &self.counters,
             (peer, received),
             posted.transfer.bytes,
-            posted.at,
+            posted.at.get(),
         );
         self.finished.push(posted.ticket);
     }
@@ -295,7 +296,7 @@ impl Messages {
         if self.partners.is_empty() {
             self.partners.resize_with(self.ranks, Partner::default);
         }
-        Posted { transfer: *transfer, ticket, at: self.counters.now() }
+        Posted { transfer: *transfer, ticket, at: self.counters.now().into() }
     }
 
     #[inline(never)]

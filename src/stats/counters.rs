@@ -254,6 +254,11 @@ impl Counters {
         Some(copy)
     }
 
+    /// False if the lock stays taken, as when a signal handler has interrupted its holder.
+    pub fn is_free(&self) -> bool {
+        self.books.try_lock_for(Duration::from_millis(200)).is_some()
+    }
+
     /// Calls wait for `look`.
     pub fn with_timeline<T>(&self, look: impl FnOnce(&Timeline) -> T) -> Option<T> {
         self.books.lock().timeline.as_ref().map(look)

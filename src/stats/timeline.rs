@@ -98,6 +98,14 @@ impl Timeline {
         copy.events.len() == self.events.len()
     }
 
+    /// True if that drops any.
+    pub fn keep_newest(&mut self, most: usize) -> bool {
+        let excess = self.events.len().saturating_sub(most);
+        self.events.drain(..excess);
+        self.dropped += excess as u64;
+        excess > 0
+    }
+
     /// Adds an event that ends now.
     fn push(&mut self, start: Instant, what: What) {
         if self.events.len() == MOST_EVENTS {

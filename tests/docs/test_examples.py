@@ -29,7 +29,6 @@ RUN_ELSEWHERE = {
 BLOCKS_NOT_RUN = {
     ("cuda.md", "cuda"): "it needs nvcc and a GPU; examples/cuda.rs makes the same calls",
     ("failures.md", "failures"): "a message, whose wording tests/faults/mismatch.rs checks",
-    ("status.md", "status"): "a verdict, whose wording tests/faults/status.rs checks",
     ("rdma.md", "using-it"): "it needs libfabric; `make test-rdma` runs jobs over that",
     ("architecture.md", "architecture"): "a picture",
 }

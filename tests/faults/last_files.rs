@@ -148,3 +148,25 @@ fn a_receive_that_stands_by_is_written_once() {
         (files(&folder, 0) == before).then_some(()).ok_or("a file was written again".into())
     });
 }
+
+#[test]
+fn a_long_receive_is_shown_beside_other_calls_and_after_it_has_failed() {
+    let folder = folder("beside");
+    let path = format!("{}/", folder.display());
+    let job = Job::start(Layout::Shm, 2, &[("COLLRS_STATS", &path)]);
+    let shown = || {
+        let stats = fs::read(folder.join("stats.0.json")).unwrap();
+        let stats: Value = serde_json::from_slice(&stats).unwrap();
+        (stats["unfinished"][0]["call"] == "recv").then_some(()).ok_or(stats.to_string())
+    };
+    job[0].call((), |()| drop(std::thread::spawn(|| perform(Op::new(Receive, 1).root(1)))));
+    eventually(|| {
+        job.succeed(Op::SMALL, perform);
+        shown()
+    });
+    sleep(0.3);
+    job[1].kill();
+    sleep(0.5);
+    job[0].call((), |()| comm().abort());
+    shown().unwrap();
+}

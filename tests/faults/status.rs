@@ -328,6 +328,7 @@ fn a_busy_job_is_healthy_each_time_and_so_is_one_with_long_steps() {
             let (code, text) = promptly(|| run(&host, COLLRS, ""));
             assert!(code == 0 && text.contains("healthy: "), "{text}");
         }
+        assert_eq!(run(&host, COLLRS, "").1.contains("\nsince the start: 0."), step > 1.0);
     });
 }
 
@@ -374,11 +375,31 @@ fn an_init_names_the_ranks_that_have_not_joined() {
     }
     in_parallel([(Way::Id, 2), (Way::Environment, 0)], |(way, absent)| {
         let host = Host::new("a");
-        let job = Job::spawn_with(Layout::Shm, 4, &[], |_, env| Process::spawn(Some(&host), env));
+        let env = [("COLLRS_WARN_INTERVAL", "1.5")];
+        let job = Job::spawn_with(Layout::Shm, 4, &env, |_, env| Process::spawn(Some(&host), env));
         let _pending = job.start_init(way, job.others(&[absent]).into_iter().map(|it| (it, it, 4)));
         let cause =
             format!(" s in init\n3 of 4 ranks wait for rank {absent}, which has not joined");
         assert!(shows(&host, "", STUCK, &[&cause]).starts_with("stuck for "));
+        if absent != 0 {
+            job[0].await_log(&["3 of 4 ranks wait for rank 2, which has not joined"]);
+        }
+    });
+}
+
+#[test]
+fn a_job_of_one_rank_is_found() {
+    if !is_root() {
+        return;
+    }
+    in_parallel([Way::Id, Way::Environment], |way| {
+        let host = Host::new("a");
+        let job = Job::spawn_with(Layout::Shm, 1, &[], |_, env| Process::spawn(Some(&host), env));
+        job.init(way);
+        job.succeed(Op::SMALL, perform);
+        shows(&host, "", 0, &["healthy", ": 1 rank on 1 host"]);
+        job.each((), |()| drop(take_comm()));
+        shows(&host, "", NO_JOB, &["no job"]);
     });
 }
 
@@ -508,7 +529,7 @@ fn a_watch_redraws_a_terminal_and_ends_with_the_job() {
 }
 
 #[test]
-#[ignore = "a measurement, for --release on an idle machine"]
+#[ignore = "needs an idle machine: make test-scale"]
 fn the_answer_for_256_ranks_on_four_hosts_takes_under_two_seconds() {
     if !is_root() {
         return;
@@ -522,9 +543,13 @@ fn the_answer_for_256_ranks_on_four_hosts_takes_under_two_seconds() {
     job.succeed((), make_grid);
     let timed = |status: i32, part: &str| {
         shows(&lan.hosts[1], "", status, &[part]);
-        let (start, (code, text)) = (Instant::now(), run(&lan.hosts[1], COLLRS, "--stuck-after 1"));
-        println!("{:.2?}:\n{text}", start.elapsed());
-        assert!(code == status && text.contains(part) && start.elapsed().as_secs() < 2);
+        // A longer timer or a blocking call fails every try, and a noisy core does not.
+        assert!((0..3).any(|_| {
+            let start = Instant::now();
+            let (code, text) = run(&lan.hosts[1], COLLRS, "--stuck-after 1");
+            println!("{:.2?}:\n{text}", start.elapsed());
+            code == status && text.contains(part) && start.elapsed().as_secs() < 2
+        }));
     };
     let mut pending = job.start_without(&[200], Op::SMALL, perform);
     timed(

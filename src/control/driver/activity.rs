@@ -4,7 +4,6 @@
 //! ten times a second.
 
 use crate::control::protocol::status::Activity;
-use crate::os::fork::this_thread;
 use crate::os::sync::{Mutex, MutexGuard};
 use crate::stats::Counters;
 use crate::wire::status::{Awaited, Counts, Transfer, Waiter, Waiting};
@@ -29,10 +28,12 @@ pub struct WaitNote {
     pub counted: u64,
     /// False once something has moved.
     pub lasts: bool,
+    /// Whether the wait ended in a failure, so that its messages never finished.
+    pub has_failed: bool,
     pub waiter: Waiter,
     pub on: Awaited,
-    /// All unfinished sends and receives, with their start if a timeline is kept.
-    pub messages: Vec<(Transfer, Option<Instant>)>,
+    /// All unfinished sends and receives, and since when each is known to have been.
+    pub messages: Vec<(Transfer, Instant)>,
 }
 
 #[derive(Default)]
@@ -47,7 +48,8 @@ struct About {
     name: String,
     counters: Arc<Counters>,
     owner: u32,
-    main_thread: u64,
+    /// `None` where ranks are threads, as any thread may have been given the rank.
+    main_thread: Option<u64>,
     started: Instant,
 }
 
@@ -59,9 +61,9 @@ pub struct ActivityLog {
 
 impl ActivityLog {
     /// The rank can make calls from now on. It belongs to the thread that its `parent` does.
-    pub fn open(&self, name: &str, counters: &Arc<Counters>, rank: usize, parent: Option<&Self>) {
+    pub fn open(&self, name: &str, counters: &Arc<Counters>, (rank, main_thread): (usize, Option<u64>), parent: Option<&Self>) {
         let parent = parent.and_then(|parent| parent.about.get());
-        let main_thread = parent.map_or_else(this_thread, |about| about.main_thread);
+        let main_thread = parent.map_or(main_thread, |about| about.main_thread);
         let owner = parent.map(|about| about.owner).unwrap_or_else(|| {
             let first = |owner: &Cell<Option<u32>>| {
                 owner.set(owner.get().or(Some(rank as u32)));
@@ -75,7 +77,7 @@ impl ActivityLog {
     }
 
     pub fn is_main_thread(&self, thread: u64) -> bool {
-        self.about.get().is_some_and(|about| about.main_thread == thread)
+        self.about.get().is_some_and(|about| about.main_thread.is_none_or(|main| main == thread))
     }
 
     /// The control thread takes this lock under its own, so no call of the control plane may hold it.

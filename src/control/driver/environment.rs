@@ -41,11 +41,11 @@ enum Verdict {
 }
 
 thread_local! {
-    /// `None` in an init, whose ranks may not have found each other yet.
+    /// `None` while an init looks for its bootstrap server, as no rank then knows another.
     static VERDICT: Cell<Option<Verdict>> = const { Cell::new(None) };
 }
 
-/// As [`run`], for a call among ranks that have a communicator already.
+/// As [`run`], for a call among ranks that have found each other.
 pub fn run_in_job<T>(call: impl Future<Output = T>) -> T {
     VERDICT.set(Some(Verdict::Needless));
     let result = run(call);

@@ -1,6 +1,6 @@
 //! Unique ids: the process that makes one hosts its init.
 
-use super::environment::{Deadline, run};
+use super::environment::{Deadline, run_in_job};
 use super::interfaces;
 use super::job::{JobHandle, open_job};
 use super::membership::Membership;
@@ -103,5 +103,5 @@ pub fn grow(
     let _joining = rendezvous.show_joining([rank, size], deadline);
     let found = rendezvous.find(rank, deadline, &mut Timer::for_init(deadline, "init"));
     let root = found.as_ref().map(|found| found.1.clone()).map_err(Error::clone);
-    run(calls::grow(deadline, root, group, size as u32, parent.status_block().completed()))
+    run_in_job(calls::grow(deadline, root, group, size as u32, parent.status_block().completed()))
 }

@@ -6,11 +6,12 @@ use super::rank_state::RankState;
 use super::rank_table::RankTable;
 use super::state::{Driver, Requester};
 use super::thread;
+use crate::auth::Keyring;
 use crate::config::{Settings, Transport};
 use crate::control::protocol::detector::Peers;
-use crate::control::protocol::{Group, GroupId, Protocol, Scope, StatusBlocks};
+use crate::control::protocol::{Group, GroupId, Protocol, Scope, StatusBlocks, Table};
 use crate::error::{Error, Result};
-use crate::os::{heap, host, memory};
+use crate::os::{self, heap, host, memory};
 use crate::transport::shm::{Segment, StatusBlock};
 use crate::transport::{ControlPlane, Dialed, Network, Route};
 use crate::wire::{Attachment, Departure, Label, Member, Name, Notice, Purpose, Report, Word};
@@ -29,6 +30,8 @@ pub struct Membership {
     rank_state: Arc<RankState>,
     /// A rank with no peers has none.
     registration: Option<(JobHandle, GroupId)>,
+    /// Where a query finds such a rank.
+    shown: Option<(JobHandle, GroupId)>,
 }
 
 impl std::ops::Deref for Membership {
@@ -46,7 +49,7 @@ pub fn solitary() -> Result<Membership> {
         Member { host: host::name(), pid: std::process::id(), cores: 1, ..Member::default() };
     let rank_state =
         RankState::new(0, RankTable::new(vec![member], 0, Transport::Auto), Segment::solitary());
-    Ok(Membership { rank_state: Arc::new(rank_state), registration: None })
+    Ok(Membership { rank_state: Arc::new(rank_state), registration: None, shown: None })
 }
 
 /// Registers the communicator of `ranks` of `parent`, with no word to them. They must not use it
@@ -62,6 +65,7 @@ pub fn enter(
         return Membership {
             rank_state: Arc::new(RankState::new(0, rank_table, segment)),
             registration: None,
+            shown: None,
         };
     };
     thread::with(|driver| {
@@ -90,7 +94,32 @@ impl Membership {
                 scope.changed();
             }
         });
-        Self { rank_state, registration: Some((JobHandle::of(driver, job), id)) }
+        Self { rank_state, registration: Some((JobHandle::of(driver, job), id)), shown: None }
+    }
+
+    /// Lets `collrs status` find a rank with no peers. Where that fails, the rank works all the same.
+    pub fn shown(mut self) -> Self {
+        if self.registration.is_none() {
+            self.shown = self.show().ok().flatten();
+        }
+        self
+    }
+
+    fn show(&self) -> Result<Option<(JobHandle, GroupId)>> {
+        let keyring = Keyring::shared(os::random()?, &os::random::<32>()?, None);
+        let job = JobHandle::open(&Arc::new(keyring))?;
+        let context = u64::from_le_bytes(os::random()?);
+        let id = thread::with(|driver| {
+            let mut member = self.rank_table.own().clone();
+            member.address.name = driver.name();
+            let table = Arc::new(Table::new(vec![member]));
+            let id = driver.protocol.open(job.tag, context, table, 0, None)?;
+            driver.ranks.insert((context, 0), self.rank_state.clone());
+            let status_blocks = self.rank_state.clone();
+            driver.protocol.with(id, |_, scope| scope.view.status_blocks = Some(status_blocks));
+            Some(id)
+        });
+        Ok(id.map(|id| (job, id)))
     }
 
     pub(super) fn id(&self) -> Option<GroupId> {
@@ -232,7 +261,8 @@ impl Peers for Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        if let Some((_, id)) = self.registration.as_ref().filter(|(job, _)| !job.is_inherited()) {
+        let place = self.registration.as_ref().or(self.shown.as_ref());
+        if let Some((_, id)) = place.filter(|(job, _)| !job.is_inherited()) {
             self.status_block().depart(false);
             thread::with(|driver| {
                 driver.ranks.remove(&(id.context, id.rank));

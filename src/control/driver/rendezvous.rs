@@ -1,11 +1,11 @@
 //! Where an init's ranks meet, and with which keys.
 
 use super::dial::Endpoint;
-use super::environment::{Deadline, run};
+use super::environment::{Deadline, run_in_job};
 use super::interfaces;
 use super::job::JobHandle;
 use super::known_address::{KnownAddress, dial_host};
-use super::membership::Membership;
+use super::membership::{Membership, solitary};
 use super::observer::Joining;
 use super::thread;
 use crate::auth::{self, Keyring, Secret};
@@ -50,8 +50,8 @@ pub(super) fn keyring_of(
     }))
 }
 
-/// Joins the job that launched this process. `None` if it has no other rank.
-pub fn init_by_launcher(deadline: &Deadline) -> Result<Option<Membership>> {
+/// Joins the job that launched this process. With no launcher, that has one rank.
+pub fn init_by_launcher(deadline: &Deadline) -> Result<Membership> {
     let (settings, timer) = (deadline.settings, RefCell::new(Timer::for_init(deadline, "init")));
     let check = || {
         interrupt::poll(interrupt::last());
@@ -68,12 +68,14 @@ pub fn init_by_launcher(deadline: &Deadline) -> Result<Option<Membership>> {
     let addresses = Vec::from_iter(chosen.iter().flatten().map(|interface| interface.address));
     let offer = Offer { key: auth::public_key()?, addresses: &addresses, check: &check };
     let launch = launcher::detect(&config::environment, Some(offer))?;
-    let Some(launch) = launch.filter(|launch| launch.size > 1) else { return Ok(None) };
+    let Some(launch) = launch else { return solitary() };
+    if launch.size == 1 {
+        return solitary().map(Membership::shown);
+    }
     let Launch { rank, size, launcher, .. } = launch;
     emit!(Info, "joining as rank {rank} of {size}, launched by {launcher}");
     let rendezvous = Rendezvous::of_launch(launch, settings)?;
     init_noting(&rendezvous, [rank, size], deadline, &mut timer.into_inner(), &Cell::default())
-        .map(Some)
 }
 
 pub(super) fn init(
@@ -102,7 +104,7 @@ pub(super) fn init_noting(
     let (_job, root) =
         rendezvous.find(rank, deadline, timer).map_err(|error| error.context("init"))?;
     let tag = root.job;
-    run(calls::init(deadline, root, [rank as u32, size as u32], timer, all_came)).map_err(|error| {
+    run_in_job(calls::init(deadline, root, [rank as u32, size as u32], timer, all_came)).map_err(|error| {
         let refusal = thread::with(|driver| driver.job(tag).refusal.take());
         refusal.map_or(error, refused_by_maker).context("init")
     })

@@ -36,8 +36,8 @@ pub use health::{Health, StatusBlocks};
 pub use output::{GroupId, Output};
 pub use peers::{ANSWER_LIMIT, CROWDED_PACE, Failure, Loss};
 pub use process::{Admission, Protocol};
-pub use table::{describe, list};
+pub use table::{Table, describe, list};
 pub use view::Scope;
 
 #[cfg(any(test, fuzzing))]
-pub use {agreement::Rule, bootstrap::BootstrapClient, table::Table};
+pub use {agreement::Rule, bootstrap::BootstrapClient};

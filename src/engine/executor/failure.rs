@@ -109,6 +109,7 @@ impl Engine {
         if !self.failed {
             emit!(Info, "{error}");
             self.shared.record_failure(error.clone());
+            self.note_failure();
             self.status_block().fail();
             self.shared.member.announce_failure(self.completed + 1, error.with_kind(kind));
         }

@@ -41,7 +41,7 @@ impl Engine {
                 awaits_all || awaited.binary_search_by_key(&number, |it| it.0).is_ok()
             }
         };
-        let all = Vec::from_iter(self.messages.unfinished().take(MOST_SEEN));
+        let all = Vec::from_iter(self.messages.unfinished(noted).take(MOST_SEEN));
         let needed = Vec::from_iter(all.iter().filter(|it| is_awaited(it.0)).map(|it| it.1));
         let on = match self.call().zip(self.current) {
             Some((call, ticket)) if is_awaited(ticket) || needed.is_empty() => {
@@ -56,8 +56,16 @@ impl Engine {
         let lasts = !matches!(&on, Awaited::Messages(all) if all.is_empty());
         let messages = all.into_iter().map(|(_, message, posted)| (message, posted)).collect();
         let counted = self.shared.counters.waited();
-        let note = WaitNote { since, noted, counted, lasts, waiter, on, messages };
+        let note = WaitNote { since, noted, counted, lasts, has_failed: false, waiter, on, messages };
         self.shared.member.activity.notes().wait = Some(note);
+    }
+
+    /// The wait that has been noted, if any, ends in a failure.
+    pub(super) fn note_failure(&self) {
+        if self.detector.has_note {
+            let wait = &mut self.shared.member.activity.notes().wait;
+            wait.iter_mut().for_each(|note| note.has_failed = true);
+        }
     }
 
     /// Something has moved, after a wait that may have been noted.

@@ -39,14 +39,17 @@ impl Partner {
 }
 
 impl Messages {
-    /// The sends and receives that are not finished, with their start if a timeline is kept.
-    pub fn unfinished(&self) -> impl Iterator<Item = (Ticket, Transfer, Option<Instant>)> {
+    /// The sends and receives that are not finished, each with its start. Without a timeline, that
+    /// is the `now` at which it was first listed.
+    pub fn unfinished(&self, now: Instant) -> impl Iterator<Item = (Ticket, Transfer, Instant)> {
         let partners = self.active.iter().map(|peer| &self.partners[*peer]);
         let sends = partners.clone().flat_map(Partner::sends).map(|posted| (true, posted));
         let receives = partners.flat_map(Partner::receives).chain(self.unmatched.values());
-        sends.chain(receives.map(|posted| (false, posted))).map(|(is_send, posted)| {
+        sends.chain(receives.map(|posted| (false, posted))).map(move |(is_send, posted)| {
             let (peer, tag) = (posted.transfer.peer.map(|peer| peer as u32), posted.transfer.tag);
-            (posted.ticket, Transfer { is_send, peer, tag }, posted.at)
+            let start = posted.at.get().unwrap_or(now);
+            posted.at.set(Some(start));
+            (posted.ticket, Transfer { is_send, peer, tag }, start)
         })
     }
 

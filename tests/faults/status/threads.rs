@@ -64,3 +64,34 @@ fn a_thread_that_listens_hides_no_root() {
         assert_eq!(job_in(&host, "stuck")["culprits"], json!([1]));
     });
 }
+
+#[test]
+fn ranks_that_are_threads_can_deadlock_in_receives() {
+    if !is_root() {
+        return;
+    }
+    let host = Host::new("a");
+    let process = Process::spawn(Some(&host), &[]);
+    let _ = process.start((), |()| {
+        in_parallel(&Communicator::init_all(2).unwrap(), |comm| {
+            Op::new(Receive, 1).root(1 - comm.rank()).on(comm).unwrap()
+        })
+    });
+    shows(&host, "", STUCK, &["deadlock: 2 ranks wait for each other"]);
+}
+
+/// Rank 0 is still free to make the call that rank 1 waits in.
+#[test]
+fn a_collective_on_a_second_thread_is_no_deadlock_before_the_job_is_stuck() {
+    if !is_root() {
+        return;
+    }
+    let host = Host::new("a");
+    let job = start_on(&host, Layout::Shm, 2, &[]);
+    job.succeed((), make_grid);
+    job[0].call((), |()| drop(std::thread::spawn(|| on_child((ROW, Op::SMALL)))));
+    let _pending = job[1].start(Op::BARRIER, perform);
+    sleep(1.5);
+    let (code, text) = run(&host, COLLRS, "--stuck-after 600");
+    assert!(code == 0 && text.starts_with("waiting for "), "{text}");
+}

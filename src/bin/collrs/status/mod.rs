@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long)]
     prometheus: bool,
 
-    /// Call a job stuck once a wait has lasted this long [default: 10].
+    /// Call a job stuck once a wait has lasted this long, 0.5 or more [default: 10].
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     stuck_after: Option<Duration>,
 }

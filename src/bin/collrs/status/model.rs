@@ -43,6 +43,9 @@ pub struct JobReport<'a> {
     /// The share of the time that the straggler was late by.
     #[serde(skip)]
     pub lateness: f64,
+    /// The calls and bytes a second since the start, which say more of a job with long steps.
+    #[serde(skip)]
+    pub mean_rates: [f64; 2],
 }
 
 #[derive(Serialize)]
@@ -146,6 +149,14 @@ impl<'a> JobReport<'a> {
             awaited: wait.awaited.clone(),
         });
         let longest = trace.waits.first().filter(|wait| wait.is_stuck && state != State::Healthy);
+        let mean = |count: fn(Counts) -> u64| {
+            let rates = (0..job.ranks.len()).filter_map(|rank| {
+                let age = job.samples(rank).map(|it| it.age).max()?;
+                Some(count(job.totals(rank)) as f64 / age.as_secs_f64().max(1e-3))
+            });
+            rates.sum::<f64>()
+        };
+        let mean_rates = [mean(|it| it.calls) / calls.len().max(1) as f64, mean(|it| it.bytes_sent)];
         let cycles = trace.cycles.iter().filter(|_| state == State::Deadlock);
         Self {
             id: format!("{:016x}", job.communicators[0].id),
@@ -167,6 +178,7 @@ impl<'a> JobReport<'a> {
                 .iter()
                 .filter_map(|it| it.bytes_per_second)
                 .fold(0.0, |sum, it| sum + it),
+            mean_rates,
             waits: waits.collect(),
             communicators: communicators.collect(),
             ranks,

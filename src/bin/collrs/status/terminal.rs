@@ -9,6 +9,8 @@ use std::fmt;
 
 /// A healthy job of up to so many ranks has a row for each.
 const MOST_ROWS: usize = 16;
+/// Below so many calls a second, a query sees too few for a rate.
+const FEW_CALLS: f64 = 4.0;
 
 fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)
@@ -83,6 +85,10 @@ impl fmt::Display for JobReport<'_> {
             match self.calls_per_second > 0.0 {
                 true => writeln!(f, "healthy: {calls} calls/s on each rank, {sent}/s sent in all")?,
                 false => writeln!(f, "healthy: no call has finished in the last second")?,
+            }
+            if self.calls_per_second < FEW_CALLS && self.mean_rates[0] > 0.0 {
+                let (calls, sent) = (rate(self.mean_rates[0]), bytes(self.mean_rates[1] as u64));
+                writeln!(f, "since the start: {calls} calls/s on each rank, {sent}/s sent in all")?;
             }
             if let Some(rank) = self.straggler {
                 let (who, late) = (job.describe(&[rank]), percent(self.lateness));

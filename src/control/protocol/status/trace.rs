@@ -5,7 +5,8 @@
 //! need only such ranks. The rest are deadlocked.
 //!
 //! A rank that only tests a request, or that receives on a second thread, may be at work meanwhile.
-//! Such a wait is followed, but it closes no cycle.
+//! Such a wait is followed, but it closes no cycle. Another wait of a second thread closes one only
+//! once the job is stuck.
 
 use super::job::{Communicator, Job, Liveness, Place};
 use crate::wire::Fingerprint;
@@ -158,13 +159,13 @@ fn has_listeners(job: &Job, communicator: &Communicator) -> bool {
 }
 
 /// The long waits in the communicator at `index`.
-fn waits(job: &Job, index: usize, stuck_after: Duration) -> Vec<Wait> {
+fn waits(job: &Job, index: usize, [long, stuck_after]: [Duration; 2]) -> Vec<Wait> {
     let communicator = &job.communicators[index];
     let mut finder = Finder { job, communicator, late: BTreeMap::new() };
     let (mut waits, mut by_kind, mut by_ranks) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
     let has_listeners = has_listeners(job, communicator);
     for place in communicator.places.values() {
-        let wait = place.wait().filter(|wait| wait.waited >= BLOCKED_AFTER.min(stuck_after));
+        let wait = place.wait().filter(|wait| wait.waited >= BLOCKED_AFTER.min(long));
         let Some(wait @ Waiting { waited, waiter, on }) = wait else { continue };
         // A receive may stand by for ever, on a thread of its own or as a request.
         let (is_message, is_blocked) =
@@ -177,7 +178,8 @@ fn waits(job: &Job, index: usize, stuck_after: Duration) -> Vec<Wait> {
         let blocks = is_blocked && !is_aside;
         let counts = blocks || !(is_message || is_aside);
         let is_tested = *waiter == Waiter::Tester;
-        let is_certain = !(is_tested || may_listen);
+        let may_overlap = *waiter == Waiter::OtherThread && *waited < stuck_after;
+        let is_certain = !(is_tested || may_listen || may_overlap);
         let kind = (finder.kind(on), blocks, counts, is_certain, is_tested);
         let at = by_kind.entry(kind).or_insert_with_key(|key| {
             let ((call, peers), ..) = key;
@@ -207,7 +209,7 @@ fn waits(job: &Job, index: usize, stuck_after: Duration) -> Vec<Wait> {
         let wait = &mut waits[*at];
         wait.waiters.push(place.rank);
         wait.waited = (*waited).max(wait.waited);
-        wait.is_stuck = counts && wait.waited >= stuck_after;
+        wait.is_stuck = counts && wait.waited >= long;
     }
     // Several ranks that each wait for any other are alike, so each stays among those.
     for Wait { waiters, awaited, .. } in &mut waits {
@@ -217,9 +219,9 @@ fn waits(job: &Job, index: usize, stuck_after: Duration) -> Vec<Wait> {
 }
 
 impl Trace {
-    /// A wait is stuck once it has lasted for `stuck_after`.
-    pub fn new(job: &Job, stuck_after: Duration) -> Self {
-        let all = (0..job.communicators.len()).flat_map(|index| waits(job, index, stuck_after));
+    /// A wait is followed once it is `long`, which is no later than the job is stuck.
+    pub fn new(job: &Job, long: Duration, stuck_after: Duration) -> Self {
+        let all = (0..job.communicators.len()).flat_map(|it| waits(job, it, [long, stuck_after]));
         let mut waits = Vec::from_iter(all);
         // Beside a wait that is certain, the others matter only if it leads to them.
         if waits.iter().any(|wait| wait.counts && wait.is_certain) {
