@@ -41,6 +41,8 @@ pub struct Abi {
     pub named: c_int,
     /// The MPI's own non-blocking collectives are faster for blocks of fewer bytes.
     pub small_request: usize,
+    /// Whether a probe looks for a message before it takes in new ones, and not after.
+    pub probes_first: bool,
 }
 
 /// The first line of the library's description of itself.
@@ -99,7 +101,9 @@ impl Abi {
             error_other: if is_mpich { 15 } else { 16 },
             error_in_status: [18, 17, 19][family as usize],
             named: [0, 1, 101][family as usize],
-            small_request: if version.starts_with("MPICH") { 0 } else { 4096 },
+            // MPI-IO starts calls of up to 8 bytes, at points that differ among the ranks.
+            small_request: if version.starts_with("MPICH") { 9 } else { 4096 },
+            probes_first: version.starts_with("Open MPI"),
         })
     }
 

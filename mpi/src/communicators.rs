@@ -41,6 +41,8 @@ pub struct Communicator {
     pub status: Status,
     /// From its first non-blocking call on.
     pub origin: Option<Arc<Origin>>,
+    /// How many more of its children are taken as soon as they are made. It is the same on all ranks.
+    pub welcomes: u8,
 }
 
 /// It is never freed, as another thread may find it in the table at any time.
@@ -133,7 +135,7 @@ impl Communicators {
                 (0, _) => Status::New { calls: 0, next_try: 1 },
                 _ => Status::PassedOn(Reason::Intercommunicator),
             };
-            let state = Communicator { rank, size, status, origin: None };
+            let state = Communicator { rank, size, status, origin: None, welcomes: 0 };
             let unused = self.unused.lock().unwrap().pop();
             let entry = if let Some(entry) = unused {
                 *entry.state.get() = state;

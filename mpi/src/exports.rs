@@ -226,7 +226,7 @@ passed_on! { @plain
 
 type Never = fn(&Layer) -> Option<c_int>;
 const TEST: Look<Never> = Look::Test;
-const WAIT: Look<Never> = Look::WaitForAll;
+const WAIT: Look<Never> = Look::WaitForAll(|_| None);
 
 macro_rules! looking {
     ($([$($name:literal)*] $words:tt => $requests:expr, $answer:expr, $how:expr;)*) => {$($(
@@ -248,7 +248,11 @@ looking! {
     ["Testsome" "Request_get_status_some"] (n, all, done, which, statuses)
         => Array(n, all), Several { done, which, statuses }, TEST;
     ["Wait"] (one, status) => Array(1, one), One { flag: None }, WAIT;
-    ["Waitall"] (n, all, statuses) => Array(n, all), All { flag: None, statuses }, WAIT;
+    // The requests of MPI-IO move only when they are tested.
+    ["Waitall"] (n, all, statuses)
+        => Array(n, all), All { flag: None, statuses }, Look::WaitForAll(|layer: &Layer| {
+            Some((layer.mpi.call.test_all)(n, all, &mut 0, statuses))
+        });
     ["Waitany"] (n, all, index, status)
         => Array(n, all), Any { index }, Look::WaitForAny(|layer: &Layer| {
             let mut is_done = 0;
@@ -287,6 +291,40 @@ fn free(place: Word, real: impl FnOnce() -> c_int) -> c_int {
     layer.communicators.freeing(unsafe { layer.mpi.abi.at(place, 0) }, real)
 }
 
+/// Calls `real`, which makes a communicator at `place` in a collective call on `parent`.
+fn make([parent, place]: [Word; 2], real: impl FnOnce() -> c_int) -> c_int {
+    let code = real();
+    if let Some(layer) = layer::get().filter(|_| code == 0) {
+        let abi = &layer.mpi.abi;
+        // SAFETY: the call has succeeded, and so has left a handle.
+        unsafe { layer.welcome(abi.handle(parent), abi.at(place, 0)) };
+    }
+    code
+}
+
+/// Open MPI looks for a message before it takes in new ones. Its own collectives would have taken
+/// them in, so programs expect to find one that was sent before a barrier.
+fn probe(flag: Word, real: impl Fn() -> c_int) -> c_int {
+    match real() {
+        // SAFETY: a call that succeeds has set the flag.
+        0 if unsafe { *(flag as *const c_int) } == 0 => real(),
+        code => code,
+    }
+}
+
+fn probes_once() -> bool {
+    layer::get().is_none_or(|layer| !layer.mpi.abi.probes_first)
+}
+
+export!("Iprobe", (a, b, c, flag, d), probes_once(), |real| probe(flag, real));
+export!("Improbe", (a, b, c, flag, d, e), probes_once(), |real| probe(flag, real));
+export!("Comm_dup", (old, new), false, |real| make([old, new], real));
+export!("Comm_dup_with_info", (old, a, new), false, |real| make([old, new], real));
+export!("Comm_create", (old, a, new), false, |real| make([old, new], real));
+export!("Comm_split", (old, a, b, new), false, |real| make([old, new], real));
+export!("Comm_split_type", (old, a, b, c, new), false, |real| make([old, new], real));
+export!("Cart_create", (old, a, b, c, d, new), false, |real| make([old, new], real));
+export!("Cart_sub", (old, a, new), false, |real| make([old, new], real));
 export!("Comm_free", (place), false, |real| free(place, real));
 export!("Comm_disconnect", (place), false, |real| free(place, real));
 export!("Init", (argc, argv), false, |real| layer::start(real));

@@ -18,6 +18,8 @@ use std::{fs, ptr};
 
 /// After so many calls, a communicator has made up for an init.
 const MANY_CALLS: u64 = 2048;
+/// How many children of `MPI_COMM_WORLD` are taken before they are used.
+const WELCOMES: u8 = 16;
 
 /// The values of `COLLRS_MPI`. The least of the ranks' applies.
 const MODES: [&str; 3] = ["off", "host", "all"];
@@ -135,6 +137,7 @@ unsafe fn start_on(mpi: Mpi) {
         }));
         if let Ok(state) = layer.communicators.find(&layer.mpi, world) {
             layer.consider(world, state, true);
+            state.welcomes = WELCOMES;
         }
         LAYER.store((&raw const *layer).cast_mut(), Release);
     }
@@ -178,6 +181,22 @@ unsafe extern "C" fn finish(_: Word, _: c_int, _: Word, _: Word) -> c_int {
 }
 
 impl Layer {
+    /// Takes the first few children of a communicator at once. Any other is taken in its first
+    /// collective, where ranks wait for each other in the MPI, and no warning or query can see them.
+    ///
+    /// All ranks of `parent` call this, with the null handle if they have no `child`.
+    pub unsafe fn welcome(&self, parent: Handle, child: Handle) {
+        // SAFETY: this is a collective call on both.
+        let find = |comm| unsafe { self.communicators.find(&self.mpi, comm) };
+        let Ok(Communicator { welcomes: left @ 1.., .. }) = find(parent) else { return };
+        *left -= 1;
+        if let Ok(state) = find(child) {
+            state.welcomes = *left / 4;
+            // SAFETY: as above.
+            unsafe { self.consider(child, state, false) };
+        }
+    }
+
     /// Counts a call on a new communicator, and takes the communicator if it is time.
     ///
     /// Once the process has made many inits, calls are passed on until they would make up for

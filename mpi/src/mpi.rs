@@ -81,6 +81,7 @@ functions! {
     request_start = c"PMPI_Grequest_start"(Callback, Callback, Callback, Word, New);
     request_complete = c"PMPI_Grequest_complete"(Handle);
     request_free = c"PMPI_Request_free"(New);
+    test_all = c"PMPI_Testall"(Word, Word, Int, Word);
     test_any = c"PMPI_Testany"(Word, Word, Word, Int, Word);
     test_some = c"PMPI_Testsome"(Word, Word, Word, Word, Word);
     test = c"PMPI_Test"(New, Int, Word);

@@ -5,6 +5,7 @@
 use crate::abi::Word;
 use crate::collrs::warn;
 use crate::loader;
+use std::cell::Cell;
 use std::ffi::c_int;
 
 /// The call in its `int` form.
@@ -61,11 +62,9 @@ pub unsafe fn narrow(name: &str, words: &mut [Word]) -> Narrowed {
         };
     }
     let function = loader::real(&format!("PMPI_{routine}"));
+    let too_large = Cell::new(None);
     let fit = |count: i64| {
-        c_int::try_from(count).unwrap_or_else(|_| {
-            warn(format_args!("the program's MPI lacks MPI_{name}, and {count} exceeds an int"));
-            std::process::abort()
-        })
+        c_int::try_from(count).inspect_err(|_| too_large.set(Some(count))).unwrap_or(0)
     };
     let counts: &[usize] = match routine {
         "Alltoallv" | "Reduce_scatter" => &[],
@@ -92,6 +91,13 @@ pub unsafe fn narrow(name: &str, words: &mut [Word]) -> Narrowed {
                 }
             }
         }
+    }
+    if let Some(count) = too_large.get() {
+        warn(format_args!("the program's MPI lacks MPI_{name}, and {count} exceeds an int"));
+        return Narrowed {
+            function: refuse as extern "C" fn() -> c_int as usize,
+            _arrays: narrowed,
+        };
     }
     Narrowed { function, _arrays: narrowed }
 }

@@ -58,7 +58,8 @@ impl Requests {
 /// How a call of the program's looks at requests.
 pub enum Look<F> {
     Test,
-    WaitForAll,
+    /// The function tests them between naps. As one of ours is unfinished, that ends none.
+    WaitForAll(F),
     /// The function tests them instead, and gives its code if that ends the wait.
     WaitForAny(F),
 }
@@ -101,10 +102,16 @@ impl Started {
     ) -> c_int {
         let began = layer.counts.as_ref().map(|_| Instant::now());
         let mut failures = Vec::new();
+        let test_others = || {
+            if let Look::WaitForAll(test) = &how {
+                test(layer);
+            }
+        };
         // SAFETY: the requests are the program's.
-        let mut advance = |time| unsafe { self.advance(layer, requests, time, &mut failures) };
-        let is_left = advance((!matches!(how, Look::WaitForAll)).then_some(Duration::ZERO));
-        let code = match how {
+        let mut advance =
+            |time| unsafe { self.advance(layer, requests, (time, &test_others), &mut failures) };
+        let is_left = advance((!matches!(how, Look::WaitForAll(_))).then_some(Duration::ZERO));
+        let code = match &how {
             Look::WaitForAny(test) if is_left => wait_for_any(layer, advance, test),
             _ => None,
         };
@@ -135,7 +142,7 @@ impl Started {
     }
 
     /// Completes those of `requests` that have ended, and gives whether any of ours is left. It waits
-    /// up to `time` for the first, or with no time, for all.
+    /// up to `time` for the first, or with no time, for all; then it calls `test_others` between naps.
     ///
     /// Those that have failed move to `failures`, with their indices, before the MPI can give their
     /// handles to another thread.
@@ -143,7 +150,7 @@ impl Started {
         &self,
         layer: &Layer,
         requests: Requests,
-        mut time: Option<Duration>,
+        (mut time, test_others): (Option<Duration>, &dyn Fn()),
         failures: &mut Vec<(usize, Handle, Failure)>,
     ) -> bool {
         let mut is_left = false;
@@ -155,7 +162,7 @@ impl Started {
                 failures.extend(failure.map(|failure| (index, handle, failure)));
                 continue;
             };
-            match running.result(layer, time.as_mut().map(std::mem::take)) {
+            match running.result(layer, time.as_mut().map(std::mem::take), test_others) {
                 IN_PROGRESS => {
                     self.running.lock().unwrap().insert(handle, running);
                     is_left = true;
@@ -212,7 +219,12 @@ fn wait_for_any(
 }
 
 impl Running {
-    fn result(&self, Layer { mpi, collrs, .. }: &Layer, time: Option<Duration>) -> c_int {
+    fn result(
+        &self,
+        Layer { mpi, collrs, .. }: &Layer,
+        time: Option<Duration>,
+        test_others: &dyn Fn(),
+    ) -> c_int {
         // SAFETY: the request is live.
         let wait =
             |time: Duration| unsafe { (collrs.request_wait)(self.request, time.as_secs_f64()) };
@@ -222,6 +234,7 @@ impl Running {
         with_progress(mpi, collrs, || {
             let mut result = wait(SLICE);
             while result == IN_PROGRESS {
+                test_others();
                 result = wait(nap());
             }
             result

@@ -108,7 +108,8 @@ impl Communicator {
         let forebear = forebear.map(|parent| &parent.executor.member().activity);
         let table = &executor.member().rank_table;
         let is_here = |member: &&Member| member.address.name == table.own().address.name;
-        let main_thread = table.members.iter().filter(is_here).nth(1).is_none().then_some(state.maker);
+        let main_thread =
+            table.members.iter().filter(is_here).nth(1).is_none().then_some(state.maker);
         let (name, counters) = (executor.name(), executor.counters());
         executor.member().activity.open(name, counters, (rank, main_thread), forebear);
         let attach = |context| {

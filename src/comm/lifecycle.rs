@@ -94,7 +94,9 @@ impl Communicator {
     }
 
     pub(crate) fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<()> {
-        self.meet(|deadline| control::init_by_id(&id.0, rank, size, deadline).map(Membership::shown))
+        self.meet(|deadline| {
+            control::init_by_id(&id.0, rank, size, deadline).map(Membership::shown)
+        })
     }
 
     pub(crate) fn join_env(&self) -> Result<()> {

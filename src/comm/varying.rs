@@ -204,7 +204,12 @@ impl Prepare for Uneven {
             );
             return Err(refuse(call, why));
         }
-        if !ascends || read.start.max(written.start) < read.end.min(written.end) {
+        let may_overlap = !ascends || read.start.max(written.start) < read.end.min(written.end);
+        // In place, a scatter's root writes nothing.
+        let is_own = |(span, number)| number == site.rank && span == written;
+        if may_overlap
+            && !(collective == Collective::Scatter && self.input.spans(width).any(is_own))
+        {
             self.check_overlap(site.rank, width)?;
         }
         operation.varying =

@@ -85,13 +85,13 @@ static void asleep(void) {
   for (int way = 0, index; way < 3; way++) {
     MPI_Request request = MPI_REQUEST_NULL;
     double began = MPI_Wtime(), used = processor_seconds();
-    int value = 1;
+    int values[4] = {1};
     if (rank == 1) usleep(1500000);
-    if (way == 1) value = sum(1, MPI_COMM_WORLD);
-    else MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
+    if (way == 1) *values = sum(1, MPI_COMM_WORLD);
+    else MPI_Iallreduce(MPI_IN_PLACE, values, 4, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
     if (way == 2) MPI_Waitany(1, &request, &index, MPI_STATUS_IGNORE);
     else MPI_Wait(&request, MPI_STATUS_IGNORE);
-    CHECK(value == 2);
+    CHECK(*values == 2);
     if (rank == 0) printf("share %f\n", (processor_seconds() - used) / (MPI_Wtime() - began));
   }
 }
@@ -473,13 +473,62 @@ static void late(void) {
   plain();
 }
 
+/* Rank 1 is late for the first collective of a grandchild of the world. */
+static void late_at_first(void) {
+  MPI_Comm copy, row;
+  MPI_Comm_dup(MPI_COMM_WORLD, &copy);
+  MPI_Comm_split(copy, 0, rank, &row);
+  if (rank == 1) sleep(2);
+  CHECK(sum(1, row) == size);
+}
+
+/* The standard promises neither of these, but programs rely on both. */
+static void habits(void) {
+  for (int i = 0, is_there, value; i < 100; i++) {
+    if (rank == 1) MPI_Send(&i, 1, MPI_INT, 0, 0, MPI_COMM_WORLD);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 0) {
+      MPI_Iprobe(1, 0, MPI_COMM_WORLD, &is_there, MPI_STATUS_IGNORE);
+      CHECK(is_there);
+      MPI_Recv(&value, 1, MPI_INT, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+  }
+  int cells[10] = {0}, counts[2] = {6, 6}, starts[2] = {0, 4};
+  for (int i = 0; i < 10 && rank == 0; i++) cells[i] = i;
+  MPI_Scatterv(cells, counts, starts, MPI_INT, rank ? cells : MPI_IN_PLACE, 6, MPI_INT, 0, MPI_COMM_WORLD);
+  for (int i = 0; i < 6; i++) CHECK(cells[i] == starts[rank] + i);
+}
+
+/* Rank 1 starts the allreduce only once rank 0, in its wait for both, has done its part of the writing. */
+static void files(void) {
+  static int values[1024], sums[1024] = {1};
+  char path[4096];
+  MPI_File file;
+  MPI_Datatype alternate;
+  MPI_Request requests[2];
+  MPI_Status statuses[2];
+  snprintf(path, sizeof path, "%s/file", getenv("HOME"));
+  MPI_File_open(MPI_COMM_WORLD, path, MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file);
+  MPI_Type_vector(1024, 1, 2, MPI_INT, &alternate);
+  MPI_Type_commit(&alternate);
+  MPI_File_set_view(file, rank * sizeof(int), MPI_INT, alternate, "native", MPI_INFO_NULL);
+  CHECK(MPI_File_iwrite_all(file, values, 1024, MPI_INT, requests) == MPI_SUCCESS);
+  if (rank == 1) MPI_Wait(requests, statuses);
+  MPI_Iallreduce(MPI_IN_PLACE, sums, 1024, MPI_INT, MPI_SUM, MPI_COMM_WORLD, requests + 1);
+  MPI_Waitall(2, requests, statuses);
+  CHECK(*sums == 2 && MPI_File_close(&file) == MPI_SUCCESS);
+  MPI_Type_free(&alternate);
+}
+
 int main(int argc, char **argv) {
 #define CASE(name) {#name, name}
   const struct { const char *name; void (*run)(void); } cases[] = {
       CASE(plain),  CASE(bits),  CASE(progress), CASE(communicators), CASE(threads),
       CASE(passed), CASE(fatal), CASE(handler),  CASE(aborted),       CASE(late),
       CASE(counted), CASE(unusual), CASE(first), CASE(large), CASE(many), CASE(failed),
-      CASE(polling), CASE(asleep), CASE(needed), CASE(started), CASE(callbacks), CASE(in_a_session)};
+      CASE(polling), CASE(asleep), CASE(needed), CASE(started), CASE(callbacks), CASE(in_a_session),
+      CASE(late_at_first), CASE(habits), CASE(files)};
   if (!strcmp(argv[1], "only_a_session")) return in_a_session(), 0;
   int level = strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, provided;
   MPI_Init_thread(&argc, &argv, level, &provided);

@@ -61,7 +61,13 @@ pub struct ActivityLog {
 
 impl ActivityLog {
     /// The rank can make calls from now on. It belongs to the thread that its `parent` does.
-    pub fn open(&self, name: &str, counters: &Arc<Counters>, (rank, main_thread): (usize, Option<u64>), parent: Option<&Self>) {
+    pub fn open(
+        &self,
+        name: &str,
+        counters: &Arc<Counters>,
+        (rank, main_thread): (usize, Option<u64>),
+        parent: Option<&Self>,
+    ) {
         let parent = parent.and_then(|parent| parent.about.get());
         let main_thread = parent.map_or(main_thread, |about| about.main_thread);
         let owner = parent.map(|about| about.owner).unwrap_or_else(|| {

@@ -104,10 +104,12 @@ pub(super) fn init_noting(
     let (_job, root) =
         rendezvous.find(rank, deadline, timer).map_err(|error| error.context("init"))?;
     let tag = root.job;
-    run_in_job(calls::init(deadline, root, [rank as u32, size as u32], timer, all_came)).map_err(|error| {
-        let refusal = thread::with(|driver| driver.job(tag).refusal.take());
-        refusal.map_or(error, refused_by_maker).context("init")
-    })
+    run_in_job(calls::init(deadline, root, [rank as u32, size as u32], timer, all_came)).map_err(
+        |error| {
+            let refusal = thread::with(|driver| driver.job(tag).refusal.take());
+            refusal.map_or(error, refused_by_maker).context("init")
+        },
+    )
 }
 
 fn refused_by_maker(why: String) -> Error {

@@ -4,7 +4,7 @@ use super::bootstrap::{BootstrapClient, BootstrapServer};
 use super::group::Group;
 use super::health::Health;
 use super::output::{GroupId, Output};
-use super::overlay::{OverlayEvent, Overlay};
+use super::overlay::{Overlay, OverlayEvent};
 use super::peers::{Event, Owner, Peers};
 use super::status::{self, Observer, Queries};
 use super::table::{Ranks, Table, list, widen};
@@ -266,8 +266,10 @@ impl Protocol {
     }
 
     fn spread_events(&mut self, overlay: u64) {
-        while let Some(event) = self.overlays.get_mut(&overlay).and_then(|it| it.events.pop_front()) {
-            let context = if let OverlayEvent::Notice(context, _) = &event { Some(*context) } else { None };
+        while let Some(event) = self.overlays.get_mut(&overlay).and_then(|it| it.events.pop_front())
+        {
+            let context =
+                if let OverlayEvent::Notice(context, _) = &event { Some(*context) } else { None };
             for id in self.ranks_in(overlay, context) {
                 self.with(id, |group, scope| {
                     match &event {

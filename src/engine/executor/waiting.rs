@@ -56,7 +56,8 @@ impl Engine {
         let lasts = !matches!(&on, Awaited::Messages(all) if all.is_empty());
         let messages = all.into_iter().map(|(_, message, posted)| (message, posted)).collect();
         let counted = self.shared.counters.waited();
-        let note = WaitNote { since, noted, counted, lasts, has_failed: false, waiter, on, messages };
+        let note =
+            WaitNote { since, noted, counted, lasts, has_failed: false, waiter, on, messages };
         self.shared.member.activity.notes().wait = Some(note);
     }
 

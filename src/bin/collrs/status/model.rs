@@ -156,7 +156,8 @@ impl<'a> JobReport<'a> {
             });
             rates.sum::<f64>()
         };
-        let mean_rates = [mean(|it| it.calls) / calls.len().max(1) as f64, mean(|it| it.bytes_sent)];
+        let mean_rates =
+            [mean(|it| it.calls) / calls.len().max(1) as f64, mean(|it| it.bytes_sent)];
         let cycles = trace.cycles.iter().filter(|_| state == State::Deadlock);
         Self {
             id: format!("{:016x}", job.communicators[0].id),

@@ -272,7 +272,8 @@ impl Verdict {
     /// traced all the same.
     pub fn of(job: &Job, stuck_after: Duration) -> Self {
         let least = stuck_after.min(LONG_WAIT);
-        let (trace, (culprits, straggler, lines)) = (Trace::new(job, least, stuck_after), Default::default());
+        let (trace, (culprits, straggler, lines)) =
+            (Trace::new(job, least, stuck_after), Default::default());
         let mut verdict = Self { state: State::Healthy, trace, culprits, straggler, lines };
         let longest = verdict.trace.waits.first().filter(|wait| wait.is_stuck);
         let understood = longest.map_or(0, |wait| wait.communicator);
