@@ -12,6 +12,9 @@ use std::ops::DerefMut;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
+/// A wait that an idle hook keeps awake arms its links once it has lasted this long.
+const ARM_AFTER: Duration = Duration::from_millis(50);
+
 /// Runs `action`; a panic in it fails the communicator, on every rank.
 #[inline(always)]
 pub fn guarded(engine: &mut Engine, action: impl FnOnce(&mut Engine)) {
@@ -169,7 +172,7 @@ fn rest(engine: &mut Engine, since: Instant, limit: Duration) -> bool {
             let next = interrupt::due(since).map_or(next, |due| due.min(next));
             let limit = limit.min(next.saturating_duration_since(Instant::now()));
             // A network looks into a silent link only when it is armed.
-            if !limit.is_zero() || since.elapsed() > interrupt::PERIOD {
+            if !limit.is_zero() || since.elapsed() > ARM_AFTER {
                 engine.endpoints.links.arm(&engine.endpoints.waits);
             }
             if !limit.is_zero() {
