@@ -42,8 +42,17 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    let (builder, body) = named(name, body);
-    without_signals(|| builder.spawn(body)).map_err(|error| Error::system("start a thread", error))
+    let (starting, started) = std::sync::mpsc::channel::<()>();
+    let (builder, body) = named(name, move || {
+        drop(starting);
+        body()
+    });
+    let thread = without_signals(|| builder.spawn(body));
+    if sandbox::is_filtered() {
+        // It opens a file to name itself, which the program's next filter may forbid.
+        let _ = started.recv();
+    }
+    thread.map_err(|error| Error::system("start a thread", error))
 }
 
 /// A builder and a body that make a thread with this name. The standard library names a thread by
