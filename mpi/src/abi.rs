@@ -41,8 +41,6 @@ pub struct Abi {
     pub named: c_int,
     /// The MPI's own non-blocking collectives are faster for blocks of fewer bytes.
     pub small_request: usize,
-    /// Whether a probe looks for a message before it takes in new ones, and not after.
-    pub probes_first: bool,
 }
 
 /// The first line of the library's description of itself.
@@ -103,7 +101,6 @@ impl Abi {
             named: [0, 1, 101][family as usize],
             // MPI-IO starts calls of up to 8 bytes, at points that differ among the ranks.
             small_request: if version.starts_with("MPICH") { 9 } else { 4096 },
-            probes_first: version.starts_with("Open MPI"),
         })
     }
 

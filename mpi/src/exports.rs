@@ -12,7 +12,7 @@ use crate::loader::{self, Next};
 use crate::moves::{self, PerRank::*};
 use crate::narrow::narrow;
 use crate::plain::{self, Subject::*};
-use crate::progress::WINDOWS;
+use crate::progress::{self, WINDOWS};
 use crate::reductions;
 use crate::requests::{Look, Requests::*};
 use std::ffi::c_int;
@@ -302,22 +302,10 @@ fn make([parent, place]: [Word; 2], real: impl FnOnce() -> c_int) -> c_int {
     code
 }
 
-/// Open MPI looks for a message before it takes in new ones. Its own collectives would have taken
-/// them in, so programs expect to find one that was sent before a barrier.
-fn probe(flag: Word, real: impl Fn() -> c_int) -> c_int {
-    match real() {
-        // SAFETY: a call that succeeds has set the flag.
-        0 if unsafe { *(flag as *const c_int) } == 0 => real(),
-        code => code,
-    }
-}
-
-fn probes_once() -> bool {
-    layer::get().is_none_or(|layer| !layer.mpi.abi.probes_first)
-}
-
-export!("Iprobe", (a, b, c, flag, d), probes_once(), |real| probe(flag, real));
-export!("Improbe", (a, b, c, flag, d, e), probes_once(), |real| probe(flag, real));
+export!("Iprobe", (a, b, c, flag, d), !progress::is_behind(), |real| progress::probe(flag, real));
+export!("Improbe", (a, b, c, flag, d, e), !progress::is_behind(), |real| progress::probe(
+    flag, real
+));
 export!("Comm_dup", (old, new), false, |real| make([old, new], real));
 export!("Comm_dup_with_info", (old, a, new), false, |real| make([old, new], real));
 export!("Comm_create", (old, a, new), false, |real| make([old, new], real));

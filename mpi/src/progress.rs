@@ -4,10 +4,11 @@
 //! No MPI says whether it has work, but a poll that does some takes longer than one that does not.
 //! So a wait polls between naps, which grow while the polls are quick and shrink when they are slow.
 
+use crate::abi::Word;
 use crate::collrs::Collrs;
 use crate::mpi::Mpi;
 use std::cell::Cell;
-use std::ffi::c_uint;
+use std::ffi::{c_int, c_uint};
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -28,6 +29,8 @@ const COLD_POLLS: u32 = 12;
 const MARGIN: Duration = Duration::from_nanos(150);
 /// Ranks that are in step never wait, so one in so many calls polls as well.
 const POLL_EVERY: u32 = 32;
+/// After a call of ours, a probe fails only when so many have.
+const PROBES: u32 = 3;
 
 /// The program's windows. While there is one, a peer may need this MPI for any number of small
 /// accesses, each of which would last a nap. So no wait sleeps.
@@ -50,6 +53,8 @@ struct Thread {
     countdown: Cell<u32>,
     pace: Cell<Option<Pace>>,
     quickest: Cell<Duration>,
+    /// Whether messages may have come during a call of ours, which the MPI has not yet taken in.
+    is_behind: Cell<bool>,
 }
 
 thread_local! {
@@ -58,6 +63,7 @@ thread_local! {
         countdown: Cell::new(0),
         pace: Cell::new(None),
         quickest: Cell::new(COLD),
+        is_behind: Cell::new(false),
     } };
 }
 
@@ -125,8 +131,27 @@ pub fn with_progress<T>(mpi: &Mpi, collrs: &Collrs, action: impl FnOnce() -> T) 
         calls => thread.countdown.set(calls - 1),
     }
     thread.pace.set(None);
+    thread.is_behind.set(true);
     let outer = thread.mpi.replace(mpi);
     let result = action();
     thread.mpi.set(outer);
     result
+}
+
+pub fn is_behind() -> bool {
+    THREAD.with(|thread| thread.is_behind.get())
+}
+
+/// Calls `real`, a probe that sets `flag`. An MPI looks for a message before it takes in new ones. Its
+/// own collectives would have taken them in, so programs expect to find one that was sent before a barrier.
+pub fn probe(flag: Word, real: impl Fn() -> c_int) -> c_int {
+    for _ in 0..PROBES {
+        let code = real();
+        // SAFETY: a call that succeeds has set the flag.
+        if code != 0 || unsafe { *(flag as *const c_int) } != 0 {
+            return code;
+        }
+    }
+    THREAD.with(|thread| thread.is_behind.set(false));
+    0
 }

@@ -87,7 +87,7 @@ fn mistyped_names_get_the_nearest_right_one_and_secrets_stay_hidden() {
 fn every_unreadable_value_is_named_and_the_self_test_still_runs() {
     let end = shell(
         &[],
-        "COLLRS_TRANSPORT=rdma COLLRS_CHUNK_SIZE=big COLLRS_ALGO=allreduce:tree NCCL_COMM_ID=nowhere \
+        "COLLRS_TRANSPORT=ucx COLLRS_CHUNK_SIZE=big COLLRS_ALGO=allreduce:tree NCCL_COMM_ID=nowhere \
          COLLRS_STATS=/no/such/folder/%r COLLRS_SOCKET_IFNAME=nonesuch COLLRS_TIMEOUT=9 doctor",
     );
     let expected: [&[&str]; 9] = [
