@@ -119,15 +119,16 @@ static void settle_in(struct ranks *ranks, unsigned char *data) {
   }
 }
 
-static bool zero_copy;
+static bool is_expected;
 
 static void offer_buffer(struct ranks *ranks) {
   unsigned char *data = obtain(MIB);
   settle_in(ranks, data);
   bool was_zero_copy = is_zero_copy(ranks, data);
   /* A busy machine can make a staged call look zero-copy, but not the other way round. */
-  for (int again = 0; was_zero_copy && !zero_copy && again < 20; again++) was_zero_copy = is_zero_copy(ranks, data);
-  CHECK(was_zero_copy == zero_copy);
+  for (int again = 0; was_zero_copy && !is_expected && again < 20; again++)
+    was_zero_copy = is_zero_copy(ranks, data);
+  CHECK(was_zero_copy == is_expected);
   release(data, MIB);
 }
 
@@ -136,13 +137,13 @@ TEST(zero_copy_follows_its_setting) {
     const char *setting;
     enum layout layout;
     enum memory memory;
-    bool zero_copy;
+    bool is_expected;
   } CASES[] = {{"auto", PROCESSES, MAPPED, true},      {"auto", THREADS, ORDINARY, true},
                {"mapped", PROCESSES, ORDINARY, false}, {"off", PROCESSES, MAPPED, false},
                {"off", THREADS, ORDINARY, false}};
   for (size_t i = 0; i < LENGTH(CASES); i++) {
     zero_copy(CASES[i].setting);
-    call_memory = CASES[i].memory, zero_copy = CASES[i].zero_copy;
+    call_memory = CASES[i].memory, is_expected = CASES[i].is_expected;
     run_ranks(CASES[i].layout, 2, offer_buffer);
   }
 }
@@ -168,7 +169,7 @@ static void pulling_is_forbidden_later(struct ranks *ranks) {
 
 PLAIN_TEST(zero_copy_stages_what_the_kernel_refuses) {
   zero_copy("always");
-  zero_copy = true;
+  is_expected = true;
   run_ranks(PROCESSES, 2, pulling_is_forbidden_later);
 }
 

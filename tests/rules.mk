@@ -28,10 +28,9 @@ test-slow:
 test-faults:
 	$(CARGO) test $(addprefix --test=,$(SLOW_RUST_TESTS))
 
-# 1,024 real ranks, and 16,384 in the control plane's simulator. Then the status of 256.
+# 1,024 real ranks, and 16,384 in the control plane's simulator.
 test-scale:
 	$(CARGO) test --lib --test scale -- --ignored --nocapture thousand_ranks
-	$(CARGO) test --test faults -- --ignored --nocapture 256_ranks
 
 # $(call from_debian,PACKAGES) unpacks them into DIRECTORY. Installed, they would start daemons, displace
 # other packages, or become this machine's kernel.

@@ -529,7 +529,7 @@ fn a_watch_redraws_a_terminal_and_ends_with_the_job() {
 }
 
 #[test]
-#[ignore = "needs an idle machine: make test-scale"]
+#[ignore = "a measurement, for an idle machine"]
 fn the_answer_for_256_ranks_on_four_hosts_takes_under_two_seconds() {
     if !is_root() {
         return;

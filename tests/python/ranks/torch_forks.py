@@ -47,8 +47,9 @@ class Case(unittest.TestCase):
 
     def signal(self, name: str, text: str = "") -> None:
         """Tells the other ranks something, by other means than torch's."""
-        Path(self.folder, f"{name}.new").write_text(text)
-        Path(self.folder, f"{name}.new").rename(f"{self.folder}/{name}")
+        draft = Path(self.folder, f"{name}.{os.getpid()}")
+        draft.write_text(text)
+        draft.rename(f"{self.folder}/{name}")
 
     def await_signal(self, name: str) -> str:
         until(Path(self.folder, name).exists)
