@@ -9,7 +9,7 @@ Test
   make test            The quick suites: Rust, C (test-c) and the manual (test-docs)
   make test-slow       test-faults, test-scale, test-sanitized, test-transports, test-install and test-cuda
   make test-clients    The Python package (test-python) and NCCL's clients; downloads 2 GB
-  make test-wheels     Every wheel, and builds from the source distribution and from git
+  make test-wheels     Every wheel, and builds from the source distribution and from git, by pip and by Cargo
   make test-mpi        MPI and JAX programs under --mpi and --jax
   make test-arm        The Arm build under emulation, and a job of x86 and Arm ranks
   make test-slurm      Jobs on a real Slurm, in namespaces; downloads its Debian packages

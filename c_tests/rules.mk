@@ -38,8 +38,10 @@ $(PLAIN)/client: c_tests/preload/client.c $(PLAIN)/libnccl.so.2
 test-c: $(PLAIN)/run $(PLAIN)/client
 	$< $(TESTS)
 
+SANITIZED_TESTS ?= $(TESTS)
+
 test-sanitized: $(SANITIZED)/run
-	$< $(TESTS)
+	$< $(SANITIZED_TESTS)
 
 test-transports: $(PLAIN)/run
 	COLLRS_TRANSPORT=tcp $< $(TRANSPORT_TESTS)

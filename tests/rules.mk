@@ -103,7 +103,7 @@ test-python: $(CLIENTS)/bin/collrs fake-cuda
 
 # Too long for CI, which has two of the wheels, and gives its builds from source a compiled library.
 test-wheels: wheels $(foreach name,3.12 3.13t 3.14t arm,$(PYTHONS)/$(name)/installed)
-	ALL_PACKAGES=1 $(MAKE) test-python TESTS=package
+	ALL_PACKAGES=1 $(MAKE) test-install test-python TESTS=package
 
 $(PYTHONS)/arm/installed:
 	$(call from_conda,--platform linux-aarch64 python=3.11)

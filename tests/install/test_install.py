@@ -120,28 +120,42 @@ class Install(unittest.TestCase):
             names = sorted(name.partition("/")[2] for name in tarball.getnames() if "/" in name)
         self.assertEqual(names, listing(self.prefix))
 
-    def test_cargo_installs_the_command_from_git(self) -> None:
-        root, target = self.folder / "cargo", ROOT / "build/cargo-install"
-        # Cargo would reuse the build of another commit. The dependencies can stay.
-        for stale in target.glob("debug/.fingerprint/collrs-*"):
-            shutil.rmtree(stale)
-        run(
-            *["cargo", "install", "--git", ROOT.as_uri(), "--debug", "--locked", "--root", root],
-            *["--target-dir", target],
-            seconds=900,
-            cwd=self.folder,
-            CARGO_PROFILE_DEV_OPT_LEVEL=0,
-            CARGO_PROFILE_DEV_DEBUG="false",
-            CARGO_NET_GIT_FETCH_WITH_CLI="true",
-        )
-        command = root / "bin/collrs"
-        ranks = run(command, "run", "-n", "2", "--", "printenv", "COLLRS_RANK")
-        self.assertEqual(sorted(ranks.split()), ["0", "1"])
-        substitute = [command, "run", "--nccl", "--", sys.executable, "-c", OPEN_NCCL]
-        for option in "--nccl", "--mpi", "--jax":
-            error = run(command, "run", option, "true", status=1)
-            self.assertRegex(error, f"{option} needs .*`pip install .*`make install PREFIX={root}`")
-        error = run(command, "run", "--gloo", sys.executable, "-S", "-c", "", status=1)
-        self.assertIn(f"`{sys.executable} -m pip install ", error)
-        shutil.copytree(self.lib, root / "lib", symlinks=True)
-        self.assertEqual(run(*substitute).split(), ["23007"] * 3)
+    # It compiles everything again, so only `make test-wheels` runs it.
+    if os.environ.get("ALL_PACKAGES"):
+
+        def test_cargo_installs_the_command_from_git(self) -> None:
+            root, target = self.folder / "cargo", ROOT / "build/cargo-install"
+            # Cargo would reuse the build of another commit. The dependencies can stay.
+            for stale in target.glob("debug/.fingerprint/collrs-*"):
+                shutil.rmtree(stale)
+            run(
+                *[
+                    "cargo",
+                    "install",
+                    "--git",
+                    ROOT.as_uri(),
+                    "--debug",
+                    "--locked",
+                    "--root",
+                    root,
+                ],
+                *["--target-dir", target],
+                seconds=900,
+                cwd=self.folder,
+                CARGO_PROFILE_DEV_OPT_LEVEL=0,
+                CARGO_PROFILE_DEV_DEBUG="false",
+                CARGO_NET_GIT_FETCH_WITH_CLI="true",
+            )
+            command = root / "bin/collrs"
+            ranks = run(command, "run", "-n", "2", "--", "printenv", "COLLRS_RANK")
+            self.assertEqual(sorted(ranks.split()), ["0", "1"])
+            substitute = [command, "run", "--nccl", "--", sys.executable, "-c", OPEN_NCCL]
+            for option in "--nccl", "--mpi", "--jax":
+                error = run(command, "run", option, "true", status=1)
+                self.assertRegex(
+                    error, f"{option} needs .*`pip install .*`make install PREFIX={root}`"
+                )
+            error = run(command, "run", "--gloo", sys.executable, "-S", "-c", "", status=1)
+            self.assertIn(f"`{sys.executable} -m pip install ", error)
+            shutil.copytree(self.lib, root / "lib", symlinks=True)
+            self.assertEqual(run(*substitute).split(), ["23007"] * 3)

@@ -198,10 +198,14 @@ class Layer(unittest.TestCase):
             self.assertEqual(counts["mpi-taken-Allreduce"], 2)
 
     def test_a_probe_after_a_barrier_and_a_scatter_with_halos(self):
-        self.check_every_mpi(lambda mpi: self.assertIn("mpi-taken-Scatterv", case(mpi, "habits")[1]))
+        self.check_every_mpi(
+            lambda mpi: self.assertIn("mpi-taken-Scatterv", case(mpi, "habits")[1])
+        )
 
     def test_a_wait_for_all_keeps_a_file_request_moving(self):
-        self.check_every_mpi(lambda mpi: self.assertIn("mpi-taken-Iallreduce", case(mpi, "files")[1]))
+        self.check_every_mpi(
+            lambda mpi: self.assertIn("mpi-taken-Iallreduce", case(mpi, "files")[1])
+        )
 
     def test_hosts_stay_with_the_mpi_unless_asked(self):
         apart = ["sh", "-c", 'COLLRS_HOSTID=h$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]

@@ -224,11 +224,17 @@ class Portability(unittest.TestCase):
         output = run(*command, "run", "-n", "2", *command, "bench", *BENCH)
         self.assertIn("allreduce", output)
 
-    @unittest.skipUnless(ALL_PACKAGES, "`make test-wheels` builds the wheels for Arm")
-    def test_arm_under_emulation(self) -> None:
-        prefix, qemu = self.unpacked("aarch64"), ["qemu-aarch64", "-L", sysroot("aarch64")]
-        qemu += ["-E", f"LD_LIBRARY_PATH={PYTHONS}/arm/lib", "-E", f"PYTHONPATH={prefix.parent}"]
-        launcher = [BIN / "collrs", "run", "-n", "2", "--", *qemu]
-        self.assertIn("allreduce", run(*launcher, prefix / "bin/collrs", "bench", *BENCH))
-        python = [PYTHONS / "arm/bin/python", "-c", SUM]
-        self.assertEqual(run(*launcher, *python), 2 * "sum 3\n")
+    if ALL_PACKAGES:
+
+        def test_arm_under_emulation(self) -> None:
+            prefix, qemu = self.unpacked("aarch64"), ["qemu-aarch64", "-L", sysroot("aarch64")]
+            qemu += [
+                "-E",
+                f"LD_LIBRARY_PATH={PYTHONS}/arm/lib",
+                "-E",
+                f"PYTHONPATH={prefix.parent}",
+            ]
+            launcher = [BIN / "collrs", "run", "-n", "2", "--", *qemu]
+            self.assertIn("allreduce", run(*launcher, prefix / "bin/collrs", "bench", *BENCH))
+            python = [PYTHONS / "arm/bin/python", "-c", SUM]
+            self.assertEqual(run(*launcher, *python), 2 * "sum 3\n")
