@@ -69,7 +69,7 @@ fn ranks_with_another_transport_or_provider_are_named() {
 #[test]
 #[ignore = "needs libfabric: make test-rdma"]
 fn too_few_descriptors_are_named() {
-    let lower = |()| own::limit(Resource::Nofile, Some(own::descriptors(()).len() as u64 + 20));
+    let lower = |()| own::limit(Resource::Nofile, Some(own::descriptors(()).len() as u64 + 14));
     assert_all_hear(&[], lower, &["libfabric", "ulimit -n"]);
 }
 
