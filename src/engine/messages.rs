@@ -198,6 +198,13 @@ impl Partner {
         }
     }
 
+    /// Whether a message is half read, or a large one is waiting to go. The peer would be idle if that
+    /// went only after the next read.
+    fn has_long_work(&self) -> bool {
+        self.incoming.is_some()
+            || self.outbox.front().is_some_and(|front| front.envelope.kind == FrameKind::Body)
+    }
+
     fn must_read(&self) -> bool {
         let receiving = matches!(self.incoming, Some(Incoming { target: Target::Receive(_), .. }));
         receiving || self.wanted > 0 || !self.announced.is_empty() || !self.granted.is_empty()
@@ -429,7 +436,7 @@ impl Messages {
                 } else if !self.read(link, endpoints)? {
                     endpoints.waits.push(Wait { link, reading: true, optional: !needed });
                     break;
-                } else if self.partners[link.peer()].incoming.is_some() {
+                } else if self.partners[link.peer()].has_long_work() {
                     break;
                 }
             }

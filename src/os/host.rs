@@ -11,6 +11,24 @@ pub fn name() -> String {
     }
 }
 
+/// Whether Intel made the processor.
+pub fn is_intel() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+        // A virtual machine takes microseconds to answer.
+        static VENDOR: AtomicU32 = AtomicU32::new(0);
+        if VENDOR.load(Relaxed) == 0 {
+            #[allow(unused_unsafe, reason = "it is safe in later versions of Rust")]
+            // SAFETY: every x86-64 processor has the instruction.
+            VENDOR.store(unsafe { std::arch::x86_64::__cpuid(0) }.ebx, Relaxed);
+        }
+        VENDOR.load(Relaxed).to_le_bytes() == *b"Genu"
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// The bytes of memory and swap.
 pub fn memory() -> u128 {
     let listed = || {

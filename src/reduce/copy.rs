@@ -7,10 +7,13 @@ use super::vector::Portable as Baseline;
 use super::vector::Vector;
 use super::zip::LINE;
 use super::{Level, Store};
+use crate::os::prefetch;
 use crate::tally;
 
 /// Up to here, the C library copies with vectors, and in fewer instructions than our long loop.
 const LARGEST_PLAIN: usize = 1024;
+/// How far ahead two cached copies ask for the lines that they will write.
+const CLAIM_AHEAD: usize = 1024;
 
 /// Copies `bytes` bytes, at any alignment.
 ///
@@ -86,8 +89,12 @@ unsafe fn interleave<V: Vector>(first: Ends, second: Ends, bytes: usize, store: 
         let (a_to, a_from) = (first.0.add(heads[0]), first.1.add(heads[0]));
         let (b_to, b_from) = (second.0.add(heads[1]), second.1.add(heads[1]));
         macro_rules! lines {
-            ($write:ident) => {
+            ($write:ident, $claims:literal) => {
                 for line in (0..body).step_by(LINE) {
+                    if $claims && line + CLAIM_AHEAD < body {
+                        prefetch::for_writing(a_to.add(line + CLAIM_AHEAD));
+                        prefetch::for_writing(b_to.add(line + CLAIM_AHEAD));
+                    }
                     for at in (0..LINE / V::BYTES).map(|part| line + part * V::BYTES) {
                         V::load(a_from.add(at), V::BYTES).$write(a_to.add(at), V::BYTES);
                     }
@@ -98,8 +105,8 @@ unsafe fn interleave<V: Vector>(first: Ends, second: Ends, bytes: usize, store: 
             };
         }
         match store {
-            Store::Cached => lines!(store),
-            Store::Streaming => lines!(stream),
+            Store::Cached => lines!(store, true),
+            Store::Streaming => lines!(stream, false),
         }
         store.fence();
     }

@@ -2,11 +2,17 @@
 //!
 //! A copy that goes through memory leaves most of a core idle. So a second stream runs beside it:
 //! another copy of the same call, or the frame's other half.
+//!
+//! A cached store into staging must first take its line from the reader. Stores do that a few at a
+//! time, so the writer asks for the lines a little ahead.
 
+use crate::os::prefetch;
 use crate::reduce::{self, Ends, Store};
 
 /// Below this, a second stream costs more to set up than it saves.
 const SMALLEST_PAIRED: usize = 4096;
+/// A writer takes this many bytes of lines while it fills those before.
+const CLAIMED: usize = 2048;
 pub const SMALLEST_HALVED: usize = 16 << 10;
 
 /// A copy that sends make along with their own, as far as those go.
@@ -28,12 +34,38 @@ impl SideCopy {
         // SAFETY: the caller's promise.
         unsafe {
             if both < SMALLEST_PAIRED {
-                return reduce::copy(to, from, len, store);
+                return fill((to, from), len, store);
             }
             reduce::copy_two((to, from), self.ends, both, store);
-            reduce::copy(to.add(both), from.add(both), len - both, store);
+            fill((to.add(both), from.add(both)), len - both, store);
             (self.ends, self.left) =
                 ((self.ends.0.add(both), self.ends.1.add(both)), self.left - both);
+        }
+    }
+}
+
+/// Copies into staging.
+///
+/// # Safety
+/// As for [`reduce::copy`].
+#[inline(always)]
+unsafe fn fill((to, from): Ends, len: usize, store: Store) {
+    #[inline(never)]
+    unsafe fn claiming_ahead((to, from): Ends, len: usize) {
+        prefetch::lines(to, CLAIMED, prefetch::for_writing);
+        for at in (0..len).step_by(CLAIMED) {
+            let end = len.min(at + CLAIMED);
+            prefetch::lines(to.wrapping_add(end), CLAIMED.min(len - end), prefetch::for_writing);
+            // SAFETY: the caller's promise, for a part of the frame.
+            unsafe { reduce::copy(to.add(at), from.add(at), end - at, Store::Cached) };
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        if len >= 2 * CLAIMED && store == Store::Cached {
+            claiming_ahead((to, from), len)
+        } else {
+            reduce::copy(to, from, len, store)
         }
     }
 }

@@ -5,6 +5,9 @@
 //! faster. A hypervisor can change which is true at any moment, and tells nobody. So the writer
 //! keeps timing how long it takes to fetch a line that the reader has just written.
 //!
+//! Intel's processors always get cached stores. On a Xeon whose cores look far apart, bypassing the
+//! caches took twice as long while the reader still had the line, and never won.
+//!
 //! Timing the two kinds of store themselves does not work: what a store costs depends on how the
 //! line was written a lap earlier, so a short trial of the other kind misleads.
 
@@ -51,6 +54,9 @@ impl StoreChoice {
 
     #[inline(never)]
     fn sample(&mut self, fetch: impl Fn() -> u32) {
+        if os::host::is_intel() {
+            return self.interval = usize::MAX;
+        }
         let start = os::ordered_ticks();
         let echo = fetch();
         let middle = os::ordered_ticks();
