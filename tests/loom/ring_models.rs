@@ -75,7 +75,7 @@ fn model<const CELLS: usize>(staged: &'static [usize]) {
             for (number, &bytes) in (1..).zip(staged) {
                 let offset = wait_for(&link.writer_doorbell, doorbell::ROOM, || {
                     let posting = Posting { ring: &link.ring, number: writer.next(), peer: 1 };
-                    let sender = Sender { slot: 0, share: 2 * LINE, is_cached: true };
+                    let sender = Sender { slot: 0, share: 2 * LINE, wants_cold_lines: true };
                     match writer.has_cell(&link.ring) {
                         false => return None,
                         true if bytes == 0 => return Some(0),
@@ -161,7 +161,7 @@ impl Arena {
     fn send(&self, slot: usize, writer: &mut Writer<4>) {
         let (ring, (staging, blocks)) = (&self.rings[slot], &mut *self.staging.lock());
         let posting = Posting { ring, number: writer.next(), peer: 1 };
-        let sender = Sender { slot, share: 2 * LINE, is_cached: true };
+        let sender = Sender { slot, share: 2 * LINE, wants_cold_lines: true };
         if let Room::At(offset) = staging.take(LINE, sender, std::iter::once(posting), blocks) {
             self.lines[offset / LINE].write(slot as u64 + 1);
             writer.post(ring, LINE as u32, &[0; 3], &[offset as u64; 4]);

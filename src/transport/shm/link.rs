@@ -106,7 +106,7 @@ impl ShmLink {
             next_frame: Guess::NONE,
             region: &*slots.region,
             staging: slots.staging_for(peer, id.lane()),
-            sender: Sender { slot: slots.own, share, is_cached: true },
+            sender: Sender { slot: slots.own, share, wants_cold_lines: true },
             store: StoreChoice::default(),
             peer_rank: id.peer() as u32,
             offered: None,
@@ -204,7 +204,8 @@ impl ShmLink {
         let region = self.region();
         let len = frame_bytes(len, self.sender.share, region, busy);
         let (readers, store) = (std::iter::once(self.posting()), self.store_for(len));
-        let sender = Sender { is_cached: store == Store::Cached, ..self.sender };
+        let sender =
+            Sender { wants_cold_lines: super::store::wants_cold_lines(store), ..self.sender };
         let room = region.stage(self.staging, len, sender, readers);
         match room {
             Room::At(offset) => {

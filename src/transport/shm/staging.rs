@@ -20,7 +20,7 @@ const UNSPACED: usize = 16 << 10;
 /// The circle starts at this size. It grows fourfold, to a size that has passed through it so often.
 const FIRST_BYTES: usize = 32 << 10;
 const LAPS: usize = 32;
-/// Smaller frames, and those that bypass the caches, gain only by asking the reader less often. They
+/// Smaller frames, and those that want no cold lines, gain only by asking the reader less often. They
 /// take the circle one step.
 const SMALLEST_COUNTED: usize = 2048;
 /// Blocks that a backlog has added go back when this many have been filled without one.
@@ -57,8 +57,8 @@ pub struct Sender {
     pub slot: usize,
     /// The bytes that it may have unread: a power of two, and at least twice its largest frame.
     pub share: usize,
-    /// Whether it writes this frame with cached stores.
-    pub is_cached: bool,
+    /// Whether this frame is written faster into lines that have left the reader's cache.
+    pub wants_cold_lines: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -158,7 +158,7 @@ impl<const N: usize> Staging<N> {
             }
         }
         let used = std::mem::take(&mut self.used);
-        if steps == 0 || sender.is_cached && len >= SMALLEST_COUNTED {
+        if steps == 0 || sender.wants_cold_lines && len >= SMALLEST_COUNTED {
             self.traffic = self.traffic.saturating_add(used);
         }
         self.limit = (wanted / self.blocks.len()).max(len).min(whole);

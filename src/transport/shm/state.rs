@@ -182,8 +182,14 @@ impl Shm {
         let far = ends.filter(|id| self.link(*id).store_for(len) == Store::Streaming).count() > 0;
         let store = if far { Store::Streaming } else { Store::Cached };
         let slots = self.segment.slots().expect("the links are in shared memory");
-        let (region, sender) =
-            (&*slots.region, Sender { slot: slots.own, share: self.shares[0], is_cached: !far });
+        let (region, sender) = (
+            &*slots.region,
+            Sender {
+                slot: slots.own,
+                share: self.shares[0],
+                wants_cold_lines: super::store::wants_cold_lines(store),
+            },
+        );
         let len = frame_bytes(len, sender.share, region, self.exchanging);
         let readers = ids.clone().flat_map(|id| &self.links[id.0]).map(|link| link.posting());
         let room = region.stage(region.staging_for(None), len, sender, readers);

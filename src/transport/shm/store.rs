@@ -25,6 +25,13 @@ const FAR_TICKS: u64 = 220;
 /// The votes saturate here, so that a few agreeing samples change the choice and one does not.
 const MOST_VOTES: i8 = 3;
 
+/// Whether such a store gains by a line that has left the reader's cache. On Intel's processors, a
+/// small circle of staging gains as much by staying in the writer's.
+#[inline]
+pub fn wants_cold_lines(store: Store) -> bool {
+    store == Store::Cached && !os::host::is_intel()
+}
+
 #[derive(Default)]
 pub struct StoreChoice {
     unsampled: usize,
