@@ -50,7 +50,8 @@ fn an_outage_costs_only_the_wait() {
     if !is_root() {
         return;
     }
-    in_parallel([(60.0, "dropped"), (15.0, "down"), (15.0, "unused")], |(seconds, case)| {
+    let cases = [(60.0, "dropped"), (15.0, "down"), (15.0, "slow to rise"), (15.0, "unused")];
+    in_parallel(cases, |(seconds, case)| {
         let lan = Lan::ipv4(2);
         let job = lan.job(&[2, 2], &[("COLLRS_WARN_INTERVAL", "0")]);
         job.init(Way::Id);
@@ -58,7 +59,7 @@ fn an_outage_costs_only_the_wait() {
             job.exercise();
         }
         match case {
-            "down" => _ = lan.hosts[1].sh("ip link set eth0 down"),
+            "down" | "slow to rise" => _ = lan.hosts[1].sh("ip link set eth0 down"),
             _ => cut(&lan, 0, 1),
         }
         let pending = job.start_without(&[], Op::new(AllReduce, 1 << 20), perform);
@@ -68,6 +69,13 @@ fn an_outage_costs_only_the_wait() {
             let log = job[rank].log();
             assert_says(&log, &[&format!("WARN: host {host} has been silent for 10 s")]);
             assert_eq!(log.lines().count(), 1, "{log}");
+        }
+        if case == "slow to rise" {
+            // The route is back before the carrier, so the host finds no neighbour.
+            lan.switch.sh("ip link set eth0-1 down");
+            lan.hosts[1].sh("ip link set eth0 up");
+            sleep(5.0);
+            lan.switch.sh("ip link set eth0-1 up");
         }
         heal(&lan);
         lan.hosts[1].sh("ip link set eth0 up");

@@ -188,11 +188,15 @@ impl Connection {
 
     /// For how long the peer has not answered. It must be asked every second or so.
     pub fn silence(&mut self) -> Duration {
-        let (info, now) = (socket::info(&self.socket), Instant::now());
+        let (mut info, now) = (socket::info(&self.socket), Instant::now());
         // Data that found no route is sent by probes. Trying here does not count as one of them.
         if info.tcpi_probes > 0 {
-            socket::limit_backoff(&self.socket, DEFAULT_BACKOFF);
             let _ = self.socket.set_tcp_nodelay(true);
+            info = socket::info(&self.socket);
+        }
+        // Probes must be rare, to last. Once the data has left, its retransmissions inherit their back-off.
+        if info.tcpi_probes > 0 && info.tcpi_unacked == 0 {
+            socket::limit_backoff(&self.socket, DEFAULT_BACKOFF);
         } else if self.silent_since.is_some() {
             socket::limit_backoff(&self.socket, LONGEST_BACKOFF);
         }

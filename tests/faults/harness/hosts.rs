@@ -105,7 +105,7 @@ impl Drop for Host {
 /// Hosts, joined by veth pairs to bridges in a namespace of their own.
 pub struct Lan {
     pub hosts: Vec<Host>,
-    switch: Host,
+    pub switch: Host,
 }
 
 impl Lan {
