@@ -7,6 +7,7 @@ use super::vector::Portable as Baseline;
 use super::vector::Vector;
 use super::zip::LINE;
 use super::{Level, Store};
+use crate::os::host::{self, Processor};
 use crate::os::prefetch;
 use crate::tally;
 
@@ -34,10 +35,8 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, store: Store) {
     // SAFETY: the caller's promise; each arm's width is at most `bytes`.
     unsafe {
         match bytes {
-            // The C library would use `rep movsb`, which reads another core's lines at half the speed.
             256.. if bytes > LARGEST_PLAIN || store == Store::Streaming => {
-                Level::best().copy()(to, from, from, bytes, store);
-                store.fence();
+                copy_long(to, from, bytes, store)
             }
             65.. => to.copy_from_nonoverlapping(from, bytes),
             33.. => both_ends(to, from, bytes, 32),
@@ -48,6 +47,50 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, store: Store) {
             1 => to.copy_from_nonoverlapping(from, 1),
             0 => {}
         }
+    }
+}
+
+/// The C library would also choose a string move where that reads another core's lines at half the speed.
+#[inline(never)]
+unsafe fn copy_long(to: *mut u8, from: *const u8, bytes: usize, store: Store) {
+    // SAFETY: the promise of `copy`'s caller.
+    unsafe {
+        if store == Store::Cached && prefers_string_move((to, from)) {
+            return string_move((to, from), bytes);
+        }
+        Level::best().copy()(to, from, from, bytes, store);
+    }
+    store.fence();
+}
+
+/// Zen 5's `rep movsb` writes whole lines without fetching them, and leaves them in the cache. So it beats
+/// both kinds of store, most of all where another core has the lines. It goes another way, which is slow, if
+/// the destination is less than a line ahead of the source within their pages.
+#[inline(always)]
+pub fn prefers_string_move((to, from): Ends) -> bool {
+    let ahead = to.addr().wrapping_sub(from.addr()) % 4096;
+    host::processor() == Processor::Zen5 && !(1..LINE).contains(&ahead)
+}
+
+/// A copy for ends that [prefer](prefers_string_move) it, from about a kilobyte. The caller tallies it.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+pub unsafe fn string_move((to, from): Ends, bytes: usize) {
+    // SAFETY: the caller's promise, and the ABI keeps the direction flag clear. Later stores
+    // are seen after all of these, so no fence is needed.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "rep movsb",
+            inout("rdi") to => _,
+            inout("rsi") from => _,
+            inout("rcx") bytes => _,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(not(target_arch = "x86_64"))]
+        to.copy_from_nonoverlapping(from, bytes);
     }
 }
 

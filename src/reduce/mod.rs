@@ -25,7 +25,7 @@ mod vector;
 mod x86;
 mod zip;
 
-pub use copy::{Ends, copy, copy_two};
+pub use copy::{Ends, copy, copy_two, prefers_string_move, string_move};
 pub use level::Level;
 pub use operands::{Source, Store};
 pub use operator::{CustomOp, Operator};

@@ -6,8 +6,10 @@
 //! A cached store into staging must first take its line from the reader. Stores do that a few at a
 //! time, so the writer asks for the lines a little ahead.
 
+use super::store::SMALLEST_STREAMED;
 use crate::os::prefetch;
 use crate::reduce::{self, Ends, Store};
+use crate::tally;
 
 /// Below this, a second stream costs more to set up than it saves.
 const SMALLEST_PAIRED: usize = 4096;
@@ -24,23 +26,31 @@ pub struct SideCopy {
 impl SideCopy {
     pub const NONE: Self = Self { ends: (std::ptr::null_mut(), std::ptr::null()), left: 0 };
 
-    /// Copies `len` bytes into staging, and as much of this copy.
+    /// Copies `len` bytes into staging, and as much of this copy. Gives the kind of store that it has used,
+    /// or `None` for a string move.
     ///
     /// # Safety
     /// As for [`reduce::copy_two`], with `len` bytes of the one and `left` of the other.
     #[inline(always)]
-    pub unsafe fn fill(&mut self, (to, from): Ends, len: usize, store: Store) {
+    pub unsafe fn fill(&mut self, (to, from): Ends, len: usize, store: Store) -> Option<Store> {
         let both = len.min(self.left);
         // SAFETY: the caller's promise.
         unsafe {
+            if len >= SMALLEST_STREAMED && reduce::prefers_string_move((to, from)) {
+                tally::moved(to, len);
+                reduce::string_move((to, from), len);
+                return None;
+            }
             if both < SMALLEST_PAIRED {
-                return fill((to, from), len, store);
+                fill((to, from), len, store);
+                return Some(store);
             }
             reduce::copy_two((to, from), self.ends, both, store);
             fill((to.add(both), from.add(both)), len - both, store);
             (self.ends, self.left) =
                 ((self.ends.0.add(both), self.ends.1.add(both)), self.left - both);
         }
+        Some(store)
     }
 }
 

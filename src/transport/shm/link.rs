@@ -210,8 +210,8 @@ impl ShmLink {
         match room {
             Room::At(offset) => {
                 // SAFETY: the caller's promise; the room is in the arena, and ours until posted.
-                unsafe { side_copy.fill((region.at(offset), data), len, store) };
-                if self.has_sent_last && store == Store::Cached {
+                let store = unsafe { side_copy.fill((region.at(offset), data), len, store) };
+                if self.has_sent_last && store == Some(Store::Cached) {
                     lookahead::claim_ahead(region.at(offset), len, sender.share);
                 }
                 self.point_to(header, offset, len, store);
@@ -243,8 +243,8 @@ impl ShmLink {
 
     /// Sends bytes that are staged. Follows [`has_cell`](Self::has_cell).
     #[inline(always)]
-    pub fn point_to(&mut self, header: &Header, offset: usize, len: usize, store: Store) {
-        let place = if store == Store::Streaming { STREAMED } else { STAGED };
+    pub fn point_to(&mut self, header: &Header, offset: usize, len: usize, store: Option<Store>) {
+        let place = if store == Some(Store::Streaming) { STREAMED } else { STAGED };
         self.post(place, len, header, &[offset as u64, 0, 0, 0]);
     }
 

@@ -196,7 +196,7 @@ impl Shm {
         match room {
             Room::At(offset) => {
                 // SAFETY: the caller's promise; the room is in the arena, and ours until posted.
-                unsafe { self.side_copy.fill((region.at(offset), data), len, store) };
+                let store = unsafe { self.side_copy.fill((region.at(offset), data), len, store) };
                 ids.for_each(|id| {
                     self.with_link(id, |link| link.point_to(header, offset, len, store))
                 });

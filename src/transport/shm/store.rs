@@ -6,12 +6,13 @@
 //! keeps timing how long it takes to fetch a line that the reader has just written.
 //!
 //! Intel's processors always get cached stores. On a Xeon whose cores look far apart, bypassing the
-//! caches took twice as long while the reader still had the line, and never won.
+//! caches took twice as long while the reader still had the line, and never won. On Zen 5, nearly
+//! every frame goes by a string move instead, whatever is chosen here.
 //!
 //! Timing the two kinds of store themselves does not work: what a store costs depends on how the
 //! line was written a lap earlier, so a short trial of the other kind misleads.
 
-use crate::os;
+use crate::os::{self, host::Processor};
 use crate::reduce::Store;
 
 /// Smaller frames always use cached stores, and take no timing.
@@ -25,11 +26,11 @@ const FAR_TICKS: u64 = 220;
 /// The votes saturate here, so that a few agreeing samples change the choice and one does not.
 const MOST_VOTES: i8 = 3;
 
-/// Whether such a store gains by a line that has left the reader's cache. On Intel's processors, a
-/// small circle of staging gains as much by staying in the writer's.
+/// Whether such a store gains by a line that has left the reader's cache. On Intel's processors and
+/// Zen 5, a small circle of staging gains as much by staying in the caches.
 #[inline]
 pub fn wants_cold_lines(store: Store) -> bool {
-    store == Store::Cached && !os::host::is_intel()
+    store == Store::Cached && os::host::processor() == Processor::Other
 }
 
 #[derive(Default)]
@@ -61,7 +62,7 @@ impl StoreChoice {
 
     #[inline(never)]
     fn sample(&mut self, fetch: impl Fn() -> u32) {
-        if os::host::is_intel() {
+        if os::host::processor() == Processor::Intel {
             return self.interval = usize::MAX;
         }
         let start = os::ordered_ticks();
