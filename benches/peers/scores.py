@@ -11,7 +11,7 @@ from tables import number_text, print_table, size_text
 
 # A cache line's round trip is well under this between cores that share a last-level cache, and
 # well over it between those that do not. A hypervisor may change which, at any moment.
-FAR_NS = 170
+FAR_NS = 260
 
 
 class Cell(NamedTuple):
