@@ -196,8 +196,10 @@ impl Queues {
         })
     }
 
+    /// The classes share the provider's queue, which small receives could fill by their replacements. So
+    /// those get only the room that the large ones do not want.
     fn post_receives(&mut self) -> Result<(), String> {
-        for class in Class::ALL {
+        for class in [Class::Large, Class::Small] {
             let receives = &mut self.receives[class as usize];
             while receives.posted - receives.matched < POSTED[class as usize]
                 && let Some(block) = self.pool.take(&mut self.endpoint, class, Direction::Receive)
@@ -208,7 +210,7 @@ impl Queues {
                 {
                     self.pool.give_back(block);
                     match refusal {
-                        Refusal::Busy => break,
+                        Refusal::Busy => return Ok(()),
                         Refusal::Failed(why) => return Err(why),
                     }
                 }

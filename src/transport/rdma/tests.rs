@@ -4,7 +4,7 @@ use super::abi::{CONSTANTS, FIELDS};
 use super::device::{Device, Place, choose, distance};
 use super::message::{Contact, Kind, Prefix, StreamId};
 use super::network::contact_of;
-use super::pool::LARGE_PAYLOAD;
+use super::pool::{Class, LARGE_PAYLOAD};
 use super::protocol::Protocol;
 use super::stream::{Arrived, Receiving, Sending, Storage};
 use super::{Network, Rdma};
@@ -131,6 +131,24 @@ fn unread_communicators_hold_up_no_other_and_pin_no_more() {
     }
     // Their receivers form only now.
     (0..24).for_each(|context| processes.end(context, 1).expect(into, &[2; 3], &data));
+}
+
+/// Each query replaces the small receives, and the strict provider's queue is short.
+#[test]
+#[ignore = "needs libfabric: make test-rdma"]
+fn small_receives_leave_room_for_large_ones() {
+    let (processes, [out, into]) = (Processes::new(), links());
+    let (mut ends, data) = (processes.communicator(1), pattern(20_000));
+    for _ in 0..48 {
+        for _ in 0..16 {
+            processes.with(1, |protocol| {
+                protocol.queues.replace_receives(Class::Small);
+                protocol.poll()
+            });
+        }
+        ends[0].send_all(out, &[2; 3], &data);
+        ends[1].expect(into, &[2; 3], &data);
+    }
 }
 
 /// Offers the rest of a mapped buffer once.
