@@ -14,6 +14,7 @@ pub mod net;
 mod poller;
 pub mod prefetch;
 pub mod process;
+pub mod processor;
 pub mod sandbox;
 pub mod scratch;
 mod signals;

@@ -7,8 +7,8 @@ use super::vector::Portable as Baseline;
 use super::vector::Vector;
 use super::zip::LINE;
 use super::{Level, Store};
-use crate::os::host::{self, Processor};
 use crate::os::prefetch;
+use crate::os::processor::{Processor, processor};
 use crate::tally;
 
 /// Up to here, the C library copies with vectors, and in fewer instructions than our long loop.
@@ -69,7 +69,7 @@ unsafe fn copy_long(to: *mut u8, from: *const u8, bytes: usize, store: Store) {
 #[inline(always)]
 pub fn prefers_string_move((to, from): Ends) -> bool {
     let ahead = to.addr().wrapping_sub(from.addr()) % 4096;
-    host::processor() == Processor::Zen5 && !(1..LINE).contains(&ahead)
+    processor() == Processor::Zen5 && !(1..LINE).contains(&ahead)
 }
 
 /// A copy for ends that [prefer](prefers_string_move) it, from about a kilobyte. The caller tallies it.

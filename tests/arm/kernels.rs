@@ -17,19 +17,7 @@ mod types;
 #[path = "../../src/os"]
 mod os {
     pub mod prefetch;
-
-    /// The library's answer on Arm, without the rest of that module.
-    pub mod host {
-        #[derive(PartialEq)]
-        pub enum Processor {
-            Zen5,
-            Other,
-        }
-
-        pub fn processor() -> Processor {
-            Processor::Other
-        }
-    }
+    pub mod processor;
 }
 
 mod tally {

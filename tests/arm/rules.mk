@@ -67,7 +67,7 @@ rustix.opt-level = 0
 endef
 
 $(ARM_KERNELS): export MANIFEST = $(ARM_KERNELS_MANIFEST)
-$(ARM_KERNELS): $(ARM_TOOLCHAIN) $(shell find src/reduce) $(addprefix src/,error.rs types.rs float_mode.rs os/clock.rs os/prefetch.rs) tests/arm/kernels.rs
+$(ARM_KERNELS): $(ARM_TOOLCHAIN) $(shell find src/reduce) $(addprefix src/,error.rs types.rs float_mode.rs os/clock.rs os/prefetch.rs os/processor.rs) tests/arm/kernels.rs
 	@mkdir -p $(@D)
 	@printf '%s\n' "$$MANIFEST" > $(@D)/Cargo.toml
 	@cp Cargo.lock $(@D)

@@ -12,7 +12,8 @@
 //! Timing the two kinds of store themselves does not work: what a store costs depends on how the
 //! line was written a lap earlier, so a short trial of the other kind misleads.
 
-use crate::os::{self, host::Processor};
+use crate::os;
+use crate::os::processor::{Processor, processor};
 use crate::reduce::Store;
 
 /// Smaller frames always use cached stores, and take no timing.
@@ -30,7 +31,7 @@ const MOST_VOTES: i8 = 3;
 /// Zen 5, a small circle of staging gains as much by staying in the caches.
 #[inline]
 pub fn wants_cold_lines(store: Store) -> bool {
-    store == Store::Cached && os::host::processor() == Processor::Other
+    store == Store::Cached && processor() == Processor::Other
 }
 
 #[derive(Default)]
@@ -62,7 +63,7 @@ impl StoreChoice {
 
     #[inline(never)]
     fn sample(&mut self, fetch: impl Fn() -> u32) {
-        if os::host::processor() == Processor::Intel {
+        if processor() == Processor::Intel {
             return self.interval = usize::MAX;
         }
         let start = os::ordered_ticks();
